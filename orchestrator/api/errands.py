@@ -1,0 +1,100 @@
+"""Checking a request to evaluate, predict or export, before any process is started for it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api.launch import find_cluster
+from orchestrator.api.run import Location, Which
+from orchestrator.core import columns
+from orchestrator.core.checkpoints import Damaged
+from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RunFolder
+from orchestrator.core.references import absolute
+from orchestrator.core.tables import readers, writers
+from orchestrator.core.tables.files import expand
+from orchestrator.runtime.errand import send
+
+
+def evaluate(
+    folder: RunFolder, data: Location | None, which: Which, workers: int, address: str | None
+) -> dict[str, Any]:
+    if data is None and not folder.spec().data.has_eval:
+        raise JobError("the job has no evaluation rows. Give a file with --data.")
+    rows = None if data is None else _source(folder, data, folder.spec().data.targets)
+    workers = min(workers, folder.spec().train.shards or 1)
+    return _send(folder, "evaluate", which, workers, find_cluster(address), rows=rows)
+
+
+def predict(
+    folder: RunFolder,
+    data: Location,
+    output: Location,
+    keep: Sequence[str],
+    which: Which,
+    workers: int | None,
+    address: str | None,
+) -> dict[str, Any]:
+    keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
+    rows, path = _source(folder, data, keep), os.path.abspath(output)
+    writers.check_format(Path(output))
+    if os.path.realpath(path) in {os.path.realpath(file.name) for file in expand(rows)}:
+        raise JobError(f"{output} is also the input. Write the predictions to another file.")
+    workers = workers or folder.spec().cluster.at_start
+    given = {"rows": rows, "output": path, "keep": keep}
+    return _send(folder, "predict", which, workers, find_cluster(address), **given)
+
+
+def export(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
+    path = Path(os.path.abspath(output))
+    if path.suffix in (".h5", ".hdf5", ".onnx", ".tflite", ".pb"):
+        raise JobError(f"can't write {path.suffix}. Name a .keras file, or a SavedModel's folder.")
+    taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
+    if path.suffix != ".keras" and taken and not (path / "saved_model.pb").exists():
+        raise JobError(f"{output} exists, and is not a SavedModel. Choose another path.")
+    return _send(folder, "export", which, 1, None, output=str(path))
+
+
+def _source(folder: RunFolder, data: Location, needed: Sequence[str]) -> list[str]:
+    source, spec = absolute(os.fspath(data), Path.cwd()), folder.spec()
+    stated = [] if spec.data.transform else [*(spec.data.features or [])]
+    first = expand([source])[0]
+    checked = [name for name in needed if not (spec.data.transform and name in spec.data.targets)]
+    columns.require([*stated, *checked], readers.column_names(first), first.name, None)
+    return [source]
+
+
+def _send(
+    folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None, **given: Any
+) -> dict[str, Any]:
+    if workers < 1:
+        raise JobError(f"at least 1 worker is needed, not {workers}.")
+    step = _step(folder, str(which))
+    return send(
+        location=folder.location,
+        purpose=purpose,
+        step=step,
+        workers=workers,
+        address=address,
+        **given,
+    )
+
+
+def _step(folder: RunFolder, which: str) -> int:
+    if which.isdecimal():
+        return folder.checkpoints.at(int(which)).step
+    if which not in ("latest", "best"):
+        raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
+
+    def skipped(step: int, damage: Damaged) -> None:
+        warnings.warn(f"{damage}. It is skipped.", stacklevel=2)
+
+    if (latest := folder.checkpoints.latest(skipped)) is None:
+        raise JobError(f"{folder.location} has no checkpoint yet.")
+    if which == "best" and not latest.progress["best"]:
+        raise JobError("the run has no best checkpoint. A job names its metric in checkpoint.best.")
+    return int(latest.progress["best"]["step"]) if which == "best" else latest.step

@@ -1,0 +1,36 @@
+"""A dry run: one step, one evaluation and one checkpoint, in this process, and nothing kept."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import closing
+from typing import Any
+
+from orchestrator.api.job import Job
+from orchestrator.api.launch import create
+from orchestrator.api.run import Run
+from orchestrator.core.folder import RunFolder
+from orchestrator.driver.driver import Driver
+from orchestrator.driver.plan import plan, setup_of, with_arithmetic
+from orchestrator.runtime.inline import InlineCluster
+
+
+def rehearse(job: Job) -> dict[str, Any]:
+    """Returns the run's status, or raises as `Run.wait` does."""
+    with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+        run = run_inline(job, scratch, steps=1, epochs=None)
+        run.wait()
+        return run.status() | {"output": None, "checkpoints": [], "best": None}
+
+
+def run_inline(job: Job, output: str, **train: Any) -> Run:
+    """Take a job to its end on one worker, with no Ray and no other process."""
+    code, folder = job.validate(), RunFolder(output)
+    spec = with_arithmetic(job.spec, embedded=True).replace("train", **train)
+    spec = spec.replace("cluster", workers=1, spares=0)
+    create(folder, "dry-run", job, spec, code)
+    folder.begin()
+    (role,) = plan(spec, 1)
+    with closing(InlineCluster()) as cluster:
+        Driver(folder, cluster, role, setup_of(folder, spec, embedded=True)).run()
+    return Run(folder)

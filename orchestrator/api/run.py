@@ -1,0 +1,202 @@
+"""Looking at a run, steering it, and using its model. Its folder is all that this needs."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.core.errors import JobError, JobRefused, RunFailed, nearest
+from orchestrator.core.events import Event, Tail
+from orchestrator.core.folder import MODEL, RunFolder, Stop
+from orchestrator.core.history import ENDED, History
+from orchestrator.core.references import is_uri
+from orchestrator.core.roles import Metrics
+
+RUNS = "runs"
+Location = str | os.PathLike[str]
+Which = str | int  # a checkpoint: "latest", "best" or a step
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that has ended without failing."""
+
+    run: Run = field(repr=False)
+    state: str  # succeeded, paused or cancelled
+    step: int
+    metrics: dict[str, Metrics]
+    weights_sha256: str | None
+
+    def load_model(self) -> Any:
+        """The trained Keras model. This imports the run's own code, for any custom layers."""
+        from orchestrator.runtime.classes import named
+
+        folder = self.run.folder
+        if self.state != "succeeded" or (data := folder.store.read(MODEL)) is None:
+            raise JobError(f"the run has no final model ({self.state}). Use `run.export(path)`.")
+        return named("load_model")(data, folder.spec().model, folder.code())
+
+
+class Run:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.id: str = folder.about["id"]
+        self.output = folder.location
+
+    def __repr__(self) -> str:
+        return f"Run({self.output!r})"
+
+    # Looking
+
+    def status(self) -> dict[str, Any]:
+        """What `orch status --json` prints."""
+        history, live = self._history()
+        steps = self.folder.checkpoints.steps()
+        return {
+            "id": self.id,
+            "state": history.state,
+            "reason": history.reason,
+            "step": max(history.step, self.folder.step()) if live else history.step,
+            "steps": history.plan.get("steps"),
+            "output": self.output,
+            "metrics": history.metrics,
+            "weights_sha256": history.weights_sha256,
+            "reproducible": not history.caveats,
+            "reproducible_reason": " ".join(history.caveats) or None,
+            "recoveries": history.recoveries,
+            "workers": history.workers if live else 0,
+            "checkpoints": [
+                {"step": step, "path": f"{self.output}/{self.folder.checkpoints.folder(step)}"}
+                for step in steps
+            ],
+            "best": history.best if history.best and history.best["step"] in steps else None,
+            "actors": [actor for _, actor in sorted(history.actors.items())] if live else [],
+        }
+
+    def events(self) -> list[Event]:
+        return Tail(self.folder.store).events()
+
+    def follow(self) -> Iterator[list[Event]]:
+        """The events so far, then what is new every moment, until the run's processes are gone."""
+        tail = Tail(self.folder.store)
+        while self.folder.lease.is_held():
+            yield tail.events()
+            time.sleep(max(0.1, self.folder.store.pace))
+        yield tail.events()
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the end. Raises `RunFailed`, or `TimeoutError` and leaves the run going."""
+        start = time.monotonic()
+        while self.folder.lease.is_held():
+            if timeout is not None and time.monotonic() - start > timeout:
+                raise TimeoutError(f"{self.id} is still live after {timeout:g} s")
+            time.sleep(max(0.1, self.folder.store.pace))
+        history, _ = self._history()
+        if history.state == "failed":
+            raise (JobRefused if history.refused else RunFailed)(history.reason or "")
+        return Result(self, history.state, history.step, history.metrics, history.weights_sha256)
+
+    def _history(self) -> tuple[History, bool]:
+        """With whether the run is live. One whose processes all died could not record that."""
+        held = self.folder.lease.is_held()  # asked first: a run records its end, then lets go
+        history = self.folder.history()
+        if not held and history.state not in ENDED and not self.folder.lease.is_held():
+            history.state = "failed"
+            history.reason = "its processes were killed. `orch resume` goes on from its checkpoint."
+        return history, history.state not in ENDED
+
+    # Steering. Each returns at once; `wait` sees a stop through.
+
+    def pause(self, now: bool = False) -> None:
+        """Stop after a step, with a checkpoint. With `now`, fall back on the last one instead."""
+        self._stop("paused", now)
+
+    def cancel(self, now: bool = False) -> None:
+        self._stop("cancelled", now)
+
+    def scale(self, workers: int) -> None:
+        from orchestrator.core.spec import too_many_workers
+
+        self._check_live("scaled")
+        if type(workers) is not int or workers < 1:
+            raise JobError(f"a run needs a whole number of workers, at least 1, not {workers!r}.")
+        if workers > (shards := self.folder.spec().train.shards or 1):
+            raise JobError(too_many_workers(workers, shards))
+        self.folder.ask("workers", workers)
+
+    def _stop(self, state: Stop, now: bool) -> None:
+        history, live = self._history()
+        if history.state == state:
+            return
+        if not live and (history.state, state) == ("paused", "cancelled"):
+            self.folder.record("state", state=state)
+            return
+        self._check_live(state)
+        self.folder.ask("stop", state)
+        if now:
+            self.folder.ask("now", True)
+
+    def _check_live(self, what: str) -> None:
+        history, live = self._history()
+        if not live:
+            raise JobError(f"{self.id} is not live ({history.state}), so it can't be {what}.")
+
+    # Using the model
+
+    def evaluate(
+        self,
+        data: Location | None = None,
+        *,
+        checkpoint: Which = "latest",
+        workers: int = 1,
+        address: str | None = None,
+    ) -> dict[str, Any]:
+        """Score a checkpoint on the job's evaluation rows, or on `data`."""
+        from orchestrator.api import errands
+
+        return errands.evaluate(self.folder, data, checkpoint, workers, address)
+
+    def predict(
+        self,
+        data: Location,
+        output: Location,
+        *,
+        keep: Sequence[str] = (),
+        checkpoint: Which = "latest",
+        workers: int | None = None,
+        address: str | None = None,
+    ) -> dict[str, Any]:
+        """Write the model's outputs for each row of `data`, in order, with the columns in `keep`."""
+        from orchestrator.api import errands
+
+        return errands.predict(self.folder, data, output, keep, checkpoint, workers, address)
+
+    def export(self, output: Location, *, checkpoint: Which = "latest") -> dict[str, Any]:
+        """Write a `.keras` file; or for a path with no such ending, a SavedModel."""
+        from orchestrator.api import errands
+
+        return errands.export(self.folder, output, checkpoint)
+
+
+def get_run(run: Location) -> Run:
+    """A run, by its folder or URI, or by its id under `./runs`."""
+    name = os.fspath(run)
+    if (folder := RunFolder(name)).exists():
+        return Run(folder)
+    runs = [] if is_uri(name) else list_runs()
+    for each in runs:
+        if name in (each.id, os.path.basename(each.output)):
+            return each
+    ids = [each.id for each in runs]
+    raise JobError(f"there is no run {name!r}. {nearest(os.path.basename(name), ids)}".strip())
+
+
+def list_runs(location: Location = RUNS) -> list[Run]:
+    """The runs directly under a folder or URI, oldest first."""
+    store = RunFolder(os.fspath(location)).store
+    folders = (RunFolder(f"{store.location}/{name}") for name in store.names())
+    runs = [Run(folder) for folder in folders if folder.exists()]
+    return sorted(runs, key=lambda run: run.folder.about["created"])

@@ -1,0 +1,88 @@
+"""What may change when a run goes on, and what makes it another job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from orchestrator.api.job import Job
+from orchestrator.core.code import Code
+from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RunFolder
+from orchestrator.core.jobfile import Overrides, Settings
+from orchestrator.core.references import IN_RUN, is_function
+from orchestrator.core.spec import Spec
+from orchestrator.core.stamps import check_unchanged
+
+_LENGTH = ("train.epochs", "train.steps")
+
+
+def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
+    """The settings with which a job goes on in a folder that holds the same job."""
+    stored, train = folder.spec(), job.spec.train
+    chosen = {
+        key: getattr(train, key) or getattr(stored.train, key) for key in ("shards", "threads")
+    }
+    spec = job.spec.replace("train", **chosen)
+    files = folder.code().files
+    differences = [
+        *_changed(stored, spec),
+        *(name for name in {**files, **code.files} if files.get(name) != code.files.get(name)),
+        *(name for name, data in job.tables().items() if folder.store.read(name) != data),
+    ]
+    if differences:
+        raise JobError(
+            f"{folder.location} holds another job: {differences[0]} differs. Choose another "
+            "output, or go on with that job by `orch resume`, which can also extend it."
+        )
+    _check_files(folder, spec)
+    return _checked(Settings(spec.values(), job.places))
+
+
+def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
+    stored, history = folder.spec(), folder.history()
+    spec = _checked(Settings(stored.values()).override(overrides))
+    if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
+        raise JobError(
+            f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
+            "stopped. Only cluster.*, train.epochs and train.steps can."
+        )
+    last = spec.train.length(history.plan.get("steps_per_epoch", 1))
+    if last < (saved := max(folder.checkpoints.steps(), default=0)):
+        raise JobError(f"the run is at step {saved}, so it can't be cut to {last} steps.")
+    _check_files(folder, spec)
+    return spec
+
+
+def _checked(settings: Settings) -> Spec:
+    try:
+        return Spec.parse(settings.values)
+    except JobError as error:
+        raise error.located(settings.places) from None
+
+
+def _changed(before: Spec, after: Spec) -> list[str]:
+    """The keys that differ, but for the cluster's, which never touch the result."""
+    old, new = (dict(_flat(spec.values() | {"cluster": None})) for spec in (before, after))
+    return [key for key in {**old, **new} if repr(old.get(key)) != repr(new.get(key))]
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _check_files(folder: RunFolder, spec: Spec) -> None:
+    """The workers check again, functions too. Checking here leaves a refused run as it was."""
+    from orchestrator.core.tables.files import expand
+
+    def is_file(source: str) -> bool:
+        return not is_function(source) and not source.startswith(IN_RUN)
+
+    if stamps := folder.history().plan.get("sources"):
+        files = expand(filter(is_file, [*spec.data.train, *(spec.data.eval or [])]))
+        now = {file.name: file.stamp(stamps.get(file.name)) for file in files}
+        check_unchanged({name: stamp for name, stamp in stamps.items() if is_file(name)}, now)

@@ -1,0 +1,147 @@
+"""Finding the code that a job uses: the files that it names, and all that they import nearby."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import orchestrator
+from orchestrator.core.code import Code
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.references import no_such_path
+
+_OURS = ("orchestrator", "workers")
+
+
+def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, bytes]) -> Code:
+    """`references` has FILE:FUNCTION or package.module:function, by job key."""
+    entries = {key: _entry(folder, reference, key) for key, reference in references.items()}
+    files = [path for path in entries.values() if path]
+    search = list(dict.fromkeys([*map(_import_root, files), folder]))
+    sources: dict[Path, bytes] = {}
+    trees: dict[Path, ast.Module] = {}
+    while files:
+        if (path := files.pop()) not in sources:
+            sources[path], trees[path] = _parse(path)
+            files += _packages_above(path)
+            files += _imported(path, trees[path], search)
+    for key, entry in entries.items():
+        if entry:
+            _check_defined(references[key].rpartition(":")[2], entry, trees[entry], key)
+
+    root = os.path.commonpath([folder, *(path.parent for path in sources)])
+    named = {os.path.relpath(path, root): sources[path] for path in sorted(sources)}
+    # A function that is given as an object may import whatever its program can.
+    search += [Path(entry).absolute() for entry in sys.path] if pickles else []
+    return Code(str(folder), root, named | dict(pickles), [str(each) for each in search])
+
+
+def pickled(function: Callable[..., Any], key: str) -> bytes:
+    """By value, unless it comes from an installed package: workers may not find its module."""
+    import cloudpickle
+
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None) or ""
+    by_value = bool(file) and not file.startswith(sysconfig.get_path("purelib"))
+    by_value = by_value and not file.startswith(sysconfig.get_path("stdlib"))
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(function))
+    except Exception as error:
+        message = f"this function can't be sent to the workers: {error}. Make that inside it."
+        raise JobError(message, key) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _entry(folder: Path, reference: str, key: str) -> Path | None:
+    """The file that a reference starts in, or None for an installed module."""
+    where = reference.rpartition(":")[0]
+    if where.endswith(".py"):
+        if not os.path.isfile(where):
+            raise JobError(no_such_path(where), key)
+        return Path(where)
+    top = where.partition(".")[0]
+    if found := _module_file(folder, where):
+        _check_clash(top, found, key)
+        return found
+    if top not in sys.modules and importlib.util.find_spec(top) is None:
+        nearby = [path.stem for path in folder.glob("*.py")]
+        raise JobError(f"there is no module {where!r}. {nearest(where, nearby)}".strip(), key)
+    return None
+
+
+def _module_file(folder: Path, module: str) -> Path | None:
+    stem = folder.joinpath(*module.split("."))
+    return next(filter(Path.is_file, [stem / "__init__.py", Path(f"{stem}.py")]), None)
+
+
+def _packages_above(path: Path) -> list[Path]:
+    inits = []
+    for folder in path.parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        inits.append(folder / "__init__.py")
+    return inits
+
+
+def _import_root(path: Path) -> Path:
+    packages = _packages_above(path)
+    return packages[-1].parent.parent if packages else path.parent
+
+
+def _parse(path: Path) -> tuple[bytes, ast.Module]:
+    try:
+        source = path.read_bytes()
+        return source, ast.parse(source, str(path))
+    except SyntaxError as error:
+        line = f"\n  {error.text.strip()}" if error.text else ""
+        raise JobError(f"{path}:{error.lineno or 1}: SyntaxError: {error.msg}{line}") from None
+    except (OSError, ValueError) as error:
+        raise JobError(f"can't read {path}: {error}") from None
+
+
+def _imported(path: Path, tree: ast.Module, search: list[Path]) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules, folders = [alias.name for alias in node.names], search
+        elif isinstance(node, ast.ImportFrom):
+            base = f"{node.module}." if node.module else ""
+            modules = [base.rstrip("."), *(base + alias.name for alias in node.names)]
+            folders = list(path.parents[node.level - 1 : node.level]) if node.level else search
+        else:
+            continue
+        for module in filter(None, modules):
+            if found := next(filter(None, (_module_file(f, module) for f in folders)), None):
+                if found.is_relative_to(Path(orchestrator.__file__).parent):
+                    continue  # the job lies in orch's own checkout
+                if folders is search:
+                    _check_clash(module.partition(".")[0], found, None)
+                yield found
+
+
+def _check_clash(top: str, found: Path, key: str | None) -> None:
+    if top in _OURS:
+        raise JobError(f"{found} clashes with orch's own package {top!r}. Rename it.", key)
+
+
+def _check_defined(name: str, path: Path, tree: ast.Module, key: str) -> None:
+    bound = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            bound.add(node.name)
+        elif isinstance(node, ast.alias):
+            bound.add(node.asname or node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            bound.add(node.id)
+    if not {name, "*", "__getattr__"} & bound:
+        functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+        raise JobError(f"{path} has no function {name!r}. {nearest(name, functions)}".strip(), key)

@@ -1,0 +1,65 @@
+"""Commands that use a run's checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from orchestrator.api.run import Run
+from orchestrator.cli.output import address_option, json_option, say, short, show, show_json
+from orchestrator.cli.runs import run_argument
+from orchestrator.core.events import format_metrics
+
+checkpoint_option = click.option(
+    "--checkpoint", default="latest", show_default=True, metavar="best|latest|STEP"
+)
+
+
+@click.command("eval")
+@run_argument
+@click.option("--data", metavar="FILE", help="Rows to score, in place of the job's own.")
+@checkpoint_option
+@click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+@address_option
+@json_option
+def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
+    """Score a checkpoint."""
+    score = run.evaluate(data, **options)
+    if as_json:
+        show_json(score)
+    else:
+        show(f"step {score['step']}  {format_metrics(score['metrics'])}  ({score['rows']:,} rows)")
+
+
+@click.command()
+@run_argument
+@click.argument("data", metavar="INPUT")
+@click.option("-o", "--output", required=True, metavar="FILE", help="Its ending is its format.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="Copy it from INPUT. Repeatable.")
+@checkpoint_option
+@click.option("--workers", type=click.IntRange(1), help="[default: the job's]")
+@address_option
+@json_option
+def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> None:
+    """Write the model's outputs for each row of INPUT, in order."""
+    done = run.predict(data, output, **options)
+    say(f"Wrote {done['rows']:,} rows to {short(done['output'])}, from step {done['step']}.")
+    if as_json:
+        show_json(done)
+
+
+@click.command()
+@run_argument
+@click.option("-o", "--output", required=True, metavar="PATH", help="NAME.keras, or a folder.")
+@checkpoint_option
+@json_option
+def export(run: Run, output: str, checkpoint: str, as_json: bool) -> None:
+    """Write a .keras file or a SavedModel, which loads without orch."""
+    done = run.export(output, checkpoint=checkpoint)
+    say(f"Wrote {short(done['output'])}, from step {done['step']}.")
+    if as_json:
+        show_json(done)
+
+
+COMMANDS = [evaluate, predict, export]

@@ -1,0 +1,81 @@
+"""What commands share: results go to stdout, and all else to stderr."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import click
+
+from orchestrator.core.events import format_metrics
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+address_option = click.option(
+    "--address", metavar="HOST:PORT", help="A Ray cluster to use, in place of a private one."
+)
+
+
+def say(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def show(text: str) -> None:
+    click.echo(printable(text))
+
+
+def show_json(document: Any) -> None:
+    click.echo(json.dumps(document, indent=1))
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", re.sub(r"\x1b\[[\d;]*m", "", text))
+
+
+def short(path: str) -> str:
+    inside = os.getcwd().rstrip("/") + "/"
+    return path.removeprefix(inside)
+
+
+def describe_status(status: dict[str, Any]) -> str:
+    steps = ", ".join(str(checkpoint["step"]) for checkpoint in status["checkpoints"])
+    best = status["best"]
+    rows = {
+        "state": status["state"],
+        "reason": status["reason"],
+        "step": f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else ""),
+        "train": format_metrics(status["metrics"]["train"]),
+        "eval": format_metrics(status["metrics"]["eval"]),
+        "checkpoints": steps,
+        "best": best and f"step {best['step']}, {best['metric']} {best['value']:.4g}",
+        "recoveries": status["recoveries"],
+        "reproducible": "yes" if status["reproducible"] else f"no: {status['reproducible_reason']}",
+        "weights": status["weights_sha256"],
+        "output": status["output"] and short(status["output"]),
+        **{f"{a['role']} {a['index']}": f"pid {a['pid']} on {a['node']}" for a in status["actors"]},
+    }
+    return "\n".join([status["id"], *(f"  {k:<13}{v}" for k, v in rows.items() if v)])
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Drop what native code writes to stderr, and send stdout there. Python's stderr still works."""
+    sys.stdout.flush()
+    out, err = os.dup(1), os.dup(2)
+    with tempfile.TemporaryFile() as noise, open(os.dup(2), "w", buffering=1) as stderr:
+        os.dup2(err, 1)
+        os.dup2(noise.fileno(), 2)
+        try:
+            with redirect_stderr(stderr):
+                yield
+        finally:
+            sys.stdout.flush()
+            for saved, descriptor in (out, 1), (err, 2):
+                os.dup2(saved, descriptor)
+                os.close(saved)

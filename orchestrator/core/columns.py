@@ -1,0 +1,48 @@
+"""Which columns a job reads, and whether a source has them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from orchestrator.core.code import Code
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.spec import Data
+
+
+def columns_to_read(data: Data, code: Code, available: Sequence[str], origin: str) -> list[str]:
+    """The columns that the job needs of its training rows, in the source's order."""
+    present = set(available)
+    for key in "label", "weight", "features":
+        for index, name in enumerate(getattr(data, key) or []):
+            if name not in present and not (data.transform and _mentions(code, name)):
+                raise no_such_column(name, available, origin, f"data.{key}", index)
+    if data.features is None and not data.transform and present <= set(data.targets):
+        raise JobError(f"{origin} has no column left to be a feature.", "data.train")
+    if data.features is None or data.transform:
+        return list(available)
+    return [name for name in available if name in {*data.features, *data.targets}]
+
+
+def require(needed: Sequence[str], available: Sequence[str], origin: str, key: str | None) -> None:
+    present = set(available)
+    if missing := [name for name in needed if name not in present]:
+        raise no_such_column(missing[0], [n for n in available if n not in needed], origin, key)
+
+
+def no_such_column(
+    name: str, available: Sequence[str], origin: str, key: str | None, index: int = 0
+) -> JobError:
+    message = f"{origin} has no column {name!r}. {nearest(name, available)}".strip()
+    return JobError(message, f"{key}.{index}" if index else key)
+
+
+def _mentions(code: Code, name: str) -> bool:
+    """A transform may make a column. Unless its code spells the name, that is a typo instead."""
+    spelt = re.escape(name.encode())
+    return not code.files or any(
+        re.search(
+            spelt if file.endswith(".pkl") else rb"""["']%b["']|\b%b=""" % (spelt, spelt), text
+        )
+        for file, text in code.files.items()
+    )

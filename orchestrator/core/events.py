@@ -1,0 +1,95 @@
+"""`events.jsonl`: all that happened in a run, one JSON object a line."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from typing import Any
+
+from orchestrator.core.roles import Metrics
+from orchestrator.core.store import Store
+
+EVENTS = "events.jsonl"
+Event = dict[str, Any]
+
+
+def event(kind: str, **fields: Any) -> Event:
+    return {"time": time.time(), "event": kind, **finite(fields)}
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write(store: Store, events: list[Event]) -> None:
+    store.append(EVENTS, "".join(json.dumps(each) + "\n" for each in events).encode())
+
+
+def mend(store: Store) -> None:
+    """Drop a last line that a crash tore, before anything is added to it."""
+    text = store.read_appended(EVENTS)
+    if text and not text.endswith(b"\n"):
+        store.write(EVENTS, text[: text.rfind(b"\n") + 1])
+
+
+class Tail:
+    """Reads the whole lines that a file has gained since the last call."""
+
+    def __init__(self, store: Store, name: str = EVENTS) -> None:
+        self._store, self._name, self._offset = store, name, 0
+
+    def lines(self) -> list[str]:
+        text = self._store.read_appended(self._name, self._offset)
+        whole = text[: text.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return whole.decode(errors="replace").split("\n")[:-1]
+
+    def events(self) -> list[Event]:
+        return [json.loads(line) for line in self.lines() if line.strip()]
+
+
+def describe(event: Event) -> str | None:
+    """An event as a line for people, or None if it is mere bookkeeping."""
+    match event:
+        case {"event": "state", "state": state, "reason": str(reason)} if state != "failed":
+            return f"{state}: {reason}"
+        case {"event": "state", "state": state}:
+            return str(state)
+        case {"event": "step", "step": step, "metrics": metrics}:
+            return f"step {step}  {format_metrics(metrics)}"
+        case {"event": "eval", "step": step, "rows": rows, "metrics": metrics}:
+            return f"eval at step {step}  {format_metrics(metrics)}  ({rows:,} rows)"
+        case {"event": "plan", "steps": steps, "rows": rows, "shards": shards}:
+            return f"{steps:,} steps over {rows:,} rows, each in {shards} shard{_s(shards)}"
+        case {"event": "regroup", "step": step, "workers": workers}:
+            return f"{workers} worker{_s(workers)} from step {step}"
+        case {"event": "fault", "role": role, "index": index, "reason": reason}:
+            return f"lost {role} {index}: {reason}"
+        case {"event": "rollback", "step": step}:
+            return f"going back to step {step}"
+        case {"event": "irreproducible", "reason": reason}:
+            return f"warning: this run is not reproducible: {reason}"
+        case {"event": "stall", "step": step, "seconds": seconds, "stacks": stacks}:
+            return f"warning: no progress past step {step} for {seconds:.0f} s\n{stacks}"
+        case {"event": "warning", "message": message}:
+            return f"warning: {message}"
+        case {"event": "note", "message": message}:
+            return str(message)
+    return None
+
+
+def format_metrics(metrics: Metrics) -> str:
+    """The metrics that are one number, with the loss first."""
+    names = sorted(metrics, key=lambda name: name != "loss")
+    values = {name: math.nan if metrics[name] is None else metrics[name] for name in names}
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if not isinstance(v, list))
+
+
+def _s(count: int) -> str:
+    return "" if count == 1 else "s"

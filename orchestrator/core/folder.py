@@ -1,0 +1,164 @@
+"""The run folder: all that a run is, and the only way to reach its driver."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+from orchestrator.core import events
+from orchestrator.core.checkpoints import Checkpoints
+from orchestrator.core.errors import JobError, OrchError
+from orchestrator.core.history import History
+from orchestrator.core.lease import Lease, open_lease
+from orchestrator.core.references import IN_RUN
+from orchestrator.core.roles import Files
+from orchestrator.core.store import DiskStore, Store, open_store
+
+if TYPE_CHECKING:
+    from orchestrator.core.code import Code
+    from orchestrator.core.spec import Spec
+
+FORMAT = 1
+MODEL = "model.keras"
+_RESERVE = ".reserve"  # given up to record a failure on a full disk
+
+Stop = Literal["paused", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user has asked of a live run."""
+
+    stop: Stop | None = None
+    workers: int | None = None
+    now: bool = False  # stop without waiting for the step to end, or for a checkpoint
+
+
+class RunFolder:
+    CONTENTS = frozenset(
+        {"job.yaml", events.EVENTS, MODEL, "code", "data", "summary", "logs", "tensorboard"}
+    )
+
+    def __init__(self, where: str | Store) -> None:
+        self.store = open_store(where) if isinstance(where, str) else where
+        self.location = self.store.location
+        self.checkpoints = Checkpoints(self.store)
+
+    @cached_property
+    def lease(self) -> Lease:
+        return open_lease(self.store)
+
+    def exists(self) -> bool:
+        return self.store.read("run.json") is not None
+
+    def create(self, id_: str, spec: Spec, code: Code, places: dict[str, str]) -> None:
+        for name, text in code.files.items():
+            self.store.write(f"code/{name}", text)
+        self.write_spec(spec)
+        origin = {"folder": code.folder, "root": code.root, "search": code.search}
+        about = {"format": FORMAT, "id": id_, "created": time.time(), "code": origin,
+                 "files": list(code.files), "places": places}  # fmt: skip
+        self.store.write("run.json", json.dumps(about, indent=1).encode())
+        self.about = about
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        about: dict[str, Any] = json.loads(self._read("run.json"))
+        if about["format"] > FORMAT:
+            raise JobError(f"{self.location} was written by a newer orch. Upgrade to read it.")
+        return about
+
+    # The job
+
+    def write_spec(self, spec: Spec) -> None:
+        from orchestrator.core import jobfile
+
+        self.store.write("job.yaml", jobfile.dump(spec.values()).encode())
+
+    def spec(self) -> Spec:
+        from orchestrator.core import jobfile
+        from orchestrator.core.spec import Spec
+
+        return Spec.parse(jobfile.load(self._read("job.yaml").decode()))
+
+    def code(self) -> Code:
+        from orchestrator.core.code import Code
+
+        files = {name: self._read(f"code/{name}") for name in self.about["files"]}
+        return Code(files=files, **self.about["code"])
+
+    def locate(self, source: str) -> str:
+        """Where a source of rows is, if it lies in this folder."""
+        inside = source.startswith(f"{IN_RUN}data/")
+        return f"{self.location}/{source.removeprefix(IN_RUN)}" if inside else source
+
+    def write_summary(self, files: Files) -> None:
+        for name, data in files.items():
+            self.store.write(f"summary/{name}", data)
+
+    def summary(self) -> Files:
+        return {name: self._read(f"summary/{name}") for name in self.store.names("summary")}
+
+    # What happened
+
+    def history(self) -> History:
+        history = History()
+        for event in events.Tail(self.store).events():
+            history.add(event)
+        return history
+
+    def record(self, kind: str, **fields: Any) -> None:
+        events.write(self.store, [events.event(kind, **fields)])
+
+    def begin(self) -> None:
+        """Get ready for a new start. The caller holds the lease."""
+        events.mend(self.store)
+        self.store.delete("control")
+        self.store.write(_RESERVE, bytes(64 * 1024), durable=False)
+        self.record("state", state="pending", submitted=True)
+
+    def end(self, state: str, **fields: Any) -> None:
+        self.store.delete(_RESERVE)
+        self.record("state", state=state, **fields)
+
+    def fail(self, error: OrchError) -> None:
+        refused = isinstance(error, JobError)
+        reason = error.located(self.about["places"]) if isinstance(error, JobError) else error
+        self.end("failed", reason=str(reason), refused=refused)
+
+    def open_log(self, name: str) -> IO[bytes]:
+        """A file for a process's own output, which only a folder on a disk can offer."""
+        if not isinstance(self.store, DiskStore):
+            return open(os.devnull, "ab")
+        os.makedirs(f"{self.location}/logs", exist_ok=True)
+        return open(f"{self.location}/logs/{name}", "ab")
+
+    def write_step(self, step: int) -> None:
+        """Publish the step that the workers are at: fresher than the events, and not kept."""
+        self.store.write("control/step", str(step).encode(), durable=False)
+
+    def step(self) -> int:
+        return int(self.store.read("control/step") or 0)
+
+    # Steering
+
+    def ask(self, what: Literal["stop", "workers", "now"], value: Stop | int) -> None:
+        self.store.write(f"control/{what}", json.dumps(value).encode(), durable=False)
+
+    def pause(self) -> None:
+        """Ask for a pause, unless the run is being stopped already."""
+        if not self.wanted().stop:
+            self.ask("stop", "paused")
+
+    def wanted(self) -> Wanted:
+        asked = {"stop", "workers", "now"}.intersection(self.store.names("control"))
+        return Wanted(**{what: json.loads(self._read(f"control/{what}")) for what in asked})
+
+    def _read(self, name: str) -> bytes:
+        if (data := self.store.read(name)) is None:
+            raise JobError(f"{self.location}/{name} is missing, so this run can't be read.")
+        return data

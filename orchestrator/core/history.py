@@ -1,0 +1,72 @@
+"""What the events of a run add up to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.core.events import Event
+from orchestrator.core.roles import Metrics
+
+ENDED = ("succeeded", "failed", "paused", "cancelled")
+
+
+@dataclass
+class History:
+    state: str = "pending"
+    reason: str | None = None
+    refused: bool = False  # it failed because the job is bad
+    step: int = 0
+    logged: int = 0  # the last step that has a `step` event
+    attempts: int = 0
+    recoveries: int = 0
+    workers: int = 0
+    plan: Event = field(default_factory=dict)
+    metrics: dict[str, Metrics] = field(default_factory=lambda: {"train": {}, "eval": {}})
+    best: dict[str, Any] | None = None
+    weights_sha256: str | None = None
+    caveats: list[str] = field(default_factory=list)
+    actors: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    _faults: int = 0  # those not yet survived
+
+    def add(self, event: Event) -> None:
+        if event["event"] in ("step", "eval", "regroup", "checkpoint"):
+            self.step = max(self.step, event["step"])
+        match event["event"]:
+            case "state":
+                self._enter(event)
+            case "attempt":
+                self.attempts += 1
+                self.actors.clear()
+            case "plan":
+                self.plan = event
+            case "step":
+                self.metrics["train"], self.logged = event["metrics"], event["step"]
+            case "eval":
+                self.metrics["eval"] = event["metrics"]
+            case "checkpoint" | "restore":
+                self.best = event["best"]
+            case "rollback":
+                self.step, self.logged = event["step"], min(self.logged, event["step"])
+            case "regroup":
+                self.workers = event["workers"]
+            case "export":
+                self.weights_sha256 = event["weights_sha256"]
+            case "irreproducible":
+                self.caveats.append(event["reason"])
+            case "actor":
+                actor = {key: event[key] for key in ("role", "index", "pid", "node")}
+                self.actors[event["role"], event["index"]] = actor
+            case "fault" | "retire":
+                self.actors.pop((event["role"], event["index"]), None)
+                self._faults += event["event"] == "fault"
+        if self.state in ("running", "succeeded"):
+            self.recoveries, self._faults = self.recoveries + self._faults, 0
+
+    def _enter(self, event: Event) -> None:
+        self.state, self.reason = event["state"], event.get("reason")
+        self.refused = event.get("refused", False)
+        if self.state == "failed":
+            self._faults = 0
+        if self.state != "succeeded":
+            self.weights_sha256 = None

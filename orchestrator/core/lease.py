@@ -1,0 +1,79 @@
+"""The lease of a run: whoever holds it is the run's only writer, and the run is live."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+from pathlib import Path
+from typing import Protocol
+
+from orchestrator.core.store import DiskStore, Store, cannot_write
+
+
+class Lease(Protocol):
+    def is_held(self) -> bool: ...
+
+    def acquire(self) -> bool:
+        """Take it, unless it is held."""
+
+    def bequeath(self) -> tuple[str, list[int]]:
+        """What a child process needs to hold it too: a token, and descriptors to inherit."""
+
+    def inherit(self, token: str) -> None:
+        """Hold it with the parent that bequeathed it."""
+
+    def renew(self) -> bool:
+        """Call this every second or so. False if the lease was lost."""
+
+    def release(self) -> None:
+        """Stop holding it. The heirs still do."""
+
+
+def open_lease(store: Store) -> Lease:
+    if isinstance(store, DiskStore):
+        return FileLease(Path(store.location, "lease"))
+    from orchestrator.core.timed_lease import TimedLease
+
+    return TimedLease(store)
+
+
+class FileLease:
+    """A lock on an open file. The kernel frees it when its last holder ends, however that is."""
+
+    _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)  # a `struct flock`
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, -1
+
+    def is_held(self) -> bool:
+        if not self._path.exists():
+            return False
+        with self._path.open("rb") as file:
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, self._WHOLE_FILE)
+        return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+
+    def acquire(self) -> bool:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, self._WHOLE_FILE)
+        except BlockingIOError:
+            self.release()
+            return False
+        except OSError as error:
+            raise cannot_write(self._path, error) from error
+        return True
+
+    def bequeath(self) -> tuple[str, list[int]]:
+        return str(self._descriptor), [self._descriptor]
+
+    def inherit(self, token: str) -> None:
+        self._descriptor = int(token)
+        os.set_inheritable(self._descriptor, False)
+
+    def renew(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        os.close(self._descriptor)

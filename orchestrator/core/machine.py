@@ -1,0 +1,28 @@
+"""What this machine is, and where it keeps orch's caches."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+
+def cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    allowed = len(os.sched_getaffinity(0))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return allowed if quota == "max" else min(allowed, math.ceil(int(quota) / int(period)))
+
+
+def processor() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo."""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    return {"model name": platform.machine()} | {k.strip(): v.strip() for k, _, v in pairs}
+
+
+def cache(name: str) -> Path:
+    user = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("ORCH_CACHE") or user / "orch").absolute() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,172 @@
+"""All that the driver and its actors know of each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    from orchestrator.core.code import Code
+    from orchestrator.core.spec import Spec
+
+Files = dict[str, bytes]
+Metrics = dict[str, Any]  # by Keras's names: a number, or a list for a per-class metric
+Purpose = Literal["train", "evaluate", "predict", "export"]
+
+# An actor has three threads. These methods must not queue behind a step, so they have their own.
+LANES = {"poll": "control", "interrupt": "control", "abort": "control", "stacks": "control",
+         "collect": "transfer"}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    """A kind of actor, and what each one reserves."""
+
+    name: str
+    at_start: int  # these are placed together, or not at all
+    cpus: float | None = None
+    gpus: float = 0
+    memory: int = 0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an actor needs to get ready."""
+
+    spec: Spec
+    code: Code
+    attempt: str  # unique to one start of a driver
+    cores: int  # this actor's share
+    purpose: Purpose = "train"
+    rows: list[str] | None = None  # to evaluate or predict on, in place of the job's own
+    summary: Files | None = None  # of the training rows, which are then not needed
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What an actor learned while it got ready."""
+
+    steps_per_epoch: int = 0
+    rows: int = 0  # to train on, or to predict on
+    metrics: list[str] = field(default_factory=list)  # the names of those that are one number
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # the stamp of each
+    summary: Files = field(default_factory=dict)
+    platform: dict[str, str] = field(default_factory=dict)  # all else that the bits depend on
+    initial_state: str = ""  # a digest
+    caveats: list[str] = field(default_factory=list)  # why the run is not reproducible
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place in one generation of the group."""
+
+    generation: int
+    rank: int
+    size: int
+    rendezvous: tuple[str, int]
+    node: str  # the address on which its peers reach it
+    has_state: bool  # if not, it takes the state of the peer that is furthest ahead
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The training metrics since the last such record. Every peer logs the same."""
+
+    step: int
+    time: float
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Report:
+    """The answer to a heartbeat."""
+
+    pid: int
+    step: int
+    activity: str  # what it is doing while it gets ready
+    logged: list[Logged]
+    node: str = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Score:
+    rows: int
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Saved:
+    digest: str
+    files: Files
+
+
+class Role(Protocol):
+    """An actor. Its methods raise `OrchError` to end the run, and `GroupBroken` to be regrouped."""
+
+    def prepare(self, setup: Setup) -> Facts:
+        """Do all that is slow, so that joining a group is quick."""
+
+    def load(self, files: Files | None) -> int:
+        """Take the state of a checkpoint, or with None the initial state. Returns the step."""
+
+    def assign(self, seat: Seat) -> int:
+        """Join a group, and agree on the state. Returns the step."""
+
+    def run(self, until: int, ticket: int) -> Report:
+        """Train until that step, or an interrupt. Every peer stops after the same step."""
+
+    def evaluate(self, ticket: int) -> Score | None:
+        """Score every evaluation row, with the group. None if it was interrupted."""
+
+    def predict(self, start: int, stop: int) -> dict[str, Any]:
+        """The model's outputs for those rows, by name."""
+
+    def save(self) -> None:
+        """Copy the state, for `collect`."""
+
+    def collect(self, with_files: bool) -> Saved:
+        """The digest, and the files if they are wanted, of the last copy."""
+
+    def export(self, saved_model: bool) -> Saved:
+        """The model as users load it, and the digest of its weights."""
+
+    def poll(self, cursor: int) -> Report:
+        """A heartbeat. What was logged up to step `cursor` has been recorded, and can go."""
+
+    def interrupt(self, ticket: int) -> None:
+        """Have the whole group return early from the call with that ticket, even a coming one."""
+
+    def abort(self, generation: int) -> None:
+        """Fail that generation's collectives, even if it is yet to be joined."""
+
+    def stacks(self) -> str:
+        """Where each of its threads is."""
+
+
+class Actor(Protocol):
+    """A handle on a `Role`. Once its process is gone, calls end in `ActorLost`."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]: ...
+
+    def kill(self) -> None: ...
+
+
+class Cluster(Protocol):
+    """Where actors run: Ray, this process, or a test's fake."""
+
+    def launch(self, role: RoleSpec, index: int) -> Actor:
+        """Ask for an actor. It answers once there is room for it."""
+
+    def release(self, role: RoleSpec, index: int) -> None:
+        """Give back the room of an actor that won't be replaced."""
+
+    def rendezvous(self) -> tuple[str, int]:
+        """Open a fresh meeting point for a group, and close the last."""
+
+    def shortage(self, role: RoleSpec) -> str:
+        """Why an actor has no room yet."""
+
+    def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
+        """Sleep until one of the calls ends, or for that long."""

@@ -1,0 +1,196 @@
+"""CSV and TSV, as programs and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.tables.files import File
+from orchestrator.core.text import encoding_of
+
+_HEAD_BYTES = 1 << 20
+_DELIMITERS = ",\t;|"
+_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
+_PATTERNS = {  # the ways to read a column, from the narrowest
+    "integer": r"^[+-]?\d{1,18}$",
+    "float": r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[iI]nf(inity)?)$",
+    "decimal comma": r"^[+-]?(\d+,?\d*|,\d+)([eE][+-]?\d+)?$",
+    "boolean": r"^(?i:true|false)$",
+}
+_THOUSANDS = r"^[+-]?(\d{1,3}|[1-9]\d{0,2},\d{3})$"
+_ID = r"^(\+|0\d|\d{19})"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    encoding: str
+    delimiter: str
+    names: list[str]
+    first_line: int  # the number of lines before the first row
+
+
+class Delimited:
+    def __init__(self, file: File, chunk_bytes: int, as_ids: bool = False) -> None:
+        self._file, self._chunk_bytes, self._as_ids = file, chunk_bytes, as_ids
+        self._layout = _sniff(file)
+
+    def names(self) -> list[str]:
+        return [name for name in self._layout.names if name]  # not a saved index, or a margin
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Two passes, because a column's type may only show in its last row."""
+        kinds = self._kinds(columns)
+        for cells in self._cells(columns):
+            yield pa.table({name: _convert(cells[name], kinds[name]) for name in columns})
+
+    def _kinds(self, columns: Sequence[str]) -> dict[str, str]:
+        possible = {name: list(_PATTERNS) for name in columns}
+        like_thousands = set(columns) if self._layout.delimiter != ";" else set()
+        for cells in self._cells(columns):
+            for name, kinds in possible.items():
+                values = pc.unique(cells[name])
+                if self._as_ids and pc.any(pc.match_substring_regex(values, _ID)).as_py():
+                    kinds.clear()
+                kinds[:] = [kind for kind in kinds if _all_match(values, _PATTERNS[kind])]
+                if name in like_thousands and not _all_match(values, _THOUSANDS):
+                    like_thousands.remove(name)
+        chosen = {name: kinds[0] if kinds else "text" for name, kinds in possible.items()}
+        if unclear := [n for n in columns if n in like_thousands and chosen[n] == "decimal comma"]:
+            raise JobError(
+                f"{self._file.name}: in column {unclear[0]!r}, a comma as in 1,234 may mark "
+                "thousands or decimals. Save the numbers without it, or with a decimal point."
+            )
+        return chosen
+
+    def _cells(self, columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+        """Those columns as trimmed text, with no empty rows, and nulls for missing values."""
+        layout, ragged = self._layout, []
+
+        def on_ragged(row: Any) -> str:
+            if not row.text.strip(f'{layout.delimiter} \t"\x1a'):
+                return "skip"
+            ragged.append(row)
+            return "error"
+
+        numbers = [str(number) for number in range(len(layout.names))]
+        source = pa.transcoding_input_stream(self._file.stream(), layout.encoding, "utf-8")
+        try:
+            for batch in pyarrow.csv.open_csv(
+                source,
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=self._chunk_bytes,
+                    skip_rows=layout.first_line, column_names=numbers,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
+            ):  # fmt: skip
+                yield self._tidy(batch, columns)
+        except pa.ArrowInvalid as error:
+            if "Empty CSV file" in str(error):
+                return
+            if not ragged:
+                raise
+            row = ragged[0]
+            raise JobError(
+                f"{self._file.name}:{row.number}: this row has {row.actual_columns} values, but "
+                f"the header has {row.expected_columns}: {row.text!r:.80}"
+            ) from None
+
+    def _tidy(self, batch: pa.RecordBatch, columns: Sequence[str]) -> dict[str, pa.Array]:
+        trimmed = [pc.utf8_trim_whitespace(column) for column in batch.columns]
+        filled = pc.not_equal(trimmed[0], "")
+        for column in trimmed[1:]:
+            if pc.all(filled).as_py():
+                break
+            filled = pc.or_(filled, pc.not_equal(column, ""))
+        by_name = dict(zip(self._layout.names, trimmed, strict=True))
+        cells = {name: by_name[name].filter(filled) for name in columns}
+        if self._as_ids:
+            return {name: pc.if_else(pc.equal(c, ""), None, c) for name, c in cells.items()}
+        return {name: pc.if_else(pc.is_in(c, _MISSING), None, c) for name, c in cells.items()}
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py())
+
+
+def _convert(cells: pa.Array, kind: str) -> pa.Array:
+    match kind:
+        case "integer":
+            return pc.ascii_ltrim(cells, "+").cast(pa.int64())
+        case "float" | "decimal comma":
+            return pc.replace_substring(cells, ",", ".").cast(pa.float64())
+        case "boolean":
+            return pc.equal(pc.ascii_lower(cells), "true")
+    return cells
+
+
+def _sniff(file: File) -> _Layout:
+    """Find the encoding, the delimiter and the header, past any title above it."""
+    with file.stream() as stream:
+        head = stream.read(_HEAD_BYTES)
+    encoding = encoding_of(head)
+    text = codecs.getincrementaldecoder(encoding)().decode(head)
+    if len(head) == _HEAD_BYTES:
+        text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+    if "\0" in text:
+        raise UnicodeError
+    tried = {delimiter: _records(text, delimiter) for delimiter in _DELIMITERS}
+    delimiter = max(_DELIMITERS, key=lambda each: _fitness(tried[each]))
+    if not (records := tried[delimiter]):
+        raise JobError(f"{file.name} is empty.")
+    line, names = records[_header(records)]
+    return _Layout(encoding, delimiter, names, line)
+
+
+_Records = list[tuple[int, list[str]]]  # the line on which each ends, and its cells
+
+
+def _records(text: str, delimiter: str) -> _Records:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    stripped = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    before = csv.field_size_limit(_HEAD_BYTES)
+    try:
+        return list(islice(((line, cells) for line, cells in stripped if any(cells)), 50))
+    finally:
+        csv.field_size_limit(before)
+
+
+def _width(records: _Records) -> int:
+    """The usual number of cells in a row. Of two that are as usual, the larger."""
+    counts = Counter(len(cells) for _, cells in records)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _fitness(records: _Records) -> tuple[bool, bool, int]:
+    """The right delimiter splits the rows, under a header of words, into equal parts."""
+    width = _width(records)
+    if width < 2:
+        return False, False, 0
+    header = records[_header(records)][1]
+    in_words = len(header) > 1 and not any(cell[:1].isdigit() for cell in header)
+    return len(header) > 1, in_words, sum(len(cells) == width for _, cells in records)
+
+
+def _header(records: _Records) -> int:
+    """The first record that is not a title: a short one, with more words below it."""
+    width = _width(records)
+    for index, ((_, cells), (_, below)) in enumerate(pairwise(records)):
+        filled = sum(map(bool, cells))
+        is_short = len(cells) != width or (filled < width and filled <= max(1, width // 2))
+        if not is_short or all(cell.lstrip("+-.")[:1].isdigit() for cell in below):
+            return index
+    return 0

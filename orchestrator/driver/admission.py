@@ -1,0 +1,38 @@
+"""What a warm worker's facts mean for the run: its plan, its data, and its promise."""
+
+from __future__ import annotations
+
+from orchestrator.core.folder import RunFolder
+from orchestrator.core.references import IN_RUN
+from orchestrator.core.roles import Facts
+from orchestrator.core.spec import Spec
+from orchestrator.core.stamps import check_unchanged
+from orchestrator.driver.progress import Schedule
+from orchestrator.driver.recorder import Recorder
+
+
+def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Schedule:
+    """The first worker of a run sets the standard, to which every later one is held."""
+    schedule = Schedule.of(spec, facts)
+    inside = f"{folder.location}/"  # a run's own data goes by a name that survives moving the run
+    sources = {name.replace(inside, IN_RUN): stamp for name, stamp in facts.sources.items()}
+    own = {"sources": sources, "platform": facts.platform, "initial_state": facts.initial_state}
+    if not (plan := recorder.history.plan):
+        folder.write_summary(facts.summary)
+    standard = {key: plan.get(key, value) for key, value in own.items()}
+
+    check_unchanged(standard["sources"], sources)
+    if plan.get("steps") != schedule.last:
+        recorder.record(
+            "plan", steps=schedule.last, steps_per_epoch=facts.steps_per_epoch, rows=facts.rows,
+            batch_size=spec.train.batch_size, shards=spec.train.shards, **standard,
+        )  # fmt: skip
+
+    for caveat in facts.caveats:
+        recorder.caveat(caveat)
+    for name, value in standard["platform"].items():
+        if (other := facts.platform.get(name)) != value:
+            recorder.caveat(f"it began on {name} {value}, and went on with {other}.")
+    if facts.initial_state != standard["initial_state"] and facts.platform == standard["platform"]:
+        recorder.caveat("the model's initial weights differ from build to build. Seed them.")
+    return schedule

@@ -1,0 +1,117 @@
+"""The actors of one role: keeping enough of them, and knowing which are alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol
+
+from orchestrator.core.errors import ActorLost
+from orchestrator.core.roles import Actor, Cluster, Facts, Report, RoleSpec, Setup
+
+HEARTBEAT = 0.2  # seconds
+_WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lock for a while
+
+
+@dataclass(eq=False)
+class Member:
+    index: int
+    actor: Actor
+    warming: Future[Any] | None  # its `prepare` call, until that ends
+    report: Report | None = None  # the last; None until the actor has been placed
+    has_state: bool = False
+    lost: str | None = None  # why
+    poll: Future[Any] | None = None
+    polled: float = 0.0
+    silence: float = 0.0
+
+
+class Listener(Protocol):
+    def on_report(self, member: Member, report: Report) -> None: ...
+
+    def on_ready(self, member: Member, facts: Facts) -> None: ...
+
+    def on_lost(self, member: Member) -> None: ...
+
+
+class Crew:
+    def __init__(
+        self,
+        cluster: Cluster,
+        role: RoleSpec,
+        setup: Setup,
+        listener: Listener,
+        clock: Callable[[], float],
+    ) -> None:
+        self.role = role
+        self.members: list[Member] = []
+        self._cluster, self._setup, self._listener, self._clock = cluster, setup, listener, clock
+        self._watched = clock()
+
+    @property
+    def ready(self) -> list[Member]:
+        return [member for member in self.members if member.warming is None]
+
+    @property
+    def placed(self) -> int:
+        return sum(member.report is not None for member in self.members)
+
+    def grow(self, size: int) -> None:
+        taken = {member.index for member in self.members}
+        free = (index for index in count() if index not in taken)
+        while len(self.members) < size:
+            actor = self._cluster.launch(self.role, index := next(free))
+            self.members.append(Member(index, actor, actor.call("prepare", self._setup)))
+
+    def shrink(self, size: int, keep: list[Member]) -> Iterator[Member]:
+        """Retire members that are not in `keep`, the coldest first, and yield each."""
+        others = [member for member in self.members if member not in keep]
+        others.sort(key=lambda member: (member.warming is not None, member.index))
+        while others and len(self.members) > size:
+            self.members.remove(member := others.pop())
+            member.actor.kill()
+            self._cluster.release(self.role, member.index)
+            yield member
+
+    def watch(self, cursor: int) -> None:
+        """Send and read heartbeats, and drop the members that are dead or silent."""
+        now = self._clock()
+        # If the driver itself was held up, as in a suspended laptop, that is nobody's silence.
+        elapsed, self._watched = min(now - self._watched, 0.5), now
+        for member in list(self.members):
+            if member.poll is None and (now - member.polled >= HEARTBEAT or not member.report):
+                member.poll, member.polled = member.actor.call("poll", cursor), now
+            elif member.poll is not None and member.report is not None:
+                member.silence += elapsed
+            self._hear(member)
+
+    def outcome(self, member: Member, call: Future[Any]) -> Any:
+        """The result of a call that has ended. If the member is gone, None, and it is dropped."""
+        try:
+            return None if member.lost else call.result()
+        except ActorLost as loss:
+            self.drop(member, str(loss))
+            return None
+
+    def drop(self, member: Member, reason: str) -> None:
+        member.lost = reason
+        self.members.remove(member)
+        member.actor.kill()
+        self._listener.on_lost(member)
+
+    def _hear(self, member: Member) -> None:
+        if member.poll is not None and member.poll.done():
+            report, member.poll, member.silence = self.outcome(member, member.poll), None, 0.0
+            if report is not None:
+                self._listener.on_report(member, report)
+                member.report = report
+        warmed = member.report and member.warming and member.warming.done()
+        if warmed and member.warming and (facts := self.outcome(member, member.warming)):
+            member.warming = None
+            self._listener.on_ready(member, facts)
+        bound = self._setup.spec.cluster.heartbeat_timeout
+        bound = max(bound, _WARM_UP_SILENCE) if member.warming else bound
+        if member.silence > bound and not member.lost:
+            self.drop(member, f"it did not answer for {bound:g} s")

@@ -1,0 +1,68 @@
+"""Using a checkpoint: scoring, predicting and exporting, on the same workers that train."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from itertools import cycle
+from typing import Any
+
+from orchestrator.core.errors import ActorLost, GroupBroken, RunFailed
+from orchestrator.core.roles import Cluster, Files, RoleSpec, Saved, Score, Seat, Setup
+
+_BATCHES_PER_CALL = 32
+
+
+class Errand:
+    """Short, and free to repeat, so a lost worker simply fails it."""
+
+    def __init__(self, cluster: Cluster, role: RoleSpec, setup: Setup, state: Files) -> None:
+        self._cluster, self._setup = cluster, setup
+        self._actors = [cluster.launch(role, index) for index in range(role.at_start)]
+        polls = [actor.call("poll", 0) for actor in self._actors]
+        deadline = time.monotonic() + setup.spec.cluster.start_timeout
+        while waiting := [poll for poll in polls if not poll.done()]:
+            if time.monotonic() > deadline:
+                raise RunFailed(f"the workers found no room: {cluster.shortage(role)}.")
+            cluster.wait(waiting, 1)
+        self._nodes = [report.node for report in self._results(polls)]
+        self._facts = self._on_all("prepare", setup)[0]
+        self._on_all("load", state)
+
+    def evaluate(self) -> Score:
+        size, rendezvous = len(self._actors), self._cluster.rendezvous()
+        seats = [Seat(1, rank, size, rendezvous, n, True) for rank, n in enumerate(self._nodes)]
+        self._results([a.call("assign", seat) for a, seat in zip(self._actors, seats, strict=True)])
+        score: Score = self._on_all("evaluate", 1)[0]
+        return score
+
+    def predict(self) -> Iterator[dict[str, Any]]:
+        """The outputs, in the order of the rows. Each worker always has a call in hand."""
+        rows, stride = self._facts.rows, self._setup.spec.train.batch_size * _BATCHES_PER_CALL
+        calls: deque[Future[Any]] = deque()
+        for start, actor in zip(range(0, rows, stride), cycle(self._actors)):
+            calls.append(actor.call("predict", start, min(start + stride, rows)))
+            if len(calls) >= 2 * len(self._actors):
+                yield self._results([calls.popleft()])[0]
+        for call in calls:
+            yield self._results([call])[0]
+
+    def export(self, saved_model: bool) -> Saved:
+        saved: Saved = self._results([self._actors[0].call("export", saved_model)])[0]
+        return saved
+
+    def _on_all(self, method: str, *arguments: Any) -> list[Any]:
+        return self._results([actor.call(method, *arguments) for actor in self._actors])
+
+    def _results(self, calls: list[Future[Any]]) -> list[Any]:
+        """The first failure is raised at once, for the peers may be waiting on that worker."""
+        try:
+            while waiting := [call for call in calls if not call.done()]:
+                for ended in set(calls) - set(waiting):
+                    ended.result()
+                self._cluster.wait(waiting, 1)
+            return [call.result() for call in calls]
+        except (ActorLost, GroupBroken) as error:
+            raise RunFailed(f"a worker was lost: {error}. Try again.") from None

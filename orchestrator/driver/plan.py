@@ -1,0 +1,46 @@
+"""From a job to its actors, what they are given, and the two numbers that fix its arithmetic."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from orchestrator.core import machine
+from orchestrator.core.folder import RunFolder
+from orchestrator.core.roles import RoleSpec, Setup
+from orchestrator.core.spec import Spec
+
+ROWS_PER_SHARD = 32  # with fewer, a shard's fixed costs show, and batch norm grows noisy
+
+
+def plan(spec: Spec, at_start: int) -> list[RoleSpec]:
+    cluster = spec.cluster
+    memory = cluster.memory_per_worker or 0
+    return [RoleSpec("worker", at_start, cluster.cpus_per_worker, cluster.gpus_per_worker, memory)]
+
+
+def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **errand: Any) -> Setup:
+    sources = {key: getattr(spec.data, key) for key in ("train", "eval")}
+    located = {key: list(map(folder.locate, names)) for key, names in sources.items() if names}
+    cores = cores_per_worker(spec, embedded)
+    return Setup(spec.replace("data", **located), folder.code(), uuid.uuid4().hex, cores, **errand)
+
+
+def cores_per_worker(spec: Spec, embedded: bool) -> int:
+    """On the embedded Ray the workers share this machine. Elsewhere each has what it reserves."""
+    cluster = spec.cluster
+    fair = machine.cores() // cluster.most if embedded else 1
+    return max(1, int(cluster.cpus_per_worker or fair))
+
+
+def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
+    """Choose `train.shards` and `train.threads`, where the job leaves them out."""
+    train, workers = spec.train, spec.cluster.most
+    if train.shards or spec.cluster.gpus_per_worker:
+        return spec.replace("train", shards=train.shards or workers, threads=train.threads or 1)
+    cores = cores_per_worker(spec, embedded)
+    room = train.batch_size // (ROWS_PER_SHARD * workers)
+    each = max(1, min(cores // (train.threads or 1), room))
+    # A worker's shards share one pool of intra-op threads, so only a lone shard can use more.
+    threads = train.threads or (cores if each == 1 else 1)
+    return spec.replace("train", shards=each * workers, threads=threads)

@@ -1,0 +1,1 @@
+"""Processes, and all that touches Ray."""

@@ -1,0 +1,14 @@
+"""The one place where the orchestrator names what is in `workers`. Each is imported on first use."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+_NAMES = {
+    "worker": "workers.worker:Worker",
+    "check_machine": "workers.doctor:checks",
+    "load_model": "workers.training.model:load_saved",
+}
+
+
+def named(name: str) -> Any:
+    return resolve_name(_NAMES[name])

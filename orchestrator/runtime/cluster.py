@@ -1,0 +1,182 @@
+"""Roles as Ray actors, in placement groups."""
+
+from __future__ import annotations
+
+import faulthandler
+import math
+import os
+import sys
+from collections.abc import Iterable
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from orchestrator.core import machine
+from orchestrator.core.errors import ActorLost, GroupBroken, OrchError
+from orchestrator.core.roles import LANES, Report, RoleSpec
+from orchestrator.runtime import resources
+from orchestrator.runtime.classes import named
+from orchestrator.runtime.rendezvous import Rendezvous
+
+_NOMINAL_CPU = 0.0001
+
+
+class Host:
+    """The actor around a role."""
+
+    def __init__(self, role: str, log: Path, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        if log.parent.is_dir():  # on other nodes, Ray forwards the output to the driver's log
+            with log.open("ab") as file:
+                for stream in sys.stdout, sys.stderr:
+                    os.dup2(file.fileno(), stream.fileno())
+        faulthandler.enable(all_threads=False)
+        self._role = named(role)()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            result = getattr(self._role, method)(*arguments)
+        except (OrchError, GroupBroken) as error:
+            return error  # raised, it would come back wrapped in Ray's own traceback
+        is_report = isinstance(result, Report)
+        return replace(result, node=ray.util.get_node_ip_address()) if is_report else result
+
+    def whereabouts(self) -> tuple[str, int, float]:
+        return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
+
+
+class RayActor:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._calls = {
+            lane: handle.call.options(concurrency_group=lane) for lane in set(LANES.values())
+        }
+        self._whereabouts = handle.whereabouts.remote().future()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        call: Future[Any] = Future()
+
+        def settle(answer: Future[Any]) -> None:
+            failure = answer.exception()
+            if isinstance(failure, ray.exceptions.RayError):
+                failure = _loss(failure)
+            outcome = failure or answer.result()
+            (call.set_exception if isinstance(outcome, BaseException) else call.set_result)(outcome)
+
+        entry = self._calls[LANES[method]] if method in LANES else self._handle.call
+        entry.remote(method, *arguments).future().add_done_callback(settle)
+        return call
+
+    def kill(self) -> None:
+        """`ray.kill` asks the process to exit, which a frozen one never does."""
+        ray.kill(self._handle)
+        if self._whereabouts.done() and not self._whereabouts.exception():
+            node, pid, born = self._whereabouts.result()
+            if node == ray.get_runtime_context().get_node_id():
+                _kill(pid, born)
+            else:
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                ray.remote(num_cpus=0, scheduling_strategy=there)(_kill).remote(pid, born)
+
+
+class RayCluster:
+    def __init__(self, embedded: bool, logs: Path, environment: dict[str, str]) -> None:
+        self._embedded, self._logs, self._environment = embedded, logs, environment
+        self._host = ray.remote(concurrency_groups=dict.fromkeys(LANES.values(), 1))(Host)
+        self._groups: dict[tuple[str, int], Any] = {}
+        self._actors: dict[tuple[str, int], RayActor] = {}
+        self._rendezvous: Rendezvous | None = None
+        self.node: str = ray.util.get_node_ip_address()
+
+    def check_room(self, role: RoleSpec) -> None:
+        """Refuse a role that could never start."""
+        nodes = [(node["Resources"], 1.0) for node in ray.nodes() if node["Alive"]]
+        if self._embedded:
+            alone = {"CPU": resources.bundle(role)["CPU"]}
+            resources.check_room(alone, 1, [({"CPU": machine.cores()}, 1)])
+        else:
+            nodes += _autoscaled_nodes()
+        resources.check_room(self._bundle(role), role.at_start, nodes)
+
+    def launch(self, role: RoleSpec, index: int) -> RayActor:
+        """The first actors share a group, so two jobs can't each hold half of what both need."""
+        bundle, together = self._bundle(role), index < role.at_start
+        key = role.name, 0 if together else index
+        if key not in self._groups:
+            self._groups[key] = ray.util.placement_group(
+                [bundle] * (role.at_start if together else 1)
+            )
+        handle = self._host.options(
+            num_cpus=bundle["CPU"],
+            num_gpus=role.gpus,
+            memory=role.memory or None,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[key], index - key[1]),
+        ).remote(role.name, self._logs / f"{role.name}-{index}.log", self._environment)
+        self._actors[role.name, index] = actor = RayActor(handle)
+        return actor
+
+    def release(self, role: RoleSpec, index: int) -> None:
+        if index >= role.at_start:
+            ray.util.remove_placement_group(self._groups.pop((role.name, index)))
+
+    def rendezvous(self) -> tuple[str, int]:
+        if self._rendezvous:
+            self._rendezvous.close()
+        self._rendezvous = Rendezvous(self.node)
+        return self._rendezvous.address
+
+    def shortage(self, role: RoleSpec) -> str:
+        each, total = self._bundle(role), ray.cluster_resources()
+        has = resources.describe({name: total.get(name, 0) for name in each})
+        return f"each needs {resources.describe(each)}, and the cluster has {has} for all its jobs"
+
+    def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
+        futures.wait([*calls, Future()], seconds, futures.FIRST_COMPLETED)
+
+    def close(self) -> None:
+        for actor in self._actors.values():
+            actor.kill()
+        for group in self._groups.values():
+            ray.util.remove_placement_group(group)
+        if self._rendezvous:
+            self._rendezvous.close()
+
+    def _bundle(self, role: RoleSpec) -> dict[str, float]:
+        return resources.bundle(role) | ({"CPU": _NOMINAL_CPU} if self._embedded else {})
+
+
+def _autoscaled_nodes() -> list[tuple[resources.Resources, float]]:
+    """The kinds of node that the autoscaler may start. Live ones are then counted twice."""
+    config = ray._private.state.state.get_cluster_config()
+    kinds = [kind for kind in (config.node_group_configs if config else []) if kind.max_count]
+    return [
+        (dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count)
+        for kind in kinds
+        if not kind.name.startswith("ray_")
+    ]
+
+
+def _loss(error: Exception) -> Exception:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return error  # a bug of ours, not a fault
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return ActorLost("its node ran out of memory")
+    if "error raised in its creation task" in str(error):
+        return OrchError(f"a worker could not start. Is orch installed on every node?\n{error}")
+    return ActorLost("its node was lost" if "node has died" in str(error) else "its process died")
+
+
+def _kill(pid: int, born: float) -> None:
+    with suppress(psutil.NoSuchProcess):
+        if abs((process := psutil.Process(pid)).create_time() - born) < 2:  # else the pid is reused
+            process.kill()

@@ -1,0 +1,96 @@
+"""The process behind `eval`, `predict` and `export`, which keeps their noise out of the caller's."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+from orchestrator.core.errors import JobError, OrchError, RunFailed
+from orchestrator.core.events import finite
+from orchestrator.core.folder import MODEL, RunFolder
+from orchestrator.core.store import DiskStore
+from orchestrator.core.tables import predictions
+from orchestrator.driver.errands import Errand
+from orchestrator.driver.plan import plan, setup_of
+from orchestrator.runtime import processes
+from orchestrator.runtime.connect import connect
+from orchestrator.runtime.inline import InlineCluster
+
+
+def send(**request: Any) -> dict[str, Any]:
+    """Run an errand in a process of its own, and return its answer."""
+    with processes.scratch() as scratch:
+        log, answer = Path(scratch, "errand.log"), Path(scratch, "answer.json")
+        request["scratch"] = scratch
+        with log.open("wb") as file, processes.spawn("errand", request, file) as child:
+            child.wait()
+        if not answer.exists():
+            raise RunFailed(f"the process died. The end of its log:\n{processes.last_lines(log)}")
+        result: dict[str, Any] = json.loads(answer.read_text())
+    if "error" in result:
+        raise (JobError if result["refused"] else RunFailed)(result["error"])
+    return result
+
+
+def perform(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
+    purpose, address, scratch = request["purpose"], request["address"], Path(request["scratch"])
+    checkpoint = folder.checkpoints.at(request["step"])
+    spec = folder.spec().replace("cluster", workers=request["workers"], spares=0)
+    if purpose == "export":
+        spec = spec.replace("cluster", gpus_per_worker=0)
+    (role,) = plan(spec, request["workers"])
+    given = {"purpose": purpose, "rows": request.get("rows"), "summary": folder.summary()}
+    setup = setup_of(folder, spec, not address, **given)
+
+    alone = request["workers"] == 1 and not address  # then Ray would only add its start-up
+    place: AbstractContextManager[Any]
+    place = closing(InlineCluster()) if alone else connect(address, scratch, scratch)
+    with place as cluster:
+        if not alone:
+            cluster.check_room(role)
+        errand = Errand(cluster, role, setup, checkpoint.files)
+        if purpose == "evaluate":
+            score = errand.evaluate()
+            return {"step": checkpoint.step, "rows": score.rows, "metrics": finite(score.metrics)}
+        output = Path(request["output"])
+        done = _export(errand, output) if purpose == "export" else _predict(errand, output, request)
+        return {"step": checkpoint.step, "output": str(output), **done}
+
+
+def _export(errand: Errand, output: Path) -> dict[str, Any]:
+    saved_model = output.suffix != ".keras"
+    saved = errand.export(saved_model)
+    files = saved.files if saved_model else {output.name: saved.files[MODEL]}
+    store = DiskStore(str(output if saved_model else output.parent))
+    for name, data in files.items():
+        store.write(name, data)
+    return {"weights_sha256": saved.digest}
+
+
+def _predict(errand: Errand, output: Path, request: dict[str, Any]) -> dict[str, Any]:
+    return {"rows": predictions.write(output, errand.predict(), request["rows"], request["keep"])}
+
+
+def main(request: dict[str, Any]) -> None:
+    def leave() -> None:
+        processes.end_descendants()
+        os._exit(0)
+
+    processes.adopt_orphans()
+    processes.when_orphaned(leave)
+    folder = RunFolder(request["location"])
+    try:
+        answer = perform(folder, request)
+    except JobError as error:
+        answer = {"error": str(error.located(folder.about["places"])), "refused": True}
+    except OrchError as error:
+        answer = {"error": str(error), "refused": False}
+    Path(request["scratch"], "answer.json").write_text(json.dumps(answer))
+    leave()
+
+
+if __name__ == "__main__":
+    main(processes.request())

@@ -1,0 +1,54 @@
+"""A cluster of one actor, in this process. A call has ended by the time it returns."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from orchestrator.core.roles import RoleSpec
+from orchestrator.runtime.classes import named
+
+
+class InlineActor:
+    def __init__(self, role: str) -> None:
+        self._role = named(role)()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        call: Future[Any] = Future()
+        try:
+            call.set_result(getattr(self._role, method)(*arguments))
+        except Exception as error:
+            call.set_exception(error)
+        return call
+
+    def kill(self) -> None:
+        self._role.close()
+
+
+class InlineCluster:
+    def __init__(self) -> None:
+        self._actors: list[InlineActor] = []
+
+    def launch(self, role: RoleSpec, index: int) -> InlineActor:
+        assert index == 0, "one process holds one worker"
+        self._actors.append(InlineActor(role.name))
+        return self._actors[-1]
+
+    def release(self, role: RoleSpec, index: int) -> None:
+        pass
+
+    def rendezvous(self) -> tuple[str, int]:
+        return "127.0.0.1", 0  # a group of one meets nobody
+
+    def shortage(self, role: RoleSpec) -> str:
+        return "it is starting"
+
+    def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
+        if not any(call.done() for call in calls):
+            time.sleep(min(seconds, 0.005))
+
+    def close(self) -> None:
+        for actor in self._actors:
+            actor.kill()

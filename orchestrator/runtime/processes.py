@@ -1,0 +1,96 @@
+"""Starting our own processes, and seeing that none outlives the one that it serves."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def spawn(
+    module: str,
+    request: dict[str, Any],
+    output: IO[bytes] | None = None,
+    inherit: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Run one of our modules. Its standard input is a lifeline, which closes when we end.
+
+    It has its own session, so that Ctrl-C reaches us alone; and not our folder, from which Ray's
+    actors would import a user's `workers.py`.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", f"orchestrator.runtime.{module}", json.dumps(request)],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        cwd="/",
+        env=os.environ | _absolute_paths(),
+        pass_fds=inherit,
+        start_new_session=True,
+    )
+
+
+def request() -> dict[str, Any]:
+    return dict(json.loads(sys.argv[1]))
+
+
+def when_orphaned(act: Callable[[], object]) -> None:
+    """Call `act`, on another thread, once the process that spawned this one has ended."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        act()
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become our children, where `end_descendants` finds them."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    for _ in range(10):  # one may fork as it is killed
+        if not (descendants := psutil.Process().children(recursive=True)):
+            return
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A private folder with a short path: Ray puts sockets in it, whose paths end at 107 bytes."""
+    parent = tempfile.gettempdir()
+    return tempfile.TemporaryDirectory(
+        prefix="orch-", dir=parent if len(parent) < 20 else "/tmp", ignore_cleanup_errors=True
+    )
+
+
+def last_lines(log: Path, count: int = 15) -> str:
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return "\n".join(f"  {line}" for line in lines[-count:])
+
+
+def _absolute_paths() -> dict[str, str]:
+    """Settings that would mean something else in another working folder."""
+    found = {name: os.environ.get(name) for name in ("ORCH_CACHE", "PYTHONPATH")}
+    return {
+        name: os.pathsep.join(map(os.path.abspath, value.split(os.pathsep)))
+        for name, value in found.items()
+        if value
+    }

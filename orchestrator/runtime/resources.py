@@ -1,0 +1,46 @@
+"""Whether a cluster has, or can ever have, room for a job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.roles import RoleSpec
+
+Resources = Mapping[str, float]
+_KEYS = {"GPU": "gpus_per_worker", "memory": "memory_per_worker", "CPU": "cpus_per_worker"}
+
+
+def bundle(role: RoleSpec) -> dict[str, float]:
+    asked = {"GPU": role.gpus, "memory": role.memory, "CPU": role.cpus or 1}
+    return {name: amount for name, amount in asked.items() if amount}
+
+
+def check_room(each: Resources, workers: int, nodes: Sequence[tuple[Resources, float]]) -> None:
+    """`nodes` has each kind of node, and the most that there can be of it."""
+
+    def room(asked: Resources) -> float:
+        fits = ((min(has.get(k, 0) / v for k, v in asked.items()), most) for has, most in nodes)
+        return sum(math.floor(fit + 1e-9) * most for fit, most in fits if fit + 1e-9 >= 1)
+
+    if room(each) >= workers:
+        return
+    scarce = next((name for name in each if room({name: each[name]}) < workers), None)
+    asked = {scarce: each[scarce]} if scarce else each
+    total = {k: sum(has[k] * most for has, most in nodes if has.get(k)) for k in asked}
+    largest = {k: max((has.get(k, 0) for has, _ in nodes), default=0) for k in asked}
+    raise JobError(
+        f"asked for {describe({k: v * workers for k, v in asked.items()})} "
+        f"({workers} x {describe(asked)}), but available are {describe(total)}"
+        + (f", at most {describe(largest)} on one node" if largest != total else "")
+        + ". Ask for less, or use a larger cluster.",
+        f"cluster.{_KEYS[scarce]}" if scarce else "cluster.workers",
+    )
+
+
+def describe(resources: Resources) -> str:
+    return " and ".join(
+        f"{amount / 2**30:.1f} GiB of memory" if name == "memory" else f"{amount:g} {name}"
+        for name, amount in resources.items()
+    )

@@ -1,0 +1,1 @@
+"""What computes, inside actors: plain classes that never import Ray."""

@@ -1,0 +1,1 @@
+"""Horovod: its build, its groups, and the ordered sum."""

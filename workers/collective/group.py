@@ -1,0 +1,118 @@
+"""This process's membership of a Horovod group, which it can leave and join without restarting."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import psutil
+
+from orchestrator.core.errors import GroupBroken, OrchError
+from orchestrator.core.roles import Seat
+from orchestrator.core.tables.arrays import Array
+from workers.collective import build
+from workers.collective.tree import on_host
+
+
+class Group:
+    """Only `abort` may be called from another thread."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        self._hvd: Any = None
+        self._lock = threading.Lock()
+        self._generation = self._aborted = 0
+
+    def load(self, note: Callable[[str], None]) -> None:
+        """Import Horovod, building it first if this machine hasn't."""
+        if self._hvd is None:
+            sys.path.insert(0, str(build.ensure(note)))
+            import horovod.tensorflow
+
+            self._hvd = horovod.tensorflow
+
+    def abort(self, generation: int) -> None:
+        """Fail that generation, even if it is yet to be joined. A later one is never harmed."""
+        with self._lock:
+            self._aborted = max(self._aborted, generation)
+            if self._generation <= generation:
+                self._abort()
+
+    def join(self, seat: Seat) -> None:
+        with self._lock:
+            self._abort()  # a polite shutdown would wait for every old peer
+            self._generation, self.rank, self.size = seat.generation, seat.rank, seat.size
+        if self._hvd is not None:
+            self._hvd.shutdown()  # this clears the abort flag, so look for a missed one below
+        if seat.size == 1:
+            return
+        self.load(print)
+        if seat.generation <= self._aborted:
+            raise GroupBroken("the group was aborted before this worker joined it")
+        os.environ.update(_settings(seat))
+        try:
+            self._hvd.init()
+        except ValueError as error:
+            raise GroupBroken("the workers could not connect to each other") from error
+
+    def self_test(self, array: Array) -> Array:
+        """Send an array through a group of one, which needs no rendezvous."""
+        self.load(print)
+        os.environ["HOROVOD_GLOO_IFACE"] = "lo"
+        self._hvd.init()
+        try:
+            return self.allgather(array)
+        finally:
+            self._hvd.shutdown()
+
+    def alltoall(self, array: Array, splits: list[int]) -> Array:
+        return self._call("alltoall", array, splits=np.array(splits, np.int32))
+
+    def allgather(self, array: Array) -> Array:
+        return self._call("allgather", array)
+
+    def broadcast(self, array: Array, root: int) -> Array:
+        return self._call("broadcast", array, root_rank=root)
+
+    def _call(self, collective: str, array: Array, **options: Any) -> Array:
+        import tensorflow as tf
+
+        try:
+            with tf.device("/CPU:0"):
+                result = getattr(self._hvd, collective)(array, **options)
+        except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
+            raise GroupBroken(f"a peer was lost during {collective}") from error
+        received: Array = on_host(result[0] if collective == "alltoall" else result)
+        return received
+
+    def _abort(self) -> None:
+        if self._hvd is not None:
+            self._hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_abort()
+
+
+def _settings(seat: Seat) -> dict[str, str]:
+    settings = {
+        "RANK": seat.rank, "SIZE": seat.size, "CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo",
+        # Each worker poses as a host of its own: no collective used here is hierarchical.
+        "CROSS_RANK": seat.rank, "CROSS_SIZE": seat.size, "LOCAL_RANK": 0, "LOCAL_SIZE": 1,
+        "HOSTNAME": f"rank{seat.rank}", "GLOO_IFACE": _interface(seat.node),
+        "GLOO_RENDEZVOUS_ADDR": seat.rendezvous[0], "GLOO_RENDEZVOUS_PORT": seat.rendezvous[1],
+        # The driver judges who is alive, so that a slow step is no fault.
+        "GLOO_TIMEOUT_SECONDS": 7 * 24 * 3600, "STALL_CHECK_DISABLE": 1,
+        "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 1),
+    }  # fmt: skip
+    return {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
+
+
+def _interface(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    raise OrchError(
+        f"no network interface of this node has its Ray address, {address}. "
+        "Start Ray on it with --node-ip-address set to one of its own."
+    )

@@ -1,0 +1,46 @@
+"""One fixed binary tree over the shards.
+
+Floating-point addition is not associative, so a sum is only the same everywhere if its brackets
+are. Here they depend on the number of shards alone, never on who holds which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+
+
+def share(total: int, part: int, parts: int) -> range:
+    """The `part`-th of `parts` near-equal runs of `range(total)`. The last is never smaller."""
+    return range(total * part // parts, total * (part + 1) // parts)
+
+
+def subtrees(held: range, node: range) -> list[range]:
+    """The largest nodes under `node` that lie wholly inside `held`, left to right."""
+    if max(held.start, node.start) >= min(held.stop, node.stop):
+        return []
+    if held.start <= node.start and node.stop <= held.stop:
+        return [node]
+    return [found for half in _halves(node) for found in subtrees(held, half)]
+
+
+def tree_sum(node: range, values: Iterator[Any], summed: Container[range] = ()) -> Any:
+    """The sum at `node`. `values` gives its leaves, left to right; a node in `summed` is one too.
+
+    NumPy does every addition, on every path: TensorFlow's flushes denormal numbers to zero.
+    """
+    if len(node) == 1 or node in summed:
+        return next(values)
+    left, right = (tree_sum(half, values, summed) for half in _halves(node))
+    return np.add(on_host(left), on_host(right))
+
+
+def on_host(value: Any) -> Any:
+    """A NumPy view of an array or a tensor. `np.asarray` would copy a tensor."""
+    return value._numpy() if hasattr(value, "_numpy") else value
+
+
+def _halves(node: range) -> tuple[range, range]:
+    return node[: len(node) // 2], node[len(node) // 2 :]

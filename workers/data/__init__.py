@@ -1,0 +1,1 @@
+"""Rows: their preparation, their order, and the batches made of them."""

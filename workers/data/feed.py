@@ -1,0 +1,113 @@
+"""Batches: the rows of (step, shard), transformed and laid out for the model."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.spec import Spec
+from orchestrator.core.tables.arrays import Array, check_lengths
+from workers.collective.tree import share
+from workers.data import blocks
+from workers.data.blocks import Blocks, Columns
+from workers.data.order import Order, Stream, Window, generator
+
+PREFETCH = 2  # steps
+
+T = TypeVar("T")
+Transform = Callable[[Columns, np.random.Generator, bool], Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One shard of one step. With no rows, it has no arrays either."""
+
+    arrays: list[Array]
+    rows: int
+    step_rows: int  # over all of the step's shards
+    key: Array  # int64[2], from which the layers draw their randomness
+
+
+class RowFeed:
+    """`batch` is a pure function of its arguments. It keeps a window of rows in memory."""
+
+    def __init__(
+        self,
+        data: Blocks,
+        spec: Spec,
+        transform: Transform | None,
+        encode: Callable[[Columns], Columns],
+        training: bool,
+    ) -> None:
+        self.rows = data.rows
+        self.steps_per_epoch = -(-self.rows // spec.train.batch_size)
+        self._data, self._spec, self._training = data, spec, training
+        self._transform, self._encode = transform, encode
+        shuffled = training and spec.data.shuffle
+        window_blocks = blocks.WINDOW_BLOCKS if shuffled else max(1, blocks.WINDOW_BLOCKS // 4)
+        self._order = Order(data.counts, window_blocks, spec.seed if shuffled else None)
+        self._window: tuple[Window, Columns] | None = None
+
+    def batch(self, step: int, shard: int) -> Batch:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        size, seed = self._spec.train.batch_size, self._spec.seed
+        whole = range(self.rows)[index * size : (index + 1) * size]
+        part = share(len(whole), shard, self._spec.train.shards or 1)
+        key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
+        if not part:
+            return Batch([], 0, len(whole), key.astype(np.int64))
+        columns = self._take(epoch, whole[part.start : part.stop])
+        if self._transform:
+            stream = Stream.TRANSFORM if self._training else Stream.SCORING
+            random = generator(seed, stream, step, shard)
+            columns = self._encode(transformed(self._transform, columns, random, self._training))
+        return Batch(list(columns.values()), len(part), len(whole), key.astype(np.int64))
+
+    def _take(self, epoch: int, positions: range) -> Columns:
+        parts = [
+            {name: array[indices] for name, array in self._load(window).items()}
+            for window, indices in self._order.locate(epoch, positions)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _load(self, window: Window) -> Columns:
+        if self._window is None or self._window[0] != window:
+            self._window = None  # free it first
+            columns = self._data.load(window)
+            # With no transform, a whole window is encoded at once: a wide table costs no more.
+            self._window = window, columns if self._transform else self._encode(columns)
+        return self._window[1]
+
+
+def transformed(
+    transform: Transform, columns: Columns, random: np.random.Generator, training: bool
+) -> Columns:
+    rows = len(next(iter(columns.values())))
+    result = transform(columns, random, training)
+    if not isinstance(result, Mapping):
+        message = f"it must return the batch, a dict of arrays, but it returned {result!r:.60}."
+        raise JobError(message, "data.transform")
+    arrays = {name: np.asarray(values) for name, values in result.items()}
+    lengths = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    check_lengths({"the batch as given": rows, **lengths}, "data.transform")
+    return arrays
+
+
+def prefetched(make: Callable[[int], T], steps: Iterable[int]) -> Generator[T, None, None]:
+    """`map(make, steps)`, made a little ahead by another thread."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        coming: deque[Future[T]] = deque()
+        for step in steps:
+            coming.append(thread.submit(make, step))
+            if len(coming) > PREFETCH:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()

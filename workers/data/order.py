@@ -1,0 +1,68 @@
+"""Which rows an epoch visits, in which order. It is computed, so any worker can start anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from orchestrator.core.tables.arrays import Array
+
+Window = tuple[int, ...]  # blocks that are in memory together, in rising order
+
+
+class Stream(IntEnum):
+    """Each use of randomness has its own, so that no two are correlated."""
+
+    BLOCKS = 1
+    ROWS = 2
+    SPLIT = 3
+    TRANSFORM = 4
+    SCORING = 5
+    LAYERS = 6
+    SAMPLE = 7
+
+
+def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, first, second])
+
+
+class Order:
+    """Each epoch deals the blocks at random into windows, and shuffles the rows of each window.
+
+    Data that fits in one window is shuffled whole. With no seed, rows keep their order.
+    """
+
+    def __init__(self, counts: Sequence[int], window_blocks: int, seed: int | None) -> None:
+        self._counts, self._seed = counts, seed
+        self._window_count = -(-len(counts) // window_blocks)
+        self._windows = lru_cache(2)(self._deal)
+        self._rows = lru_cache(2)(self._shuffle)
+
+    def locate(self, epoch: int, positions: range) -> Iterator[tuple[Window, Array]]:
+        """The rows at those positions of an epoch: each window, and the indices within it."""
+        windows, bounds = self._windows(epoch)
+        first = int(np.searchsorted(bounds, positions.start, side="right")) - 1
+        for index in range(first, len(windows)):
+            start, stop = bounds[index : index + 2]
+            if start >= positions.stop:
+                return
+            if start < stop:
+                rows = self._rows(epoch, index, int(stop - start))
+                yield windows[index], rows[max(positions.start - start, 0) : positions.stop - start]
+
+    def _deal(self, epoch: int) -> tuple[list[Window], Array]:
+        blocks = np.arange(len(self._counts))
+        if self._seed is not None:
+            generator(self._seed, Stream.BLOCKS, epoch).shuffle(blocks)
+        windows = [tuple(sorted(w.tolist())) for w in np.array_split(blocks, self._window_count)]
+        sizes = (sum(self._counts[block] for block in window) for window in windows)
+        return windows, np.array([0, *accumulate(sizes)])
+
+    def _shuffle(self, epoch: int, window: int, rows: int) -> Array:
+        if self._seed is None:
+            return np.arange(rows)
+        return generator(self._seed, Stream.ROWS, epoch, window).permutation(rows)

@@ -1,0 +1,1 @@
+"""A compiled Keras model, trained in shards."""

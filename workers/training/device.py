@@ -1,0 +1,61 @@
+"""Setting TensorFlow up in a worker. All of this must come before its first operation."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from importlib import metadata
+
+from orchestrator.core import machine
+from orchestrator.core.errors import JobError
+from orchestrator.core.roles import Setup
+
+
+def configure(setup: Setup) -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    wants_gpu = setup.spec.cluster.gpus_per_worker > 0
+    if not wants_gpu and "tensorflow" not in sys.modules:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are reserved for others
+    _keep_freed_memory()
+
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    if context.context()._initialized:  # a process that has run a job keeps that job's threads
+        return
+    # The bits depend on the intra-op threads, so the job fixes those. Inter-op threads are free.
+    threads = setup.spec.train.threads or 1
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(max(1, setup.cores // threads))
+    tf.config.experimental.enable_op_determinism()
+    if wants_gpu:
+        gpus = tf.config.list_physical_devices("GPU")  # Ray shows a worker only its own
+        if not gpus:
+            message = "TensorFlow can't use this node's GPU. Install with `pip install \".[gpu]\"`."
+            raise JobError(message, "cluster.gpus_per_worker")
+        tf.config.set_visible_devices(gpus[0], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[0], True)
+
+
+def platform() -> dict[str, str]:
+    """What the bits depend on, besides the job and its data."""
+    import tensorflow as tf
+
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return {
+        **{name: metadata.version(name) for name in ("tensorflow", "keras", "numpy")},
+        "processor": machine.processor()["model name"],
+        "GPU": next((gpu.get("device_name", "unknown") for gpu in details), "none"),
+        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
+    }
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's buffers back to the kernel, which then faults them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(top_pad, 64 << 20)

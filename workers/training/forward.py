@@ -1,0 +1,108 @@
+"""One shard's pass through a compiled model: its loss, its metrics and its changes to state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.tables.arrays import Array
+from workers.data.feed import Batch
+from workers.training.binding import Binding, training_flag
+from workers.training.graphs import Lanes, ShardFunction, Tensors
+from workers.training.losses import Terms, number_of_terms
+from workers.training.metrics import MetricSums
+from workers.training.scope import ShardScope
+
+Gather = Callable[[Array], Array]  # from a row for each shard held, to a row for every shard
+
+
+@dataclass(frozen=True)
+class Pass:
+    scope: ShardScope
+    terms: Terms
+    row_share: tf.Tensor
+    loss: tf.Tensor  # scaled, and weighted so that the shards' gradients add up to the batch's
+    tape: tf.GradientTape
+
+
+class Compiled:
+    """A built model, with all that training and scoring share."""
+
+    def __init__(
+        self, model: keras.Model, binding: Binding, example: list[Array], rows: int, lanes: Lanes
+    ) -> None:
+        self.model, self.binding, self._lanes = model, binding, lanes
+        self._usual = [(rows, *array.shape[1:]) for array in example]
+        self.example = [tf.convert_to_tensor(array) for array in example]
+        wide = any(variable.dtype == "float64" for variable in model.weights)
+        self.dtype = "float64" if wide else "float32"
+
+        # One eager pass makes what Keras only makes on first use, and fails with a plain traceback.
+        x, y, weight = binding.pack(self.example)
+        predicted = model(x, **training_flag(model, False))
+        model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=False)
+        model.compute_metrics(x, y, predicted, sample_weight=weight)
+        self.metrics = MetricSums(model)
+        self.metrics.check_additive(
+            lambda: model.compute_metrics(x, y, predicted, sample_weight=weight),
+            tf.zeros(2, tf.int64),
+        )
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+
+    def function(self, function: Callable[..., Tensors]) -> ShardFunction:
+        return ShardFunction(function, list(self._usual), self._lanes, self.model.run_eagerly)
+
+
+class Forward:
+    """Runs shards through the model, and has `finish` make the outputs of each."""
+
+    def __init__(
+        self, compiled: Compiled, training: bool, finish: Callable[[Pass], Tensors]
+    ) -> None:
+        self._compiled, self._model, self._training = compiled, compiled.model, training
+        self._ones = np.ones(1 + number_of_terms(self._model))
+        self.outputs = compiled.function(lambda *inputs: finish(self._pass(*inputs)))
+        # TensorFlow prunes this graph to what the masks need, which is usually the ids alone.
+        self._counts = compiled.function(lambda *inputs: self._count(self._pass(*inputs)))
+        probe = self._pass(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
+        self._by_rows = all(count is None for count in probe.terms.counts)
+
+    def map(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Tensors | None]:
+        totals = self._ones[1:] if self._by_rows else self._totals(batches, gather)
+        return self.outputs.map(
+            batches, lambda batch: [batch.key, np.array([batch.rows / batch.step_rows, *totals])]
+        )
+
+    def _totals(self, batches: Sequence[Batch], gather: Gather) -> Array:
+        results = self._counts.map(batches, lambda batch: [batch.key, self._ones])
+        counts = [0 * self._ones[1:] if result is None else result[0].numpy() for result in results]
+        totals: Array = gather(np.array(counts)).sum(axis=0)
+        return totals
+
+    def _pass(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
+        """`shares` is this shard's share of the rows, then each term's count over all shards."""
+        model, rows = self._model, tf.shape(arrays[0])[0]
+        x, y, weight = self._compiled.binding.pack(arrays)
+        terms = Terms(model, shares[0], shares[1:])
+        with ShardScope(key, self._compiled.metrics.reset) as scope:
+            with tf.GradientTape(watch_accessed_variables=self._training) as tape:
+                predicted = model(x, **training_flag(model, self._training))
+                with terms.weighted(rows):
+                    loss = model._compute_loss(
+                        x=x, y=y, y_pred=predicted, sample_weight=weight, training=self._training
+                    )
+                scaled = model.optimizer.scale_loss(loss * tf.cast(shares[0], loss.dtype))
+            model._loss_tracker.update_state(loss, sample_weight=rows)
+            model.compute_metrics(x, y, predicted, sample_weight=weight)
+        return Pass(scope, terms, shares[0], scaled, tape)
+
+    @staticmethod
+    def _count(done: Pass) -> Tensors:
+        zero = tf.zeros((), tf.float64)
+        return [tf.stack([zero if count is None else count for count in done.terms.counts])]

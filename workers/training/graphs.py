@@ -1,0 +1,114 @@
+"""Tracing a shard's computation once, and running it on several shards side by side."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.tables.arrays import Array
+from workers.data.feed import Batch
+
+Tensors = list[tf.Tensor]
+Shape = tuple[int | None, ...]
+
+_RANDOM = re.compile(r"Random|Stateful\w*(Normal|Uniform)|TruncatedNormal|Multinomial|RngRead")
+_WRITE = re.compile(r"Assign\w*VariableOp|ResourceScatter")
+
+
+class Graph:
+    """A function of flat tensors, traced for one signature."""
+
+    def __init__(self, function: Callable[..., Tensors], signature: list[tf.TensorSpec]) -> None:
+        self._traced = tf.function(function, autograph=False).get_concrete_function(*signature)
+        self._captured = self._traced.captured_inputs
+
+    def __call__(self, *arrays: Any) -> Tensors:
+        # The public call binds and checks its arguments, which takes as long as a small step.
+        tensors = [tf.convert_to_tensor(array) for array in arrays]
+        return list(self._traced._call_flat(tensors, self._captured))
+
+    def caveats(self) -> list[str]:
+        """What in the graph escapes the seeds and the stateless scope."""
+        graph = self._traced.graph.as_graph_def()
+        nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
+        kinds = sorted({node.op for node in nodes if not node.op.startswith("Stateless")})
+        random, writes = (next(filter(p.search, kinds), None) for p in (_RANDOM, _WRITE))
+        found = [
+            random and f"the model draws from tf.random ({random}). Use keras.random instead.",
+            writes and f"the model writes to a tf.Variable ({writes}). Make it with add_weight.",
+        ]
+        return list(filter(None, found))
+
+
+class Lanes:
+    """Threads that each wait on one shard's graph. TensorFlow's own threads do the work."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._pool = ThreadPoolExecutor(width, "shard")
+
+    def run(self, calls: Sequence[Callable[[], Tensors]]) -> Iterator[Tensors]:
+        """The results in order. At most `width` are under way, or done and not yet taken."""
+        if self._width == 1 or len(calls) == 1:
+            yield from (call() for call in calls)
+            return
+        running: deque[Future[Tensors]] = deque()
+        for call in calls:
+            if len(running) == self._width:
+                yield running.popleft().result()
+            running.append(self._pool.submit(call))
+        while running:
+            yield running.popleft().result()
+
+
+class ShardFunction:
+    """`function(*extras, *batch.arrays)` for batches of any shape.
+
+    Every shard runs alone in its graph, so no optimisation across shards can move its bits. Those
+    of the usual shape get a graph of their own, which is faster; the rest share a looser one.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensors], usual: list[Shape], lanes: Lanes, eager: bool
+    ) -> None:
+        self._function, self._usual, self._lanes, self._eager = function, usual, lanes, eager
+        self._graphs: dict[Any, Graph] = {}
+
+    def map(
+        self, batches: Sequence[Batch], extras: Callable[[Batch], list[Array]]
+    ) -> Iterator[Tensors | None]:
+        """The outputs for each batch, or None for one with no rows."""
+        calls = [self._bind(extras(batch), batch.arrays) for batch in batches if batch.rows]
+        results = (call() for call in calls) if self._eager else self._lanes.run(calls)
+        return (next(results) if batch.rows else None for batch in batches)
+
+    def caveats(self) -> list[str]:
+        return [caveat for graph in self._graphs.values() for caveat in graph.caveats()]
+
+    def _bind(self, extras: list[Array], arrays: list[Array]) -> Callable[[], Tensors]:
+        """Any tracing happens here, in the calling thread: Keras is not thread-safe."""
+        inputs = extras + arrays
+        if self._eager:
+            return lambda: self._function(*map(tf.convert_to_tensor, inputs))
+        shapes: list[Shape] = [array.shape for array in arrays]
+        if shapes != self._usual[: len(shapes)]:
+            shapes = list(map(_loosened, shapes, self._usual))
+        shapes = [*(extra.shape for extra in extras), *shapes]
+        key = tuple(zip(shapes, (array.dtype for array in inputs), strict=True))
+        if key not in self._graphs:
+            signature = [tf.TensorSpec(s, tf.string if d == np.object_ else d) for s, d in key]
+            self._graphs[key] = Graph(self._function, signature)
+        graph = self._graphs[key]
+        return lambda: graph(*inputs)
+
+
+def _loosened(shape: Shape, usual: Shape) -> Shape:
+    if len(shape) != len(usual):
+        return (None, *shape[1:])
+    return (None, *(a if a == b else None for a, b in zip(shape[1:], usual[1:], strict=True)))

@@ -1,0 +1,104 @@
+"""The training step of a compiled Keras model, in two halves: a pure one, and the update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.errors import JobError, RunFailed
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Partial
+from workers.collective.tree import on_host
+from workers.data.feed import Batch
+from workers.training.forward import Compiled, Forward, Gather, Pass
+from workers.training.graphs import Graph, Tensors
+from workers.training.layout import Layout
+
+
+class KerasObjective:
+    def __init__(self, compiled: Compiled, first: Batch) -> None:
+        """Traces both halves, on the first batch. No state changes."""
+        self._compiled, self._model = compiled, compiled.model
+        self._scaled = isinstance(self._model.optimizer, keras.optimizers.LossScaleOptimizer)
+        self._layout: Layout
+        self._forward = Forward(compiled, True, self._differentiate)
+        (self.example,) = self.compute([first], lambda counts: counts)
+        self._update = Graph(self._optimize, self._layout.signature())
+
+    def compute(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Partial]:
+        return (self._layout.partial(packed) for packed in self._forward.map(batches, gather))
+
+    def apply(self, step: int, total: Partial) -> Array:
+        sums = on_host(total.dense[: self._layout.metrics]).astype(np.float64)
+        if not np.isfinite(sums[0]):
+            # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
+            if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
+                raise RunFailed(
+                    f"the loss became {'NaN' if np.isnan(sums[0]) else 'infinite'} at step "
+                    f"{step + 1}. Lower the learning rate, clip the gradients, or look for NaN in "
+                    "the data. Earlier checkpoints are kept."
+                )
+            sums[:] = 0
+        self.update(total)
+        return sums
+
+    def update(self, total: Partial) -> None:
+        self._update(total.dense, *total.sparse)
+
+    def caveats(self) -> list[str]:
+        return self._forward.outputs.caveats()
+
+    def _differentiate(self, done: Pass) -> Tensors:
+        weights, dtype = self._model.trainable_weights, self._compiled.dtype
+        found = done.tape.gradient(done.loss, [weight.value for weight in weights])
+        gradients = {id(w): g for w, g in zip(weights, found, strict=True) if g is not None}
+        if not hasattr(self, "_layout"):
+            self._layout = self._lay_out(done, gradients)
+        changes = [
+            done.scope.change_of(v, dtype)
+            * (1 if v.aggregation == "sum" else tf.cast(done.row_share, dtype))
+            for v in self._layout.changed
+        ]
+        sums = self._compiled.metrics.added_in(done.scope, dtype)
+        return self._layout.pack(sums, changes, gradients)
+
+    def _lay_out(self, done: Pass, gradients: dict[int, Any]) -> Layout:
+        if not gradients:
+            raise JobError(
+                "the loss depends on no trainable weight, so nothing can learn.", "model"
+            )
+        reached = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
+        sparse = {id(w) for w in reached if isinstance(gradients[id(w)], tf.IndexedSlices)}
+        return Layout(
+            self._compiled.dtype,
+            self._compiled.metrics.size,
+            changed=list(done.scope.changed.values()),
+            dense=[weight for weight in reached if id(weight) not in sparse],
+            sparse=[weight for weight in reached if id(weight) in sparse],
+        )
+
+    def _optimize(self, flat: tf.Tensor, *sparse: tf.Tensor) -> Tensors:
+        """Unscaling, clipping, weight decay and averaging all happen in the optimizer's `apply`."""
+        sums, changes, gradients = self._layout.unpack(flat, sparse)
+        for variable, change in zip(self._layout.changed, changes, strict=True):
+            if self._scaled:
+                change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
+            _add(variable, change)
+        weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
+        self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
+        for table in self._layout.sparse:
+            # After a scatter, TensorFlow would copy the whole table at every read.
+            tf.raw_ops.DisableCopyOnRead(resource=table.value.handle)
+        return [sums[0]]
+
+
+def _add(variable: keras.Variable, change: tf.Tensor) -> None:
+    if keras.backend.is_float_dtype(variable.dtype):
+        variable.assign_add(tf.cast(change, variable.dtype))
+    else:
+        whole = tf.cast(variable.value, tf.int64) + tf.cast(tf.round(change), tf.int64)
+        variable.assign(tf.cast(whole, variable.dtype))

@@ -1,0 +1,44 @@
+"""Running a model with no side effects, so that shards can share it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_SEED = "seed_generator_state"
+
+
+class ShardScope(keras.StatelessScope):
+    """Inside, variables are read but never written: what would change is kept in `changed`.
+
+    Metrics start from their reset state. Every seed generator, even one that no layer tracks, is
+    moved by the shard's key; so layers that were given equal seeds still draw equal numbers.
+    """
+
+    def __init__(self, key: tf.Tensor, reset_metrics: list[tuple[keras.Variable, Any]]) -> None:
+        super().__init__(reset_metrics, collect_losses=True)
+        self._key, self._metrics = key, {id(variable) for variable, _ in reset_metrics}
+        self.changed: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        if (value := super().get_current_value(variable)) is not None:
+            return value
+        if variable.name == _SEED:
+            return variable._value + tf.cast(self._key, variable.dtype)
+        return variable._value
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        variable, value = update
+        if variable.trainable:  # as in spectral normalisation: its gradient must still reach it
+            value = tf.stop_gradient(value) + (variable._value - tf.stop_gradient(variable._value))
+        if variable.name != _SEED and id(variable) not in self._metrics:
+            self.changed[id(variable)] = variable
+        super().add_update((variable, value))
+
+    def change_of(self, variable: keras.Variable, dtype: str) -> tf.Tensor:
+        new, old = self.get_current_value(variable), variable._value
+        if variable.dtype == "bool" or variable.dtype.startswith("uint"):
+            return tf.cast(new, dtype) - tf.cast(old, dtype)
+        return tf.cast(new - old, dtype)

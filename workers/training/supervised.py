@@ -1,0 +1,227 @@
+"""The supervised task: a compiled Keras model, and rows with labels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.code import Load
+from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange, Partial
+from workers.collective.tree import on_host, share
+from workers.data.blocks import Blocks, Columns
+from workers.data.feed import Batch, RowFeed, prefetched, transformed
+from workers.data.order import Stream, generator
+from workers.data.prepare import Preparer
+from workers.data.sources import Sources
+from workers.data.summary import Summary
+from workers.task import digest
+from workers.training.binding import Binding, NotNumbers
+from workers.training.forward import Compiled, Forward
+from workers.training.graphs import Lanes, Tensors
+from workers.training.model import build_model, call_with_hparams, saved_files, takes_data
+from workers.training.objective import KerasObjective
+from workers.training.scope import ShardScope
+from workers.training.state import ModelState
+
+
+class SupervisedTask:
+    def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
+        self._setup, self._spec = setup, setup.spec
+        self._shards = range(setup.spec.train.shards or 1)
+        spec, build = setup.spec, load(setup.spec.model)
+        self._transform = load(spec.data.transform) if spec.data.transform else None
+
+        def rows_of(function: str) -> Any:
+            keras.utils.set_random_seed(spec.seed)
+            return call_with_hparams(load(function), spec)
+
+        self._sources = Sources(setup, Preparer(rows_of, setup.attempt, note))
+        if setup.summary is not None:
+            self._summary = Summary.from_files(setup.summary)
+        elif takes_data(build):
+            self._summary = Summary.full(self._sources.train, spec.data.label or [], spec.seed)
+        else:
+            self._summary = Summary.brief(self._sources.train)
+
+        note("building the model")
+        self._model = build_model(build, spec, self._summary)
+        self._compiled = self._compile()
+        self.state = ModelState(self._model)
+        self.sums = self._compiled.metrics.size
+
+    def facts(self) -> Facts:
+        if self._setup.purpose == "predict":
+            return Facts(rows=self._unlabelled.rows)
+        if self._setup.purpose != "train":
+            return Facts()
+        if self._spec.data.has_eval:
+            self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
+        caveats = self.objective.caveats() + self._transform_caveats()
+        results = self.metrics(np.zeros(self.sums))
+        return Facts(
+            steps_per_epoch=self.feed.steps_per_epoch,
+            rows=self.feed.rows,
+            metrics=[name for name, value in results.items() if not isinstance(value, list)],
+            sources=self._sources.stamps,
+            summary=self._summary.to_files(),
+            caveats=caveats,
+        )
+
+    # Training
+
+    @cached_property
+    def feed(self) -> RowFeed:
+        return self._feed(self._sources.train, self._compiled.binding.encode, training=True)
+
+    @cached_property
+    def objective(self) -> KerasObjective:
+        """Warm: both of its halves have run, so that the first real step is as quick as any."""
+        objective = KerasObjective(self._compiled, self.feed.batch(0, self._shards[-1]))
+        before = self.state.get()
+        objective.update(objective.example)
+        self.state.set(before)
+        return objective
+
+    def metrics(self, sums: Array) -> Metrics:
+        return self._compiled.metrics.results(sums)
+
+    # Using the model
+
+    def evaluate(self, exchange: Exchange, interrupted: Callable[[], bool]) -> Score | None:
+        """Each shard scores a fixed run of whole batches, so the sums ignore the worker count."""
+        feed = self._held_out
+
+        def score(shard: int) -> Partial:
+            sums, steps = np.zeros(self.sums), share(feed.steps_per_epoch, shard, len(self._shards))
+            with closing(prefetched(lambda step: self._shard_batches(feed, step), steps)) as coming:
+                for batches in coming:
+                    if interrupted():
+                        break
+                    for outputs in filter(None, self._scoring.map(batches, lambda counts: counts)):
+                        sums += on_host(outputs[0])
+            return Partial(sums)
+
+        with self.state.finalized():
+            partials = [score(shard) for shard in exchange.held]
+        total = exchange.reduce(partials, interrupted())
+        return None if total.interrupted else Score(feed.rows, self.metrics(total.dense))
+
+    def predict(self, start: int, stop: int) -> Columns:
+        """`start` is a multiple of the batch size."""
+        size, parts = self._spec.train.batch_size, []
+        with self.state.finalized():
+            for step in range(start // size, -(-stop // size)):
+                batches = self._shard_batches(self._unlabelled, step)
+                parts += filter(None, self._predicting.map(batches, lambda batch: [batch.key]))
+        names = self._compiled.binding.output_names
+        outputs = [np.concatenate([t.numpy() for t in each]) for each in zip(*parts, strict=True)]
+        if len(names) != len(outputs):  # a model's own `predict_step` may return anything
+            names = [f"output_{index}" for index in range(len(outputs))]
+        return dict(zip(names if len(names) > 1 else ["prediction"], outputs, strict=True))
+
+    def export(self, saved_model: bool) -> Saved:
+        with self.state.finalized():
+            return Saved(digest(self._model.get_weights()), saved_files(self._model, saved_model))
+
+    @cached_property
+    def _scoring(self) -> Forward:
+        def sums(done: Any) -> Tensors:
+            added = self._compiled.metrics.added_in(done.scope, "float64")
+            return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
+
+        return Forward(self._compiled, False, sums)
+
+    @cached_property
+    def _predicting(self) -> Any:
+        def outputs(key: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
+            with ShardScope(key, []):
+                predicted = self._model.predict_step((self._compiled.binding.pack(arrays)[0],))
+            flat = keras.tree.flatten(predicted)
+            halves = tf.float16, tf.bfloat16  # few file formats have them
+            return [tf.cast(t, tf.float32) if t.dtype in halves else t for t in flat]
+
+        return self._compiled.function(outputs)
+
+    # Rows
+
+    @cached_property
+    def _held_out(self) -> RowFeed:
+        rows = self._sources.evaluation(list(self._summary.sample))
+        return self._feed(rows, self._compiled.binding.encode, training=False)
+
+    @cached_property
+    def _unlabelled(self) -> RowFeed:
+        rows = self._sources.unlabelled(list(self._summary.sample))
+        return self._feed(rows, self._compiled.binding.encode_inputs, training=False)
+
+    def _feed(self, rows: Blocks, encode: Callable[[Columns], Columns], training: bool) -> RowFeed:
+        def located(columns: Columns) -> Columns:
+            with _locating(lambda: rows):
+                return encode(columns)
+
+        return RowFeed(rows, self._spec, self._transform and self._padded, located, training)
+
+    def _padded(self, columns: Columns, random: np.random.Generator, training: bool) -> Any:
+        """The transform always sees the training columns. Labels that a file lacks are zeros."""
+        assert self._transform is not None
+        rows = len(next(iter(columns.values())))
+        batch = {
+            name: columns[name]
+            if name in columns
+            else np.zeros((rows, *like.shape[1:]), like.dtype)
+            for name, like in self._summary.sample.items()
+        }
+        return self._transform(batch, random, training)
+
+    def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
+        return [feed.batch(step, shard) for shard in self._shards]
+
+    def _compile(self) -> Compiled:
+        spec = self._spec
+        example = {name: copy.copy(array[:2]) for name, array in self._summary.sample.items()}
+        if self._transform:
+            example = transformed(
+                self._transform, example, generator(spec.seed, Stream.SCORING), False
+            )
+        with _locating(lambda: self._sources.train):
+            binding = Binding(self._model, spec.data, example)
+            arrays = list(binding.encode(example).values())
+        rows = -(-min(spec.train.batch_size, self._summary.rows) // len(self._shards))
+        # Twice the cores keeps them busy while Python hands out shards. A GPU takes one at a time.
+        lanes = (
+            1
+            if spec.cluster.gpus_per_worker
+            else 2 * max(1, self._setup.cores // (spec.train.threads or 1))
+        )
+        return Compiled(self._model, binding, arrays, rows, Lanes(lanes))
+
+    def _transform_caveats(self) -> list[str]:
+        if not self._transform:
+            return []
+        first, again = (self.feed.batch(0, self._shards[-1]).arrays for _ in range(2))
+        if all(
+            np.array_equal(a, b, a.dtype.kind == "f") for a, b in zip(first, again, strict=True)
+        ):
+            return []
+        return [
+            "data.transform gave two results for one batch. Draw only from the rng it is given."
+        ]
+
+
+@contextmanager
+def _locating(rows: Callable[[], Blocks]) -> Iterator[None]:
+    """When a column turns out not to be numbers, find the row to blame."""
+    try:
+        yield
+    except NotNumbers as error:
+        blamed = rows().first_text(error.column) if error.column in rows().dtypes else None
+        raise NotNumbers(error.column, blamed) from None
