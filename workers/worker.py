@@ -71,8 +71,12 @@ class Worker:
         self._enter_environment()
         self._note("loading TensorFlow")
         device.configure(setup)
-        self._load = self._cleanup.enter_context(setup.code.imported())
-        facts = self._build()
+        from workers.training.supervised import SupervisedTask  # only now that TensorFlow is set up
+
+        load = self._cleanup.enter_context(setup.code.imported())
+        self._task = SupervisedTask(setup, load, self._note)
+        self.step, self._sums = 0, np.zeros(self._task.sums)
+        facts = self._task.facts()
         if spec.cluster.most + spec.cluster.spares > 1 and setup.purpose in ("train", "evaluate"):
             self._group.load(self._note)
         self._last_step = spec.train.length(facts.steps_per_epoch)
@@ -90,13 +94,6 @@ class Worker:
         if os.path.isdir(code.folder):
             self._cleanup.enter_context(chdir(code.folder))
 
-    def _build(self) -> Facts:
-        from workers.training.supervised import SupervisedTask  # only once TensorFlow is set up
-
-        self._task = SupervisedTask(self._setup, self._load, self._note)
-        self.step, self._sums = 0, np.zeros(self._task.sums)
-        return self._task.facts()
-
     def _note(self, activity: str) -> None:
         self._activity = activity
 
@@ -111,7 +108,7 @@ class Worker:
         if files is not None:
             self._restore(safetensors.load(files[STATE]))
         elif self.step:
-            self._build()
+            self.prepare(self._setup)
         return self.step
 
     @explained

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.api.snapshot import pickled, snapshot
-from orchestrator.core import columns, jobfile
+from orchestrator.api.snapshot import snapshot
+from orchestrator.core import columns, jobfile, pickling
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
 from orchestrator.core.jobfile import Overrides, Settings
@@ -58,7 +58,7 @@ class Job:
             for key in "train", "eval":
                 named |= {f"data.{key}.{i}": s for i, s in enumerate(getattr(spec.data, key) or [])}
             functions = {k: r for k, r in named.items() if is_function(r) and r[-4:] != ".pkl"}
-            pickles = {f"{key}.pkl": pickled(f, key) for key, f in self._functions.items()}
+            pickles = {f"{key}.pkl": pickling.dumps(f, key) for key, f in self._functions.items()}
             code = snapshot(self.folder, functions, pickles)
             self._check_columns(code)
             return code

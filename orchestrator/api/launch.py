@@ -22,6 +22,7 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.history import ENDED
 from orchestrator.core.jobfile import Overrides
+from orchestrator.core.references import child
 from orchestrator.core.spec import Spec
 from orchestrator.driver.plan import with_arithmetic
 from orchestrator.runtime import processes
@@ -38,7 +39,7 @@ def submit(
     """
     code, address = job.validate(), find_cluster(address)
     id_ = "-".join([*re.findall(r"\w+", job.spec.name)[:8], secrets.token_hex(2)])[-80:]
-    folder = RunFolder(os.fspath(output or f"{job.spec.cluster.storage or RUNS}/{id_}"))
+    folder = RunFolder(os.fspath(output or child(job.spec.cluster.storage or RUNS, id_)))
     if not folder.exists() and set(folder.store.names()) - {"lease"}:
         raise JobError(f"{folder.location} holds files that are not a run. Choose another folder.")
     with _leased(folder):
@@ -124,6 +125,7 @@ def _start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> 
     request = {"location": folder.location, "address": address, "lease": lease, "detach": detach}
     with folder.open_log("supervisor.log") as log:
         supervisor = processes.spawn("supervisor", request, log, descriptors)
+    folder.lease.hand_over(supervisor.pid)
     threading.Thread(target=_reap, args=(supervisor,), daemon=True).start()
     if not detach:
         atexit.register(_pause_at_exit, supervisor, os.getpid())

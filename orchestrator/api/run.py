@@ -12,7 +12,7 @@ from orchestrator.core.errors import JobError, JobRefused, RunFailed, nearest
 from orchestrator.core.events import Event, Tail
 from orchestrator.core.folder import MODEL, RunFolder, Stop
 from orchestrator.core.history import ENDED, History
-from orchestrator.core.references import is_uri
+from orchestrator.core.references import child, is_uri
 from orchestrator.core.roles import Metrics
 
 RUNS = "runs"
@@ -69,7 +69,7 @@ class Run:
             "recoveries": history.recoveries,
             "workers": history.workers if live else 0,
             "checkpoints": [
-                {"step": step, "path": f"{self.output}/{self.folder.checkpoints.folder(step)}"}
+                {"step": step, "path": child(self.output, self.folder.checkpoints.folder(step))}
                 for step in steps
             ],
             "best": history.best if history.best and history.best["step"] in steps else None,
@@ -133,6 +133,7 @@ class Run:
             return
         if not live and (history.state, state) == ("paused", "cancelled"):
             self.folder.record("state", state=state)
+            self.folder.store.seal()
             return
         self._check_live(state)
         self.folder.ask("stop", state)
@@ -197,6 +198,6 @@ def get_run(run: Location) -> Run:
 def list_runs(location: Location = RUNS) -> list[Run]:
     """The runs directly under a folder or URI, oldest first."""
     store = RunFolder(os.fspath(location)).store
-    folders = (RunFolder(f"{store.location}/{name}") for name in store.names())
+    folders = (RunFolder(child(store.location, name)) for name in store.names())
     runs = [Run(folder) for folder in folders if folder.exists()]
     return sorted(runs, key=lambda run: run.folder.about["created"])

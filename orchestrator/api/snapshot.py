@@ -6,10 +6,8 @@ import ast
 import importlib.util
 import os
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import orchestrator
 from orchestrator.core.code import Code
@@ -40,26 +38,6 @@ def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, 
     # A function that is given as an object may import whatever its program can.
     search += [Path(entry).absolute() for entry in sys.path] if pickles else []
     return Code(str(folder), root, named | dict(pickles), [str(each) for each in search])
-
-
-def pickled(function: Callable[..., Any], key: str) -> bytes:
-    """By value, unless it comes from an installed package: workers may not find its module."""
-    import cloudpickle
-
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    file = getattr(module, "__file__", None) or ""
-    by_value = bool(file) and not file.startswith(sysconfig.get_path("purelib"))
-    by_value = by_value and not file.startswith(sysconfig.get_path("stdlib"))
-    if by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(cloudpickle.dumps(function))
-    except Exception as error:
-        message = f"this function can't be sent to the workers: {error}. Make that inside it."
-        raise JobError(message, key) from None
-    finally:
-        if by_value:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _entry(folder: Path, reference: str, key: str) -> Path | None:

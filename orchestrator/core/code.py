@@ -10,7 +10,6 @@ import importlib
 import importlib.util
 import linecache
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from orchestrator.core import pickling
 from orchestrator.core.references import IN_RUN
 
 Load = Callable[[str], Callable[..., Any]]
@@ -57,13 +57,11 @@ class _Finder(MetaPathFinder, SourceLoader):
         self._paths: dict[str, str] = {}
 
     def load(self, reference: str) -> Callable[..., Any]:
-        function: Callable[..., Any]
         if reference.startswith(IN_RUN):
-            function = pickle.loads(self._code.files[reference.removeprefix(f"{IN_RUN}code/")])
-            return function
+            return pickling.loads(self._code.files[reference.removeprefix(f"{IN_RUN}code/")])
         where, _, name = reference.rpartition(":")
         module = self._import(where) if where.endswith(".py") else importlib.import_module(where)
-        function = getattr(module, name)
+        function: Callable[..., Any] = getattr(module, name)
         return function
 
     def _import(self, path: str) -> ModuleType:

@@ -14,7 +14,7 @@ from orchestrator.core.checkpoints import Checkpoints
 from orchestrator.core.errors import JobError, OrchError
 from orchestrator.core.history import History
 from orchestrator.core.lease import Lease, open_lease
-from orchestrator.core.references import IN_RUN
+from orchestrator.core.references import IN_RUN, child
 from orchestrator.core.roles import Files
 from orchestrator.core.store import DiskStore, Store, open_store
 
@@ -94,7 +94,7 @@ class RunFolder:
     def locate(self, source: str) -> str:
         """Where a source of rows is, if it lies in this folder."""
         inside = source.startswith(f"{IN_RUN}data/")
-        return f"{self.location}/{source.removeprefix(IN_RUN)}" if inside else source
+        return child(self.location, source.removeprefix(IN_RUN)) if inside else source
 
     def write_summary(self, files: Files) -> None:
         for name, data in files.items():
@@ -118,11 +118,13 @@ class RunFolder:
         """Get ready for a new start. The caller holds the lease."""
         events.mend(self.store)
         self.store.delete("control")
-        self.store.write(_RESERVE, bytes(64 * 1024), durable=False)
+        if isinstance(self.store, DiskStore):
+            self.store.write(_RESERVE, bytes(64 * 1024), durable=False)
         self.record("state", state="pending", submitted=True)
 
     def end(self, state: str, **fields: Any) -> None:
         self.store.delete(_RESERVE)
+        self.store.delete("control/step")
         self.record("state", state=state, **fields)
 
     def fail(self, error: OrchError) -> None:

@@ -24,10 +24,14 @@ class History:
     plan: Event = field(default_factory=dict)
     metrics: dict[str, Metrics] = field(default_factory=lambda: {"train": {}, "eval": {}})
     best: dict[str, Any] | None = None
-    weights_sha256: str | None = None
     caveats: list[str] = field(default_factory=list)
     actors: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
     _faults: int = 0  # those not yet survived
+    _exported: str | None = None
+
+    @property
+    def weights_sha256(self) -> str | None:
+        return self._exported if self.state == "succeeded" else None
 
     def add(self, event: Event) -> None:
         if event["event"] in ("step", "eval", "regroup", "checkpoint"):
@@ -51,7 +55,7 @@ class History:
             case "regroup":
                 self.workers = event["workers"]
             case "export":
-                self.weights_sha256 = event["weights_sha256"]
+                self._exported = event["weights_sha256"]
             case "irreproducible":
                 self.caveats.append(event["reason"])
             case "actor":
@@ -68,5 +72,3 @@ class History:
         self.refused = event.get("refused", False)
         if self.state == "failed":
             self._faults = 0
-        if self.state != "succeeded":
-            self.weights_sha256 = None

@@ -20,6 +20,9 @@ class Lease(Protocol):
     def bequeath(self) -> tuple[str, list[int]]:
         """What a child process needs to hold it too: a token, and descriptors to inherit."""
 
+    def hand_over(self, pid: int) -> None:
+        """Name the heir that keeps it once this process lets go."""
+
     def inherit(self, token: str) -> None:
         """Hold it with the parent that bequeathed it."""
 
@@ -67,6 +70,9 @@ class FileLease:
 
     def bequeath(self) -> tuple[str, list[int]]:
         return str(self._descriptor), [self._descriptor]
+
+    def hand_over(self, pid: int) -> None:
+        """The descriptor has done that."""
 
     def inherit(self, token: str) -> None:
         self._descriptor = int(token)

@@ -20,6 +20,12 @@ def is_uri(location: str) -> bool:
     return re.match(r"[a-z][a-z0-9+]*://", location) is not None
 
 
+def child(location: str, name: str) -> str:
+    """What lies under a folder or a URI, whose options (after a "?") stay at the end."""
+    address, mark, options = location.partition("?") if is_uri(location) else (location, "", "")
+    return f"{address.rstrip('/')}/{name}{mark}{options}"
+
+
 def absolute(reference: str, folder: Path) -> str:
     """A path or FILE:FUNCTION taken relative to `folder`. Any other reference stays as it is."""
     is_module = is_function(reference) and ".py:" not in reference

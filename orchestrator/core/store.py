@@ -40,7 +40,7 @@ class Store(Protocol):
 
 
 def open_store(location: str) -> Store:
-    if not is_uri(location):
+    if not is_uri(location := location.removeprefix("file://")):
         return DiskStore(location)
     from orchestrator.core.object_store import ObjectStore  # PyArrow is slow to import
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from keras.src.random.seed_generator import global_seed_generator
 
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
@@ -40,6 +41,7 @@ def build_model(build: Callable[..., Any], spec: Spec, summary: Summary) -> kera
     keras.utils.set_random_seed(spec.seed)
     named = {"data": copy.deepcopy(summary)} if takes_data(build) else {}
     model = call_with_hparams(build, spec, **named)
+    global_seed_generator()  # made now: inside a shard's scope it would have no value
     if problem := _problem(model, spec):
         raise JobError(problem, "model")
     if model.loss is not None and not spec.data.label and not _overrides(model, "compute_loss"):

@@ -37,6 +37,7 @@ class SupervisedTask:
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         self._setup, self._spec = setup, setup.spec
         self._shards = range(setup.spec.train.shards or 1)
+        keras.backend.clear_session(free_memory=False)  # so layers and metrics get the same names
         spec, build = setup.spec, load(setup.spec.model)
         self._transform = load(spec.data.transform) if spec.data.transform else None
 

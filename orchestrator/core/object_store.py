@@ -1,0 +1,139 @@
+"""A store on `s3://` or `gs://`, where there is no append, no rename and no lock."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from orchestrator.core.errors import JobError, OrchError
+
+SCHEMES = ("s3", "gs", "gcs")
+PAUSES = (0.5, 2, 8, 20)  # seconds between tries, on top of the client's own quick ones
+_SEGMENTS = "segments"
+_MOST_SEGMENTS = 100  # of one file; then they are joined, so that listing them stays quick
+
+T = TypeVar("T")
+
+
+def connect(uri: str) -> tuple[fs.FileSystem, str]:
+    """The file system of a URI, and the path within it. Credentials come from the environment."""
+    address, mark, options = uri.partition("?")
+    scheme, _, path = address.partition("://")
+    if scheme == "file":
+        return fs.LocalFileSystem(), path
+    if scheme not in SCHEMES:
+        raise JobError(f"can't use {scheme}://. Use a path, s3:// or gs://.")
+    bucket = path.partition("/")[0]
+    if "@" in bucket:
+        raise JobError("a URI must not hold credentials, as it is kept. Set them in the environment.")
+    try:
+        return _filesystem(f"{scheme}://{bucket}{mark}{options}"), path.rstrip("/")
+    except (OSError, pa.ArrowException) as error:
+        raise JobError(f"can't open {address}: {error}") from None
+
+
+@functools.cache
+def _filesystem(bucket: str) -> fs.FileSystem:
+    return fs.FileSystem.from_uri(bucket)[0]
+
+
+class ObjectStore:
+    """An object appears whole when its upload ends, which is all that a checkpoint needs.
+
+    What is appended goes to `segments/NAME/OFFSET`, one object each time. `seal` adds those to the
+    plain file, and a reader skips whichever segments the plain file already covers.
+    """
+
+    pace = 1.0
+
+    def __init__(self, location: str) -> None:
+        address, mark, options = location.partition("?")
+        self.location = address.rstrip("/") + mark + options
+        self._system, self._root = connect(location)
+
+    def read(self, name: str, offset: int = 0) -> bytes | None:
+        def get() -> bytes | None:
+            try:
+                with self._system.open_input_file(self._path(name)) as file:
+                    file.seek(min(offset, file.size()))
+                    return bytes(file.read())
+            except FileNotFoundError:
+                return None
+
+        return self._patiently("read", name, get)
+
+    def write(self, name: str, data: bytes, durable: bool = True) -> None:
+        def put() -> None:
+            # All of the data is in hand: had making it failed in here, the part would be published.
+            with self._system.open_output_stream(self._path(name), compression=None) as file:
+                file.write(data)
+
+        self._patiently("write", name, put)
+
+    def append(self, name: str, data: bytes) -> None:
+        segments = self._segments(name)
+        plain = self._patiently("read", name, lambda: self._system.get_file_info(self._path(name)))
+        end = max([plain.size or 0, *(start + size for start, size in segments)])
+        self.write(f"{_SEGMENTS}/{name}/{end:016}", data)
+        if len(segments) >= _MOST_SEGMENTS:
+            self._join(name)
+
+    def read_appended(self, name: str, offset: int = 0) -> bytes:
+        starts = [start for start, size in self._segments(name) if start + size > offset]
+        data = bytearray(self.read(name, offset) or b"")  # read second: sealing moves bytes here
+        for start in starts:
+            if start > (reached := offset + len(data)):
+                break  # the one before has just been sealed, so the next read has it
+            data += self.read(f"{_SEGMENTS}/{name}/{start:016}", reached - start) or b""
+        return bytes(data)
+
+    def seal(self) -> None:
+        base = self._path(_SEGMENTS)
+        paths = {info.path for info in self._list(_SEGMENTS, recursive=True) if info.is_file}
+        for name in {path[len(base) + 1 :].rpartition("/")[0] for path in paths}:
+            self._join(name)
+        self.delete(_SEGMENTS)
+
+    def names(self, folder: str = "") -> list[str]:
+        plain = {info.base_name for info in self._list(folder)}
+        growing = self._list(f"{_SEGMENTS}/{folder}") if folder == "logs" else []
+        return sorted(plain | {info.base_name for info in growing})
+
+    def delete(self, name: str) -> None:
+        def remove() -> None:
+            kind = self._system.get_file_info(self._path(name)).type
+            if kind != fs.FileType.NotFound:
+                is_file = kind == fs.FileType.File
+                (self._system.delete_file if is_file else self._system.delete_dir)(self._path(name))
+
+        self._patiently("delete", name, remove)
+
+    def _join(self, name: str) -> None:
+        self.write(name, self.read_appended(name))
+        self.delete(f"{_SEGMENTS}/{name}")
+
+    def _segments(self, name: str) -> list[tuple[int, int]]:
+        return sorted((int(i.base_name), i.size) for i in self._list(f"{_SEGMENTS}/{name}"))
+
+    def _list(self, folder: str, recursive: bool = False) -> list[Any]:
+        selector = fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+        return self._patiently("list", folder, lambda: list(self._system.get_file_info(selector)))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def _patiently(self, verb: str, name: str, request: Callable[[], T]) -> T:
+        for pause in (*PAUSES, None):
+            try:
+                return request()
+            except OSError as error:
+                hopeless = any(code in str(error) for code in ("ACCESS_DENIED", "NO_SUCH_BUCKET"))
+                if pause is None or hopeless:
+                    raise OrchError(f"can't {verb} {self._path(name)}: {error}") from error
+                time.sleep(pause)
+        raise AssertionError("unreachable")
