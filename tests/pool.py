@@ -30,7 +30,9 @@ class Pool:
 
     def seat(self, group):
         self.group, generation, address = group, next(self._numbers), self.cluster.rendezvous()
-        seats = [Seat(generation, r, len(group), address, "127.0.0.1", True) for r in range(len(group))]
+        seats = [
+            Seat(generation, r, len(group), address, "127.0.0.1", True) for r in range(len(group))
+        ]
         for call in [actor.call("assign", seat) for actor, seat in zip(group, seats, strict=True)]:
             call.result(120)
         return self

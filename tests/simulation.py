@@ -144,7 +144,9 @@ class FakeWorker:
     def assign(self, seat):
         self.seat, self.round = seat, 0
         self.world.groups.setdefault(seat.generation, []).append(self)
-        states = yield from self.collective((self.step, self.weights) if seat.has_state else (-1, 0))
+        states = yield from self.collective(
+            (self.step, self.weights) if seat.has_state else (-1, 0)
+        )
         self.step, self.weights = max(states)
         assert self.step >= 0, "the group was seated with no state"
         return self.step
@@ -166,7 +168,9 @@ class FakeWorker:
 
     def evaluate(self, ticket):
         flags = yield from self.collective(ticket <= self.interrupted)
-        return None if any(flags) else Score(10, {"loss": self.world.score(self.step, self.weights)})
+        return (
+            None if any(flags) else Score(10, {"loss": self.world.score(self.step, self.weights)})
+        )
 
     def save(self):
         yield from self.delay()

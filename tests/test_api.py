@@ -1,6 +1,5 @@
 """The Python API, from programs like a notebook's."""
 
-
 import sys
 
 import pytest
@@ -50,8 +49,10 @@ while ray.available_resources().get("CPU"):  # until the run has reserved both
 result = run.wait()
 model = result.load_model()
 np.testing.assert_allclose(model(np.array([[1.0, 1.0]])), [[2]], atol=0.01)
-np.testing.assert_array_equal(keras.saving.load_model("one/model.keras").weights[0], model.weights[0])
-assert result.metrics["eval"]["loss"] < 1e-4 and result.weights_sha256 == run.status()["weights_sha256"]
+plain = keras.saving.load_model("one/model.keras")
+np.testing.assert_array_equal(plain.weights[0], model.weights[0])
+assert result.metrics["eval"]["loss"] < 1e-4
+assert result.weights_sha256 == run.status()["weights_sha256"]
 
 try:
     orch.submit(job(workers=3)).wait()

@@ -43,7 +43,11 @@ def weights_of(pool, model, tmp_path):
 
 def arrays_of(case):
     rows = cases.rows({"rows": case.rows})
-    x = {name: rows[name] for name in case.features} if case.features[1:] else rows[case.features[0]]
+    x = (
+        {name: rows[name] for name in case.features}
+        if case.features[1:]
+        else rows[case.features[0]]
+    )
     y = tuple(rows[name] for name in case.label) if case.label[1:] else rows[case.label[0]]
     return x, y, case.weight and rows[case.weight[0]]
 
@@ -172,7 +176,11 @@ def test_an_overflow_in_one_shard_makes_every_worker_skip_and_halve(pool, tmp_pa
         return {float(v) for k, v in state.items() if k.startswith("optimizer") and v.ndim == 0}
 
     assert all(np.array_equal(after[k], before[k]) for k in before if k.startswith("model"))
-    assert (1024 in scales(before), 1024 in scales(after), 512 in scales(after)) == (True, False, True)
+    assert (1024 in scales(before), 1024 in scales(after), 512 in scales(after)) == (
+        True,
+        False,
+        True,
+    )
     pool.run(3)
     assert not np.array_equal(pool.state()["model.0"], before["model.0"])
 

@@ -94,7 +94,9 @@ def test_eval_agrees_with_the_run_and_with_keras(digits, shell, table, model):
     best = shell.json("eval", digits.folder, "--checkpoint", "best")
     assert (best["step"], best["rows"]) == (digits.status["best"]["step"], 359)
     assert best["metrics"]["accuracy"] == digits.status["best"]["value"]
-    whole = shell.json("eval", digits.folder, "--data", Path(JOB).with_name("digits.csv"), "--workers", 2)
+    whole = shell.json(
+        "eval", digits.folder, "--data", Path(JOB).with_name("digits.csv"), "--workers", 2
+    )
     expected = model.evaluate(table[:, :-1], table[:, -1], verbose=0, return_dict=True)
     assert whole["metrics"] == pytest.approx(expected, abs=1e-5)
     assert "The run has: " in shell.orch("eval", digits.folder, "--checkpoint", 7, exits=2).stderr
@@ -104,13 +106,17 @@ def test_predict_keeps_the_order_of_rows_across_workers(digits, shell, table, mo
     pixels = np.tile(table[:, :-1], (6, 1))
     with (shell.folder / "new.csv").open("w") as file:  # no label, and the columns reversed
         header = ["id", *(f"p{i}" for i in reversed(range(64)))]
-        csv.writer(file).writerows([header, *([f"{i:05}", *row[::-1]] for i, row in enumerate(pixels))])
+        csv.writer(file).writerows(
+            [header, *([f"{i:05}", *row[::-1]] for i, row in enumerate(pixels))]
+        )
     shell.orch("predict", digits.folder, "new.csv", "-o", "out.parquet", "--keep", "id")
     written = parquet.read_table(shell.folder / "out.parquet").to_pydict()
     assert written["id"] == [f"{i:05}" for i in range(len(pixels))]
     np.testing.assert_allclose(written["prediction"], model(pixels), atol=1e-5)
     assert shell.processes() == []
-    refused = shell.orch("predict", digits.folder, "new.csv", "-o", "x.csv", "--keep", "idd", exits=2)
+    refused = shell.orch(
+        "predict", digits.folder, "new.csv", "-o", "x.csv", "--keep", "idd", exits=2
+    )
     assert "Did you mean 'id'" in refused.stderr
 
 
@@ -120,7 +126,8 @@ def test_export_gives_what_loads_without_orch(digits, shell, table, model):
 
     x = table[:5, :-1].astype("float32")
     shell.orch("export", digits.folder, "-o", "served")
-    np.testing.assert_allclose(tf.saved_model.load(shell.folder / "served").serve(x), model(x), atol=1e-6)
+    served = tf.saved_model.load(shell.folder / "served")
+    np.testing.assert_allclose(served.serve(x), model(x), atol=1e-6)
     shell.orch("export", digits.folder, "-o", "early.keras", "--checkpoint", 60)
     assert keras.saving.load_model(shell.folder / "early.keras").optimizer.iterations.numpy() == 60
 
@@ -129,9 +136,15 @@ def test_a_folder_takes_only_the_job_that_it_holds(digits, shell):
     again = ["submit", JOB, *SHORT, "--output", digits.folder]
     assert shell.json(*again, "--set", "cluster.workers=3") == digits.status
     assert "seed differs" in shell.orch(*again, "--set", "seed=1", exits=2).stderr
-    assert "seed can't change" in shell.orch("resume", digits.folder, "--set", "seed=1", exits=2).stderr
+    assert (
+        "seed can't change"
+        in shell.orch("resume", digits.folder, "--set", "seed=1", exits=2).stderr
+    )
     assert "not a run" in shell.orch("submit", JOB, "--output", ".", exits=2).stderr
-    for name, complaint in ("model.py", "model.py differs"), ("digits.csv", "digits.csv has changed"):
+    for name, complaint in (
+        ("model.py", "model.py differs"),
+        ("digits.csv", "digits.csv has changed"),
+    ):
         path = shell.folder / Path(JOB).with_name(name)
         original = path.read_bytes()
         path.write_bytes(original + b"\n")
@@ -170,7 +183,10 @@ def test_a_bad_job_exits_2_and_leaves_no_run(shell, tmp_path):
     assert "Did you mean 'label'" in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
     assert "already exists" in shell.orch("init", "digits", Path(JOB).parent, exits=2).stderr
-    assert "no Ray cluster answers" in shell.orch("submit", JOB, "--address", "127.0.0.1:1", exits=2).stderr
+    assert (
+        "no Ray cluster answers"
+        in shell.orch("submit", JOB, "--address", "127.0.0.1:1", exits=2).stderr
+    )
 
 
 def test_resources_that_can_never_be_had_exit_2_and_the_mended_job_may_take_the_folder(shell):
@@ -179,7 +195,9 @@ def test_resources_that_can_never_be_had_exit_2_and_the_mended_job_may_take_the_
     assert re.search(r"asked for 64 GPU .* available are \d+ GPU", done.stderr)
 
     (shell.folder / "broken.py").write_text("def build():\n    print('hello')\n    return 1 / 0\n")
-    done = shell.orch("submit", JOB, f"--set=model={shell.folder}/broken.py:build", "-o", "gpus", exits=1)
+    done = shell.orch(
+        "submit", JOB, f"--set=model={shell.folder}/broken.py:build", "-o", "gpus", exits=1
+    )
     assert done.stderr.count("Traceback") == done.stderr.count("ZeroDivisionError") == 1
     assert 'broken.py", line 3, in build\n    return 1 / 0' in done.stderr
     assert re.search(r"\[worker-\d\] hello", shell.orch("logs", "gpus").stdout)
@@ -193,7 +211,9 @@ def test_doctor_passes_with_no_gpu_and_names_a_missing_compiler(shell, tmp_path)
 
 
 def test_a_wheel_holds_the_templates_and_the_patch(tmp_path):
-    Shell(Path(__file__).parents[1]).run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    Shell(Path(__file__).parents[1]).run(
+        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path
+    )
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     assert (tmp_path / "site/workers/collective/horovod.diff").exists()
     installed = Shell(tmp_path, PYTHONPATH=str(tmp_path / "site"))

@@ -199,7 +199,11 @@ def test_an_error_in_user_code_is_not_retried_and_the_checkpoint_under_way_is_ke
     world = World()
     world.hook = fail
     history = world.finish()
-    assert (history.state, history.reason, world.events("fault")) == ("failed", "their traceback", [])
+    assert (history.state, history.reason, world.events("fault")) == (
+        "failed",
+        "their traceback",
+        [],
+    )
     assert world.folder.checkpoints.steps() == [5]
 
 
@@ -293,7 +297,9 @@ def test_no_schedule_of_faults_loses_a_step_or_applies_one_twice(thousand):
 
         history = world.history
         assert history.weights_sha256 == str(weights_at(14)), f"seed {seed}: {history.reason}"
-        assert surviving(world, "step") == {step: weights_at(step) for step in range(2, 15, 2)}, seed
+        assert surviving(world, "step") == {step: weights_at(step) for step in range(2, 15, 2)}, (
+            seed
+        )
         assert surviving(world, "eval") == scores, seed
         assert set(world.folder.checkpoints.steps()) == {min(scores, key=scores.get), 14}, seed
     assert faults > 3000

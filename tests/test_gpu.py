@@ -31,7 +31,10 @@ def test_each_worker_has_its_own_gpu_and_their_number_changes_no_bit(tmp_path, h
         weights = set()
         for workers in 1, 2:
             share = min(1, GPUS / workers)  # two workers may share one card
-            given = ["model=report.py:build", f"cluster={{workers: {workers}, gpus_per_worker: {share}}}"]
+            given = [
+                "model=report.py:build",
+                f"cluster={{workers: {workers}, gpus_per_worker: {share}}}",
+            ]
             status = shell.json("submit", "job.yaml", *(f"--set={each}" for each in given))
             pinned = re.findall(r"pinned to (\S+)", shell.orch("logs", status["id"]).stdout)
             assert (len(pinned), len(set(pinned))) == (workers, min(workers, GPUS))

@@ -50,7 +50,11 @@ def test_values_are_read_as_the_user_meant(check, tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    [JOB.replace("\n", "\r\n").encode("utf-8-sig"), JOB.encode("utf-16"), JOB.replace("\n", " \t\n")],
+    [
+        JOB.replace("\n", "\r\n").encode("utf-8-sig"),
+        JOB.encode("utf-16"),
+        JOB.replace("\n", " \t\n"),
+    ],
 )
 def test_a_job_file_reads_the_same_however_it_was_saved(check, text):
     assert check(text).spec == check().spec
@@ -68,7 +72,7 @@ def test_a_job_file_reads_the_same_however_it_was_saved(check, text):
         ("steps: 10_000", "batch_size: 8", "job.yaml:8: train: set train.epochs or train.steps"),
         ("  shuffle: no", "  label: x", "job.yaml:7: duplicate key 'label', first set at .*:6"),
         ("  steps", "\tsteps", "job.yaml:9: YAML doesn't allow a tab"),
-        ("rows.csv", "row.csv", "job.yaml:5: data.train: .* doesn't exist. Did you mean 'rows.csv'"),
+        ("rows.csv", "row.csv", "job.yaml:5: data.train: .* exist. Did you mean 'rows.csv'"),
         ("label: label", "label: lable", "job.yaml:6: data.label: .* Did you mean 'label'"),
         ("  shuffle: no", "  features:\n  - width\n  - hieght", "job.yaml:9: .* mean 'height'"),
         (":build", ":biuld", "job.yaml:2: model: .* no function 'biuld'. Did you mean 'build'"),
@@ -85,7 +89,7 @@ def test_a_job_file_reads_the_same_however_it_was_saved(check, text):
         ("1e-3", "[" * 5000 + "]" * 5000, "job.yaml:3: nesting is limited to 16 levels"),
         ("1e-3", "&a [*a]", "job.yaml:3: nesting is limited"),
         ("name: no", "#" * 70_000, "limited to 64 KiB"),
-        ("name: no", "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i}, ' * 9 if i else 1}]\n" for i in range(9)),
+        ("name: no", "".join(f"{i + 1}: &{i + 1} [{f'*{i}, ' * 9 * bool(i)}]\n" for i in range(9)),
          "limited to 10,000 values"),
     ],
     ids=lambda text: text[:20],
@@ -167,9 +171,13 @@ def test_a_users_own_workers_module_runs_or_is_named(check, tmp_path):
         (16, {"shards": 4}, 4, (4, 1)),
     ],
 )
-def test_shards_and_threads_fill_the_cores_and_no_more(check, monkeypatch, cores, train, workers, expected):
+def test_shards_and_threads_fill_the_cores_and_no_more(
+    check, monkeypatch, cores, train, workers, expected
+):
     monkeypatch.setattr(machine, "cores", lambda: cores)
-    spec = check(JOB, f"cluster.workers={workers}", *(f"train.{k}={v}" for k, v in train.items())).spec
+    spec = check(
+        JOB, f"cluster.workers={workers}", *(f"train.{k}={v}" for k, v in train.items())
+    ).spec
     chosen = with_arithmetic(spec, embedded=True).train
     assert (chosen.shards, chosen.threads) == expected
     assert cores_per_worker(spec, embedded=True) * workers == max(cores, workers)

@@ -99,9 +99,17 @@ def two_inputs():
         (lambda: linear(), {"label": None, "features": "x"}, "data.label: the model's loss needs"),
         (lambda: linear(), {"train": ROWS | {"id": np.arange(40)}}, r"\(3,\), but .* 4 values"),
         (two_inputs, {}, "no feature 'xs'. Did you mean 'x'"),
-        (lambda: linear(), {"train": lambda: {"x": X, "ys": X}}, "no column 'y'. Did you mean 'ys'"),
+        (
+            lambda: linear(),
+            {"train": lambda: {"x": X, "ys": X}},
+            "no column 'y'. Did you mean 'ys'",
+        ),
         (lambda: linear(), {"train": lambda: (X, X)}, "gives a tuple"),
-        (lambda: linear(), {"train": ROWS | {"y": ["1"] * 6 + ["oops"] * 34}}, "row 7, holds 'oops'"),
+        (
+            lambda: linear(),
+            {"train": ROWS | {"y": ["1"] * 6 + ["oops"] * 34}},
+            "row 7, holds 'oops'",
+        ),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_its_first_step(train, model, data, message):
@@ -138,7 +146,11 @@ class Unseeded(layers.Layer):
     ("model", "transform", "reason"),
     [
         (lambda: linear(Unseeded()), None, "tf.random"),
-        (lambda: linear(), lambda b, rng, _: b | {"x": b["x"] + np.random.rand()}, "data.transform"),
+        (
+            lambda: linear(),
+            lambda b, rng, _: b | {"x": b["x"] + np.random.rand()},
+            "data.transform",
+        ),
     ],
 )
 def test_a_run_that_cannot_keep_the_promise_works_and_says_so(train, model, transform, reason):
@@ -160,7 +172,7 @@ def test_build_may_adapt_to_the_data_and_take_text(train):
 
     rows = {"x": X, "word": ["up", "down"] * 20, "y": [1.0, -1.0] * 20}
     run = train(build, {"train": rows}, {"steps": 100}, hparams={"lr": 0.1})
-    inputs = {"word": tf.constant(["down", "up"]), "x": X[:2]}
+    inputs = {"word": tf.constant(["down", "up"]), "x": tf.constant(X[:2])}
     np.testing.assert_allclose(run.wait().load_model()(inputs), [[-1], [1]], atol=0.01)
 
 
@@ -196,7 +208,7 @@ def test_variables_reach_user_code_and_a_missing_secret_is_named(train, monkeypa
     def build():
         import os
 
-        return linear(name=os.environ["WIDTH"]) if os.environ["WIDTH"] != "3" else linear()
+        return linear(layers.Dense(int(os.environ["WIDTH"])))
 
     monkeypatch.setenv("WIDTH", "")
     assert train(build, environment={"variables": {"WIDTH": 3}}).wait().state == "succeeded"

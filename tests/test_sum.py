@@ -42,7 +42,9 @@ def on_each(shards, workers, act):
 
 def test_the_brackets_worked_by_hand():
     values = np.array([1e8, 1, -1e8, 1, 1], np.float32)
-    assert tree_sum(range(5), iter(values)) == 0  # (1e8 + 1) + (-1e8 + (1 + 1)), where 1e8 + 2 == 1e8
+    assert (
+        tree_sum(range(5), iter(values)) == 0
+    )  # (1e8 + 1) + (-1e8 + (1 + 1)), where 1e8 + 2 == 1e8
     assert subtrees(range(1, 5), range(5)) == [range(1, 2), range(2, 5)]
 
 

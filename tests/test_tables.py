@@ -102,7 +102,11 @@ def test_every_binary_format_holds_arrays_alike(tmp_path, monkeypatch):
     [
         ("a.csv", "x,y\n1,2\n3,\n", "a.csv, row 2: column 'y' has a missing value"),
         ("a.csv", "x,y\n1,2\nNA,4\n", "row 2: column 'x' has a missing value"),
-        ("a.csv", "x,y\n1,2\n3,4\n5\n6,7\n", "a.csv:4: this row has 1 values, but the header has 2"),
+        (
+            "a.csv",
+            "x,y\n1,2\n3,4\n5\n6,7\n",
+            "a.csv:4: this row has 1 values, but the header has 2",
+        ),
         ("a.csv", 'x,y\n"1,234",2\n', "thousands or decimals"),
         ("a.csv", "x,x\n1,2\n", "two columns named 'x'"),
         ("a.csv", "x,y\n", "has no rows"),

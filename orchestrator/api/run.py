@@ -170,7 +170,7 @@ class Run:
         workers: int | None = None,
         address: str | None = None,
     ) -> dict[str, Any]:
-        """Write the model's outputs for each row of `data`, in order, with the columns in `keep`."""
+        """Write the outputs for each row of `data`, in order, with the columns in `keep`."""
         from orchestrator.api import errands
 
         return errands.predict(self.folder, data, output, keep, checkpoint, workers, address)

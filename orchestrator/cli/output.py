@@ -65,7 +65,7 @@ def describe_status(status: dict[str, Any]) -> str:
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """Drop what native code writes to stderr, and send stdout there. Python's stderr still works."""
+    """Drop what native code writes to stderr, and send stdout there. Python's own stays."""
     sys.stdout.flush()
     out, err = os.dup(1), os.dup(2)
     with tempfile.TemporaryFile() as noise, open(os.dup(2), "w", buffering=1) as stderr:

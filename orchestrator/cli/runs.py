@@ -57,8 +57,8 @@ def logs(run: Run, follow: bool) -> None:
                 show(f"[{name.removesuffix('.log')}] {line}")
         for event in events:
             failure = event.get("state") == "failed" and f"failed: {event['reason']}"
-            if line := failure or describe(event):
-                show(f"[{datetime.fromtimestamp(event['time']):%F %T}] {line}")
+            if text := failure or describe(event):
+                show(f"[{datetime.fromtimestamp(event['time']):%F %T}] {text}")
 
 
 @click.command()

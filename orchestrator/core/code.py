@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.abc import SourceLoader
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -49,7 +49,7 @@ class Code:
                 sys.modules.pop(name, None)
 
 
-class _Finder(MetaPathFinder, SourceLoader):
+class _Finder(SourceLoader):
     def __init__(self, code: Code) -> None:
         self.served: set[str] = set()
         self._code = code

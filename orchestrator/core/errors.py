@@ -1,4 +1,4 @@
-"""What can go wrong, sorted by who must act. An `OrchError` is shown as it is, with no traceback."""
+"""What can go wrong, sorted by who must act. An `OrchError` is shown with no traceback."""
 
 from __future__ import annotations
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlencode
 
 import pyarrow as pa
 from pyarrow import fs
@@ -22,24 +24,34 @@ T = TypeVar("T")
 
 def connect(uri: str) -> tuple[fs.FileSystem, str]:
     """The file system of a URI, and the path within it. Credentials come from the environment."""
-    address, mark, options = uri.partition("?")
+    address, _, options = uri.partition("?")
     scheme, _, path = address.partition("://")
     if scheme == "file":
         return fs.LocalFileSystem(), path
     if scheme not in SCHEMES:
         raise JobError(f"can't use {scheme}://. Use a path, s3:// or gs://.")
-    bucket = path.partition("/")[0]
-    if "@" in bucket:
-        raise JobError("a URI must not hold credentials, as it is kept. Set them in the environment.")
+    authority = path.partition("/")[0]
+    user, at, _ = authority.rpartition("@")  # as in gs://anonymous@bucket
+    if ":" in user:
+        raise JobError(
+            "a URI is kept with the run, so it must not hold a secret. Use AWS_* variables."
+        )
     try:
-        return _filesystem(f"{scheme}://{bucket}{mark}{options}"), path.rstrip("/")
+        system = _filesystem(scheme, authority, options)
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"can't open {address}: {error}") from None
+    return system, path.removeprefix(user + at).rstrip("/")
 
 
 @functools.cache
-def _filesystem(bucket: str) -> fs.FileSystem:
-    return fs.FileSystem.from_uri(bucket)[0]
+def _filesystem(scheme: str, authority: str, options: str) -> fs.FileSystem:
+    settings = dict(parse_qsl(options))
+    if scheme == "s3":  # given no endpoint, Arrow asks Amazon where the bucket is
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        own = {"endpoint_override": endpoint, "region": endpoint and region}
+        settings = {key: value for key, value in own.items() if value} | settings
+    return fs.FileSystem.from_uri(f"{scheme}://{authority}?{urlencode(settings)}")[0]
 
 
 class ObjectStore:

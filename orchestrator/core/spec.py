@@ -203,11 +203,11 @@ def _rules(spec: Spec) -> list[tuple[object, str, str]]:
     return [
         (not train.epochs and not train.steps, "train", "set train.epochs or train.steps."),
         (train.epochs and train.steps, "train.steps", "set train.epochs or train.steps, not both."),
-        (data.eval and data.eval_fraction, "data.eval_fraction", "set this or data.eval, not both."),
+        (data.eval and data.eval_fraction, "data.eval_fraction", "set this or data.eval."),
         (train.early_stopping and not data.has_eval, "train.early_stopping", no_eval),
         (spec.checkpoint.best and not data.has_eval, "checkpoint.best", no_eval),
         (spec.eval.every and not data.has_eval, "eval.every", no_eval),
-        (spec.eval.sidecar, "eval.sidecar", "this version evaluates on the workers. Set it to false."),
+        (spec.eval.sidecar, "eval.sidecar", "this version has no sidecar. Set it to false."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",
          "this is the direction of checkpoint.best, which is not set."),
         (cluster.fewest > cluster.most, "cluster.workers", "min is larger than max."),
@@ -230,7 +230,9 @@ def _explain(error: ValidationError) -> JobError:
         return JobError(_unknown(key), key)
     if found["type"] == "missing":
         return JobError("this key is required.", key)
-    wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"]).replace("a valid ", "a ")
+    wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"]).replace(
+        "a valid ", "a "
+    )
     if found["type"] in ("model_type", "dict_type"):
         wanted = "this should be a mapping of keys to values"
     return JobError(f"{wanted.replace('a int', 'an int')}, not {found['input']!r:.60}.", key)

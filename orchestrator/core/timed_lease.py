@@ -28,7 +28,7 @@ class TimedLease:
         if not (lease := self._read()):
             return False
         if lease["machine"] == _machine():
-            return _born(lease["pid"]) == lease["born"]
+            return bool(_born(lease["pid"]) == lease["born"])
         return bool(time.time() - lease["time"] < STALE)
 
     def acquire(self) -> bool:

@@ -14,7 +14,8 @@ from orchestrator.driver.recorder import Recorder
 def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Schedule:
     """The first worker of a run sets the standard, to which every later one is held."""
     schedule = Schedule.of(spec, facts)
-    inside = f"{folder.location.partition('?')[0]}/"  # a run's own data goes by a name that survives moving the run
+    # A run's own data goes by a name that survives moving the run.
+    inside = f"{folder.location.partition('?')[0]}/"
     sources = {name.replace(inside, IN_RUN): stamp for name, stamp in facts.sources.items()}
     own = {"sources": sources, "platform": facts.platform, "initial_state": facts.initial_state}
     if not (plan := recorder.history.plan):

@@ -77,7 +77,9 @@ class Schedule:
             (spec.eval.every or epoch) if spec.data.has_eval else None,
             spec.checkpoint.every or epoch,
             Goal.of(best, spec.checkpoint.mode, facts.metrics, "checkpoint.best") if best else None,
-            stop and Goal.of(stop.metric, stop.mode, facts.metrics, "train.early_stopping.metric"),
+            Goal.of(stop.metric, stop.mode, facts.metrics, "train.early_stopping")
+            if stop
+            else None,
             stop.patience if stop else 0,
         )
 

@@ -18,8 +18,8 @@ class Repeats:
         self._counts[where] += 1
         if self._counts[where] >= self._max_tries:
             raise RunFailed(
-                f"gave up after {self._max_tries} tries {where}: {reason}. Code that exits, crashes "
-                "or runs out of memory does this: see `orch logs`. For more tries, raise "
+                f"gave up after {self._max_tries} tries {where}: {reason}. Code that exits, "
+                "crashes or runs out of memory does this: see `orch logs`. For more tries, raise "
                 "cluster.max_tries."
             )
 

@@ -1,4 +1,4 @@
-"""The one place where the orchestrator names what is in `workers`. Each is imported on first use."""
+"""The one place where the orchestrator names what is in `workers`. It imports on first use."""
 
 from pkgutil import resolve_name
 from typing import Any

@@ -166,7 +166,7 @@ def _autoscaled_nodes() -> list[tuple[resources.Resources, float]]:
     ]
 
 
-def _loss(error: Exception) -> Exception:
+def _loss(error: Any) -> Any:
     if isinstance(error, ray.exceptions.RayTaskError):
         return error  # a bug of ours, not a fault
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):

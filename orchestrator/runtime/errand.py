@@ -1,4 +1,4 @@
-"""The process behind `eval`, `predict` and `export`, which keeps their noise out of the caller's."""
+"""The process behind `eval`, `predict` and `export`, which keeps their noise to itself."""
 
 from __future__ import annotations
 

@@ -91,7 +91,8 @@ class GroupExchange:
         size = int(self._group.broadcast(np.array([len(data or b"")]), root)[0])
         whole = np.zeros(size, np.uint8) if data is None else np.frombuffer(data, np.uint8)
         starts = range(0, size, self._PIECE)
-        return b"".join(self._group.broadcast(whole[i : i + self._PIECE], root) for i in starts)
+        pieces = (self._group.broadcast(whole[i : i + self._PIECE], root) for i in starts)
+        return b"".join(piece.data for piece in pieces)
 
     def _trade_slices(self, sums: list[Array], interrupt: bool) -> tuple[list[Array], bool]:
         """Send each peer its slice of our sums, and get ours of everyone's. A flag rides along."""
@@ -112,7 +113,7 @@ class GroupExchange:
         """Workers hold runs of shards, so the order of the workers is that of the shards."""
         packed = safetensors.save({str(i): array for i, array in enumerate(sparse)})
         framed = len(packed).to_bytes(8, "little") + packed
-        rest = memoryview(self._group.allgather(np.frombuffer(framed, np.uint8)))
+        rest = self._group.allgather(np.frombuffer(framed, np.uint8)).data
         peers = []
         while rest:
             end = 8 + int.from_bytes(rest[:8], "little")

@@ -115,7 +115,8 @@ def row_bytes(columns: Columns) -> int:
 
 def _described(chunks: Iterable[tuple[str, Columns]], index: dict[str, Any]) -> Iterator[Columns]:
     """Note where each source starts and what type each column needs, and see that they agree."""
-    rows, kinds = 0, {}
+    kinds: dict[str, str] = {}
+    rows = 0
     for origin, columns in chunks:
         if not index["origins"] or index["origins"][-1][1] != origin:
             index["origins"].append((rows, origin))

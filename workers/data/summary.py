@@ -56,7 +56,7 @@ class Summary:
             name: set() for name in labels if name in first and first[name].dtype.kind in "biu"
         }
         samples, start = [], 0
-        for block in np.flatnonzero(data.counts):
+        for block in np.flatnonzero(data.counts).tolist():
             columns, stop = data.load([block]), start + data.counts[block]
             here = chosen[(start <= chosen) & (chosen < stop)] - start
             samples.append({name: array[here] for name, array in columns.items()})

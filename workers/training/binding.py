@@ -161,7 +161,7 @@ def _inputs(model: keras.Model, data: Data, example: Columns) -> Any:
 
 
 def _unstated_inputs(model: keras.Model, features: list[str], example: Columns) -> Any:
-    """A subclassed model states no inputs. If its `call` spells a column's name, it wants a dict."""
+    """A subclassed model states no inputs. If its `call` spells a column, it wants a dict."""
 
     def slot(names: list[str]) -> Slot:
         first = example.get(names[0], np.zeros(0))

@@ -29,7 +29,8 @@ def configure(setup: Setup) -> None:
     threads = setup.spec.train.threads or 1
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(1, setup.cores // threads))
-    tf.config.experimental.enable_op_determinism()
+    if wants_gpu or threads > 1:  # on one thread, every kernel is deterministic as it is
+        tf.config.experimental.enable_op_determinism()
     if wants_gpu:
         gpus = tf.config.list_physical_devices("GPU")  # Ray shows a worker only its own
         if not gpus:

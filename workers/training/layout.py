@@ -48,7 +48,9 @@ class Layout:
         changes, dense = shaped[: len(self.changed)], shaped[len(self.changed) :]
         gradients = {id(v): tf.cast(g, v.dtype) for v, g in zip(self.dense, dense, strict=True)}
         for v, ids, rows in zip(self.sparse, sparse[::2], sparse[1::2], strict=True):
-            gradients[id(v)] = tf.IndexedSlices(tf.cast(rows, v.dtype), ids, tf.constant([*v.shape]))
+            gradients[id(v)] = tf.IndexedSlices(
+                tf.cast(rows, v.dtype), ids, tf.constant([*v.shape])
+            )
         return sums, changes, gradients
 
     def signature(self) -> list[tf.TensorSpec]:

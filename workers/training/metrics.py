@@ -44,8 +44,8 @@ class MetricSums:
         for variable, first, second in zip(self._variables, once, twice, strict=True):
             if np.any(first) and np.all(np.isfinite(first)) and np.array_equal(first, second):
                 raise JobError(
-                    f"the metric state {variable.path!r} is not a sum over batches, so shards can't "
-                    "combine it. Keep sums in update_state, and do the rest in result().",
+                    f"the metric state {variable.path!r} is not a sum over batches, so shards "
+                    "can't combine it. Keep sums in update_state, and do the rest in result().",
                     "model",
                 )
 

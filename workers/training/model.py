@@ -64,7 +64,7 @@ def load_saved(data: bytes, reference: str, code: Code) -> keras.Model:
     with code.imported() as load, tempfile.NamedTemporaryFile(suffix=".keras") as file:
         file.write(data)
         file.flush()
-        known = {}
+        known: dict[str, Any] = {}
         for name, value in getattr(load(reference), "__globals__", {}).items():
             if inspect.isclass(value) or inspect.isfunction(value):
                 known |= {name: value, keras.saving.get_registered_name(value): value}

@@ -33,14 +33,14 @@ class KerasObjective:
         return (self._layout.partial(packed) for packed in self._forward.map(batches, gather))
 
     def apply(self, step: int, total: Partial) -> Array:
-        sums = on_host(total.dense[: self._layout.metrics]).astype(np.float64)
+        sums: Array = on_host(total.dense[: self._layout.metrics]).astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
             if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
                 raise RunFailed(
                     f"the loss became {'NaN' if np.isnan(sums[0]) else 'infinite'} at step "
-                    f"{step + 1}. Lower the learning rate, clip the gradients, or look for NaN in "
-                    "the data. Earlier checkpoints are kept."
+                    f"{step + 1}. Lower the learning rate, clip the gradients, or look for NaN, or "
+                    "labels out of range, in the data. Earlier checkpoints are kept."
                 )
             sums[:] = 0
         self.update(total)

@@ -25,8 +25,8 @@ from workers.data.sources import Sources
 from workers.data.summary import Summary
 from workers.task import digest
 from workers.training.binding import Binding, NotNumbers
-from workers.training.forward import Compiled, Forward
-from workers.training.graphs import Lanes, Tensors
+from workers.training.forward import Compiled, Forward, Pass
+from workers.training.graphs import Lanes, ShardFunction, Tensors
 from workers.training.model import build_model, call_with_hparams, saved_files, takes_data
 from workers.training.objective import KerasObjective
 from workers.training.scope import ShardScope
@@ -118,7 +118,8 @@ class SupervisedTask:
 
     def predict(self, start: int, stop: int) -> Columns:
         """`start` is a multiple of the batch size."""
-        size, parts = self._spec.train.batch_size, []
+        size = self._spec.train.batch_size
+        parts: list[Tensors] = []
         with self.state.finalized():
             for step in range(start // size, -(-stop // size)):
                 batches = self._shard_batches(self._unlabelled, step)
@@ -135,14 +136,14 @@ class SupervisedTask:
 
     @cached_property
     def _scoring(self) -> Forward:
-        def sums(done: Any) -> Tensors:
+        def sums(done: Pass) -> Tensors:
             added = self._compiled.metrics.added_in(done.scope, "float64")
             return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
 
         return Forward(self._compiled, False, sums)
 
     @cached_property
-    def _predicting(self) -> Any:
+    def _predicting(self) -> ShardFunction:
         def outputs(key: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
             with ShardScope(key, []):
                 predicted = self._model.predict_step((self._compiled.binding.pack(arrays)[0],))

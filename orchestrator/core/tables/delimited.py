@@ -93,7 +93,8 @@ class Delimited:
                     skip_rows=layout.first_line, column_names=numbers,
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                    delimiter=layout.delimiter, newlines_in_values=True,
+                    invalid_row_handler=on_ragged,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
             ):  # fmt: skip

@@ -16,7 +16,7 @@ from orchestrator.core.tables.files import expand
 def write(
     path: Path, outputs: Iterable[dict[str, Array]], sources: list[str], keep: list[str]
 ) -> int:
-    """Returns the number of rows. Kept columns are read again, so they lose nothing of their type."""
+    """Returns the number of rows. Kept columns are read again, so they keep their type."""
     inputs = (t for file in expand(sources) for t in readers.read(file, keep, as_ids=True))
     rows = 0
 

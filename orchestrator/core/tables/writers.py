@@ -70,7 +70,7 @@ def _csv(path: Path, tables: Iterator[pa.Table]) -> None:
 
 def _cells(table: pa.Table) -> pa.Table:
     """A column for each value of an array; and text that a spreadsheet won't run as a formula."""
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_nested(column.type):
             values = to_numpy(column).reshape(len(column), -1)

@@ -1,0 +1,52 @@
+"""The benchmarks' models and rows. Speed doesn't depend on the values, so the rows are random."""
+
+import keras
+import numpy as np
+from keras import layers
+
+ROWS = 16_384
+TOKENS, VOCABULARY = 32, 1000
+
+
+def mlp() -> keras.Model:
+    hidden = [layers.Dense(512, "relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(10)])
+
+
+def resnet() -> keras.Model:
+    def convolve(x: keras.KerasTensor, filters: int, strides: int = 1) -> keras.KerasTensor:
+        x = layers.Conv2D(filters, 3, strides, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    x = inputs = keras.Input((28, 28, 1))
+    for filters in 16, 32:
+        x = layers.ReLU()(convolve(x, filters, strides=2))
+        x = layers.ReLU()(x + convolve(layers.ReLU()(convolve(x, filters)), filters))
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
+def transformer() -> keras.Model:
+    inputs = keras.Input((TOKENS,), dtype="int32")
+    x = layers.Embedding(VOCABULARY, 64)(inputs)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 16)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "relu")(x)))
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+def build(hparams: dict[str, str]) -> keras.Model:
+    model = {"mlp": mlp, "resnet": resnet, "transformer": transformer}[hparams["model"]]()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"])
+    return model
+
+
+def rows(hparams: dict[str, str]) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    if hparams["model"] == "transformer":
+        x = random.integers(VOCABULARY, size=(ROWS, TOKENS), dtype=np.int32)
+    else:
+        x = random.random(
+            (ROWS, 784) if hparams["model"] == "mlp" else (ROWS, 28, 28, 1), np.float32
+        )
+    return {"x": x, "y": random.integers(10, size=ROWS)}
