@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings
 
 from orchestrator.core import machine
+from tests.commands import events_of
+from tests.trial import Trial
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -27,3 +29,18 @@ def horovod(private_cache):
     from workers.collective import build
 
     return build.ensure(lambda _: None)
+
+
+@pytest.fixture
+def trial(tmp_path, horovod):
+    with Trial(tmp_path) as trial:
+        trial.set("slow")
+        yield trial
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    with Trial(tmp_path_factory.mktemp("undisturbed")) as trial:
+        status = trial.json(*trial.submit("cluster.workers=1"))
+        status["losses"] = [event["metrics"] for event in events_of(trial.handle, "step")]
+        return status

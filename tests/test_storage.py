@@ -7,6 +7,7 @@ import subprocess
 import time
 import uuid
 
+import numpy as np
 import pytest
 
 import orchestrator as orch
@@ -17,7 +18,7 @@ from orchestrator.core.events import Tail
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.store import open_store
 from tests.commands import events_of
-from tests.test_faults import Trial, undisturbed  # noqa: F401
+from tests.trial import Trial
 
 
 @pytest.fixture(scope="module")
@@ -121,9 +122,7 @@ def test_a_store_that_fails_is_tried_again_and_never_taken_for_damage(s3, monkey
     assert folder.checkpoints.steps() == [1, 2]
 
 
-def test_a_run_on_s3_is_steered_recovered_and_used(s3, tmp_path, horovod, undisturbed):  # noqa: F811
-    import numpy as np
-
+def test_a_run_on_s3_is_steered_recovered_and_used(s3, tmp_path, horovod, undisturbed):
     with Trial(tmp_path) as trial:
         trial.output = "s3://bucket/runs/one"
         trial.set("slow")
@@ -149,7 +148,7 @@ def test_a_run_on_s3_is_steered_recovered_and_used(s3, tmp_path, horovod, undist
         )
 
 
-def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(tmp_path, undisturbed):  # noqa: F811
+def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(tmp_path, undisturbed):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]).returncode:

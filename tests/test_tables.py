@@ -108,6 +108,8 @@ def test_every_binary_format_holds_arrays_alike(tmp_path, monkeypatch):
             "a.csv:4: this row has 1 values, but the header has 2",
         ),
         ("a.csv", 'x,y\n"1,234",2\n', "thousands or decimals"),
+        ("a.csv", "x;y\n0,5;1.500\n", "column 'y', .* thousands or decimals"),
+        ("a.jsonl", '{"x": 1}\n{"x": NaN}\n', "a.jsonl:2: .*NaN is not JSON"),
         ("a.csv", "x,x\n1,2\n", "two columns named 'x'"),
         ("a.csv", "x,y\n", "has no rows"),
         ("a.csv", "", "is empty"),

@@ -119,6 +119,7 @@ class _Reader:
     def read(self, text: str) -> Any:
         # Spaces at the end of a line mean nothing, but YAML trips over a tab there.
         text = re.sub(r"(?<![ \t])[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
+        text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
         try:
             self._check_nesting(text)
             root = self._yaml.compose(text)

@@ -60,19 +60,16 @@ class Blocks:
         kept._split, held_out._split = (seed, held, False), (seed, held, True)
         return kept, held_out
 
-    def first_text(self, name: str) -> str | None:
-        """Where a column first holds something that is not a number, for an error message."""
+    def first_text(self, name: str) -> str:
+        """Where a column first holds what can't be a number; or else, numbers written as text."""
         whole = copy.copy(self)
         whole._split = None
         values = (v for b in range(len(self.counts)) for v in whole._read(b)[name].to_pylist())
-        for row, value in enumerate(values):
-            try:
-                np.asarray(value, float)
-            except (TypeError, ValueError):
-                starts, origins = zip(*self._index["origins"], strict=True)
-                which = bisect.bisect_right(starts, row) - 1
-                return f"{origins[which]}, row {row - starts[which] + 1}, holds {value!r:.40}"
-        return None
+        odd = ((row, value) for row, value in enumerate(values) if not _is_number(value))
+        row, value = next(odd, (0, whole._read(0)[name][0].as_py()))
+        starts, origins = zip(*self._index["origins"], strict=True)
+        which = bisect.bisect_right(starts, row) - 1
+        return f"{origins[which]}, row {row - starts[which] + 1}, holds {value!r:.40}"
 
     def _read(self, block: int) -> pa.Table:
         start, stop = self._index["offsets"][block : block + 2]
@@ -111,6 +108,14 @@ def row_bytes(columns: Columns) -> int:
         )
 
     return max(1, sum(map(size, columns.values())))
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        np.asarray(value, float)
+    except (TypeError, ValueError):
+        return False
+    return str(value).isascii()
 
 
 def _described(chunks: Iterable[tuple[str, Columns]], index: dict[str, Any]) -> Iterator[Columns]:

@@ -24,11 +24,12 @@ _DELIMITERS = ",\t;|"
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
 _PATTERNS = {  # the ways to read a column, from the narrowest
     "integer": r"^[+-]?\d{1,18}$",
+    "1.234": r"^[+-]?(\d{1,3}|[1-9]\d{0,2}\.\d{3})$",
+    "1,234": r"^[+-]?(\d{1,3}|[1-9]\d{0,2},\d{3})$",
     "float": r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[iI]nf(inity)?)$",
     "decimal comma": r"^[+-]?(\d+,?\d*|,\d+)([eE][+-]?\d+)?$",
     "boolean": r"^(?i:true|false)$",
 }
-_THOUSANDS = r"^[+-]?(\d{1,3}|[1-9]\d{0,2},\d{3})$"
 _ID = r"^(\+|0\d|\d{19})"
 
 
@@ -56,21 +57,23 @@ class Delimited:
 
     def _kinds(self, columns: Sequence[str]) -> dict[str, str]:
         possible = {name: list(_PATTERNS) for name in columns}
-        like_thousands = set(columns) if self._layout.delimiter != ";" else set()
         for cells in self._cells(columns):
             for name, kinds in possible.items():
                 values = pc.unique(cells[name])
                 if self._as_ids and pc.any(pc.match_substring_regex(values, _ID)).as_py():
                     kinds.clear()
                 kinds[:] = [kind for kind in kinds if _all_match(values, _PATTERNS[kind])]
-                if name in like_thousands and not _all_match(values, _THOUSANDS):
-                    like_thousands.remove(name)
         chosen = {name: kinds[0] if kinds else "text" for name, kinds in possible.items()}
-        if unclear := [n for n in columns if n in like_thousands and chosen[n] == "decimal comma"]:
-            raise JobError(
-                f"{self._file.name}: in column {unclear[0]!r}, a comma as in 1,234 may mark "
-                "thousands or decimals. Save the numbers without it, or with a decimal point."
-            )
+
+        # 1,234 and 1.234 are only decimals where the file gives no reason to doubt that.
+        has_commas = "decimal comma" in chosen.values()
+        doubtful = {"1,234": self._layout.delimiter != ";" and not has_commas, "1.234": has_commas}
+        for name, kind in chosen.items():
+            if doubtful.get(kind):
+                raise JobError(
+                    f"{self._file.name}: in column {name!r}, the mark in numbers like {kind} may "
+                    "be for thousands or decimals. Save them with no thousands separator."
+                )
         return chosen
 
     def _cells(self, columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
@@ -132,7 +135,7 @@ def _convert(cells: pa.Array, kind: str) -> pa.Array:
     match kind:
         case "integer":
             return pc.ascii_ltrim(cells, "+").cast(pa.int64())
-        case "float" | "decimal comma":
+        case "float" | "decimal comma" | "1.234" | "1,234":
             return pc.replace_substring(cells, ",", ".").cast(pa.float64())
         case "boolean":
             return pc.equal(pc.ascii_lower(cells), "true")

@@ -51,9 +51,9 @@ class JsonLines:
         for number, line in enumerate(lines, first):
             place = f"{self._file.name}:{number}"
             try:
-                row = json.loads(line.strip() or "{}")
+                row = json.loads(line.strip() or "{}", parse_constant=_refuse)
             except (ValueError, RecursionError) as flaw:
-                problem = getattr(flaw, "msg", "it is nested too deeply")
+                problem = getattr(flaw, "msg", flaw)
                 return JobError(f"{place}: each line must be one whole JSON object ({problem}).")
             if not isinstance(row, dict):
                 return JobError(f'{place}: each line must be a JSON object, like {{"x": 1}}.')
@@ -63,3 +63,7 @@ class JsonLines:
                     problem = f"is {value!r:.40}, of another type than on the lines before"
                     return JobError(f"{place}: column {name!r} {problem}.")
         return JobError(f"{self._file.name}, from line {first}: {error}")
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
