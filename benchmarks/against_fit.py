@@ -29,7 +29,9 @@ def fit(name: str) -> float:
 
     model, rows = models.build({"model": name}), models.rows({"model": name})
     times = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: times.append(time.time()))
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: times.append(time.time())
+    )
     epochs = -(-STEPS * BATCH_SIZES[name] // models.ROWS)
     model.fit(rows["x"], rows["y"], BATCH_SIZES[name], epochs, verbose=0, callbacks=[clock])
     return 1000 * (times[STEPS - 1] - times[WARM_UP - 1]) / (STEPS - WARM_UP)
