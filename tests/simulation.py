@@ -143,6 +143,7 @@ class FakeWorker:
 
     def assign(self, seat):
         self.seat, self.round = seat, 0
+        self.world.hook("assign", self)
         self.world.groups.setdefault(seat.generation, []).append(self)
         states = yield from self.collective(
             (self.step, self.weights) if seat.has_state else (-1, 0)
@@ -167,6 +168,9 @@ class FakeWorker:
         return self.report()
 
     def evaluate(self, ticket):
+        yield
+        while self.world.hung:
+            yield
         flags = yield from self.collective(ticket <= self.interrupted)
         return (
             None if any(flags) else Score(10, {"loss": self.world.score(self.step, self.weights)})
@@ -178,6 +182,7 @@ class FakeWorker:
 
     def collect(self, with_files):
         copy = self.copy
+        self.world.hook("collect", self)
         yield from self.delay(3)
         return Saved(copy, {"state": copy.encode()} if with_files else {})
 
@@ -186,7 +191,7 @@ class FakeWorker:
         return Saved(str(self.weights), {"model.keras": b"model"})
 
     def report(self):
-        return Report(self.index, self.step, "", list(self.logged))
+        return Report(self.index, self.step, "", list(self.logged), self.world.cut)
 
     def poll(self, cursor):
         self.logged = [entry for entry in self.logged if entry.step > cursor]
@@ -216,6 +221,7 @@ class World:
         self.folder = RunFolder(MemoryStore())
         self.folder.create("fake", self.spec, Code("/", "/", {}, []), {})
         self.now, self.hung, self.workers, self.applied = 0.0, False, [], []
+        self.cut = 0  # seconds that every worker says it has waited for its peers
         self.hook = lambda moment, worker: None
         self.score = lambda step, weights: weights % 1000
         self.facts = lambda worker: Facts(steps_per_epoch=5, rows=50, metrics=["loss"])

@@ -80,6 +80,7 @@ def test_weights_and_metrics_equal_those_of_fit_and_evaluate(pool, tmp_path, nam
     for ours, theirs in zip(weights_of(pool, oracle, tmp_path), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=case.tolerance)
     score = pool.evaluate()
+    assert pool.facts.warnings == pool.facts.caveats == []
     assert (score.rows, set(score.metrics)) == (case.rows, set(scores))
     for metric, value in scores.items():
         np.testing.assert_allclose(score.metrics[metric], value, 1e-5, case.tolerance)

@@ -180,20 +180,60 @@ def test_a_death_at_the_same_step_ends_the_run_naming_that_step(workers):
     assert "gave up after 3 tries at step 13" in world.finish().reason
 
 
-def test_a_worker_that_always_dies_as_it_starts_ends_the_run():
-    world = World()
-
+@pytest.mark.parametrize(
+    ("fatal", "where"),
+    [("prepare", "to get worker"), ("assign", "to regroup at step 0"), ("collect", "to save step")],
+)
+def test_a_death_that_repeats_outside_a_step_ends_the_run_too(fatal, where):
     def die(moment, worker):
-        worker.kill()
-        raise ActorLost("its process died")
+        if moment == fatal:
+            worker.kill()
+            raise ActorLost("its process died")
 
+    world = World(train={"steps": 5})
     world.hook = die
-    assert "gave up after 3 tries to get worker" in world.finish().reason
+    assert f"tries {where}" in world.finish().reason
+
+
+def test_a_joiner_that_cannot_get_ready_costs_no_step():
+    def refuse(moment, worker):
+        if moment == "prepare":
+            raise JobError("a secret is not set")
+
+    world = World(train={"steps": 99}, eval={"every": 99}, checkpoint={"every": 99}).reach(9)
+    world.hook = refuse
+    world.folder.ask("workers", 3)
+    history = world.finish()
+    assert (history.state, history.reason) == ("failed", "a secret is not set")
+    assert world.folder.checkpoints.steps() == [history.step] and history.step >= 9
+
+
+def test_workers_that_answer_but_cannot_reach_each_other_are_split_up():
+    world = World().reach(2)
+    world.hung, world.cut = True, 61
+    world.until(lambda: world.events("fault"))
+    world.hung, world.cut = False, 0
+    assert_undisturbed(world.finish())
+
+
+def test_an_evaluation_that_never_ends_is_reported():
+    world = World()
+    world.until(lambda: any(worker.doing == "evaluate" for worker in world.placed)).hung = True
+    assert world.until(lambda: world.events("stall")).events("stall")[0]["step"] == 5
+
+
+def test_a_pause_with_no_worker_left_owns_up_to_the_lost_steps():
+    world = World(eval={"every": 20}, checkpoint={"every": 10}).reach(18)
+    for worker in world.placed:
+        worker.kill()
+    world.folder.pause()
+    history = world.finish()
+    assert (history.state, history.step) == ("paused", 10)
 
 
 def test_an_error_in_user_code_is_not_retried_and_the_checkpoint_under_way_is_kept():
     def fail(moment, worker):
-        if (worker.index, worker.step) == (1, 5):
+        if (moment, worker.index, worker.step) == ("step", 1, 5):
             raise RunFailed("their traceback")
 
     world = World()

@@ -109,6 +109,17 @@ def test_no_text_makes_the_parser_crash(noise, place):
         assert Spec.parse(jobfile.load(jobfile.dump(spec.values()))) == spec
 
 
+def test_names_and_variables_stay_as_written_and_hparams_keep_their_keys(check):
+    extra = "environment: {variables: {V: 1.10, Z: 007, T: true}}\n"
+    spec = check(JOB + extra, "name=1.50", "hparams.by_class={0: 1, b: null}").spec
+    assert (spec.name, spec.environment.variables) == (
+        "1.50",
+        {"V": "1.10", "Z": "007", "T": "true"},
+    )
+    assert spec.hparams["by_class"] == {0: 1, "b": None}
+    assert Spec.parse(jobfile.load(jobfile.dump(spec.values()))) == spec
+
+
 def test_overrides_are_typed_checked_and_blamed(check):
     spec = check(JOB, "hparams.lr=1e-2", "train.epochs=2", "cluster.workers={max: 3}").spec
     assert (spec.hparams["lr"], spec.train.epochs, spec.train.steps) == (0.01, 2, None)

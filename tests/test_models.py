@@ -17,8 +17,8 @@ X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 ROWS = {"x": X, "y": X.sum(axis=1)}
 
 
-def linear(*middle, optimizer="sgd", **settings):
-    model = keras.Sequential([keras.Input((3,)), *middle, layers.Dense(1)])
+def linear(*middle, optimizer="sgd", shape=(3,), **settings):
+    model = keras.Sequential([keras.Input(shape), *middle, layers.Dense(1)])
     model.compile(optimizer, **{"loss": "mse"} | settings)
     return model
 
@@ -97,7 +97,9 @@ def two_inputs():
         (lambda: Stepper([layers.Dense(1)]), {}, "has its own train_step"),
         (lambda: linear(metrics=[Largest()]), {}, "not a sum over batches"),
         (lambda: linear(), {"label": None, "features": "x"}, "data.label: the model's loss needs"),
-        (lambda: linear(), {"train": ROWS | {"id": np.arange(40)}}, r"\(3,\), but .* 4 values"),
+        (lambda: linear(), {"train": ROWS | {"id": np.arange(40)}}, r"\(3,\), but .* \(4,\)"),
+        (lambda: heads(lambda a, b, _: {"a": a, "b": b}), {"label": ["y", "y"]}, "has no order"),
+        (lambda: linear(shape=(2, 3)), {"train": ROWS | {"x": np.ones((40, 3, 2))}}, r"\(3, 2\)"),
         (two_inputs, {}, "no feature 'xs'. Did you mean 'x'"),
         (
             lambda: linear(),
@@ -146,6 +148,8 @@ class Unseeded(layers.Layer):
     ("model", "transform", "reason"),
     [
         (lambda: linear(Unseeded()), None, "tf.random"),
+        (lambda: linear(Unseeded(), run_eagerly=True), None, "tf.random"),
+        (lambda: linear(), lambda b, *_: b if np.random.rand() < 2 else None, "data.transform"),
         (
             lambda: linear(),
             lambda b, rng, _: b | {"x": b["x"] + np.random.rand()},
@@ -193,6 +197,88 @@ def test_a_model_with_no_labels_or_stated_input_trains_on_add_loss(train):
 
     run = train(build, {"train": {"x": X}, "label": None}, {"steps": 100})
     assert run.wait().metrics["train"]["loss"] < 1e-4
+
+
+def heads(structure, loss="mse"):
+    x = keras.Input((3,))
+    outputs = [layers.Dense(1, name=name)(x) for name in ("up", "down", "spare")]
+    model = keras.Model(x, structure(*outputs))
+    model.compile(keras.optimizers.SGD(0.2), loss)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "label", "weight", "expected"),
+    [
+        (lambda: heads(lambda *all_: [*all_[:2]]), ["down", "y"], ["half", "ones"], [1, -1]),
+        (lambda: heads(lambda *all_: [*all_], ["mse", "mse", None]), ["y", "down"], None, [1, -1]),
+        (lambda: heads(lambda up, _, spare: {"a": up, "b": spare}, {"a": "mse"}), "y", None, [1]),
+        (lambda: heads(lambda *all_: [*all_[:2]]), "down", None, [-1, -1]),
+    ],
+)
+def test_labels_and_weights_reach_their_own_outputs(train, model, label, weight, expected):
+    half = np.arange(40) % 2
+    # Where `half` is 0, the label `down` is wrong, unless no weight is given.
+    down = np.where(half | (weight is None), -ROWS["y"], 50)
+    rows = ROWS | {"down": down, "half": half, "ones": np.ones(40)}
+    data = {"train": rows, "features": "x", "label": label, "weight": weight}
+    outputs = train(model, data, {"steps": 120}).wait().load_model()(np.array([[1.0, 0, 0]]))
+    found = [float(output[0, 0]) for output in keras.tree.flatten(outputs)]
+    assert found[: len(expected)] == pytest.approx(expected, abs=0.01)
+
+
+class Factors(keras.Model):
+    """It has no `get_config`, unpacks a tuple, and has a layer that only training uses."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.extra = table, layers.Dense(1)
+
+    def call(self, inputs, training=False):
+        user, item = inputs
+        if training:
+            self.add_loss(0.1 * keras.ops.mean(self.extra(self.table(user)) ** 2))
+        return keras.ops.sum(self.table(user) * self.table(item), axis=1)
+
+
+class Falling(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 2 / (1 + 0.1 * keras.ops.cast(step, "float32"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_subclass_that_keras_cannot_describe_trains_as_in_fit_and_comes_back(train):
+    def build():
+        model = Factors(layers.Embedding(9, 4, "glorot_uniform"))
+        model.compile(keras.optimizers.SGD(Falling()), "mse")
+        return model
+
+    rows = {"user": np.arange(40) % 4, "item": 4 + np.arange(40) % 5, "y": X[:, 0] / 4}
+    run = train(build, {"train": rows, "shuffle": False}, {"steps": 8})
+    keras.utils.set_random_seed(0)
+    oracle = build()
+    oracle.fit((rows["user"], rows["item"]), rows["y"], 10, epochs=2, shuffle=False, verbose=0)
+    np.testing.assert_allclose(run.wait().load_model().weights[0], oracle.weights[0], atol=1e-5)
+    assert "only weights" in events_of(run, "warning")[1]["message"]
+
+
+class Branching(layers.Layer):
+    def call(self, x):
+        x = keras.ops.cond(keras.ops.sum(x) > 0, lambda: keras.random.dropout(x, 0.5), lambda: x)
+        return keras.random.dropout(x, 0.5)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.parametrize(
+    ("model", "warned"),
+    [(lambda: linear(loss="dice"), ["loss"]), (lambda: linear(Branching(), metrics=["mae"]), [])],
+)
+def test_a_loss_that_depends_on_the_split_gets_a_warning(train, model, warned):
+    run = train(model, {"train": ROWS | {"y": np.abs(ROWS["y"])}})
+    assert run.status()["reproducible"] and run.wait().state == "succeeded"
+    assert [event["message"].partition(":")[0] for event in events_of(run, "warning")] == warned
 
 
 def test_tensorboard_shows_the_curves_of_the_events(train):

@@ -77,7 +77,7 @@ class Worker:
         self._task = SupervisedTask(setup, load, self._note)
         self.step, self._sums = 0, np.zeros(self._task.sums)
         facts = self._task.facts()
-        if spec.cluster.most + spec.cluster.spares > 1 and setup.purpose in ("train", "evaluate"):
+        if setup.has_peers:
             self._group.load(self._note)
         self._last_step = spec.train.length(facts.steps_per_epoch)
         self._exchange = LocalExchange(spec.train.shards or 1)
@@ -171,7 +171,9 @@ class Worker:
         return self._report()
 
     def _report(self) -> Report:
-        return Report(os.getpid(), self.step, self._activity, list(self._logged))
+        return Report(
+            os.getpid(), self.step, self._activity, list(self._logged), self._group.waited
+        )
 
     def interrupt(self, ticket: int) -> None:
         self._interrupted = max(self._interrupted, ticket)

@@ -11,10 +11,9 @@ from typing import Any
 from orchestrator.api.launch import find_cluster
 from orchestrator.api.run import Location, Which
 from orchestrator.core import columns
-from orchestrator.core.checkpoints import Damaged
 from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
-from orchestrator.core.references import absolute
+from orchestrator.core.references import absolute, is_uri
 from orchestrator.core.tables import readers, writers
 from orchestrator.core.tables.files import expand
 from orchestrator.runtime.errand import send
@@ -40,7 +39,7 @@ def predict(
     address: str | None,
 ) -> dict[str, Any]:
     keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
-    rows, path = _source(folder, data, keep), os.path.abspath(output)
+    rows, path = _source(folder, data, keep), str(_local(output))
     writers.check_format(Path(output))
     if os.path.realpath(path) in {os.path.realpath(file.name) for file in expand(rows)}:
         raise JobError(f"{output} is also the input. Write the predictions to another file.")
@@ -50,7 +49,7 @@ def predict(
 
 
 def export(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
-    path = Path(os.path.abspath(output))
+    path = _local(output)
     if path.suffix in (".h5", ".hdf5", ".onnx", ".tflite", ".pb"):
         raise JobError(f"can't write {path.suffix}. Name a .keras file, or a SavedModel's folder.")
     taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
@@ -73,28 +72,16 @@ def _send(
 ) -> dict[str, Any]:
     if workers < 1:
         raise JobError(f"at least 1 worker is needed, not {workers}.")
-    step = _step(folder, str(which))
-    return send(
-        location=folder.location,
-        purpose=purpose,
-        step=step,
-        workers=workers,
-        address=address,
-        **given,
-    )
-
-
-def _step(folder: RunFolder, which: str) -> int:
-    if which.isdecimal():
-        return folder.checkpoints.at(int(which)).step
-    if which not in ("latest", "best"):
+    if which not in ("latest", "best") and not str(which).isdecimal():
         raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
+    request = {"location": folder.location, "purpose": purpose, "checkpoint": str(which)}
+    answer = send(**request, workers=workers, address=address, **given)
+    for warning in answer.pop("warnings"):
+        warnings.warn(warning, stacklevel=3)
+    return answer
 
-    def skipped(step: int, damage: Damaged) -> None:
-        warnings.warn(f"{damage}. It is skipped.", stacklevel=2)
 
-    if (latest := folder.checkpoints.latest(skipped)) is None:
-        raise JobError(f"{folder.location} has no checkpoint yet.")
-    if which == "best" and not latest.progress["best"]:
-        raise JobError("the run has no best checkpoint. A job names its metric in checkpoint.best.")
-    return int(latest.progress["best"]["step"]) if which == "best" else latest.step
+def _local(output: Location) -> Path:
+    if is_uri(os.fspath(output)):
+        raise JobError(f"can't write to {output}. Name a path on this machine.")
+    return Path(os.path.abspath(output))

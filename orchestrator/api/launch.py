@@ -19,7 +19,7 @@ from orchestrator.api.job import Job
 from orchestrator.api.run import RUNS, Location, Run, get_run
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
-from orchestrator.core.folder import RunFolder
+from orchestrator.core.folder import ASKED_SPEC, RunFolder
 from orchestrator.core.history import ENDED
 from orchestrator.core.jobfile import Overrides
 from orchestrator.core.references import child
@@ -40,7 +40,8 @@ def submit(
     code, address = job.validate(), find_cluster(address)
     id_ = "-".join([*re.findall(r"\w+", job.spec.name)[:8], secrets.token_hex(2)])[-80:]
     folder = RunFolder(os.fspath(output or child(job.spec.cluster.storage or RUNS, id_)))
-    if not folder.exists() and set(folder.store.names()) - {"lease"}:
+    taken = os.path.isfile(folder.location) or set(folder.store.names()) - {"lease"}
+    if taken and not folder.exists():
         raise JobError(f"{folder.location} holds files that are not a run. Choose another folder.")
     with _leased(folder):
         if folder.exists() and not _never_began(folder):
@@ -119,8 +120,8 @@ def _start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> 
     run, history = Run(folder), folder.history()
     if history.state == "succeeded" and spec.train == folder.spec().train:
         return run  # nothing is left to do
-    folder.write_spec(spec)
     folder.begin()
+    folder.write_spec(spec, ASKED_SPEC)
     lease, descriptors = folder.lease.bequeath()
     request = {"location": folder.location, "address": address, "lease": lease, "detach": detach}
     with folder.open_log("supervisor.log") as log:
@@ -128,7 +129,7 @@ def _start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> 
     folder.lease.hand_over(supervisor.pid)
     threading.Thread(target=_reap, args=(supervisor,), daemon=True).start()
     if not detach:
-        atexit.register(_pause_at_exit, supervisor, os.getpid())
+        atexit.register(_pause_at_exit, folder, supervisor, os.getpid())
     return run
 
 
@@ -138,8 +139,8 @@ def _reap(supervisor: subprocess.Popen[bytes]) -> None:
         supervisor.stdin.close()
 
 
-def _pause_at_exit(supervisor: subprocess.Popen[bytes], parent: int) -> None:
-    """The run would pause without this. With it, the checkpoint is there when the program ends."""
-    if os.getpid() == parent and supervisor.stdin:
-        supervisor.stdin.close()
+def _pause_at_exit(folder: RunFolder, supervisor: subprocess.Popen[bytes], parent: int) -> None:
+    """The lifeline would pause it too, but this way the checkpoint is there when we are gone."""
+    if os.getpid() == parent and supervisor.returncode is None:
+        folder.pause()
         supervisor.wait()

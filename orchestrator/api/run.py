@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,12 +33,14 @@ class Result:
 
     def load_model(self) -> Any:
         """The trained Keras model. This imports the run's own code, for any custom layers."""
+        from orchestrator.driver.plan import setup_of
         from orchestrator.runtime.classes import named
 
         folder = self.run.folder
         if self.state != "succeeded" or (data := folder.store.read(MODEL)) is None:
             raise JobError(f"the run has no final model ({self.state}). Use `run.export(path)`.")
-        return named("load_model")(data, folder.spec().model, folder.code())
+        setup = setup_of(folder, folder.spec(), embedded=True, summary=folder.summary())
+        return named("load_model")(data, setup)
 
 
 class Run:
@@ -199,5 +202,10 @@ def list_runs(location: Location = RUNS) -> list[Run]:
     """The runs directly under a folder or URI, oldest first."""
     store = RunFolder(os.fspath(location)).store
     folders = (RunFolder(child(store.location, name)) for name in store.names())
-    runs = [Run(folder) for folder in folders if folder.exists()]
+    runs = []
+    for folder in folders:
+        try:
+            runs += [Run(folder)] if folder.exists() else []
+        except JobError as error:
+            warnings.warn(str(error), stacklevel=2)
     return sorted(runs, key=lambda run: run.folder.about["created"])

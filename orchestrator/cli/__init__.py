@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import click
@@ -13,11 +14,14 @@ from orchestrator.core.errors import OrchError
 
 class _Orch(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        warnings.showwarning = lambda message, *_: say(f"warning: {message}")
         try:
             return super().invoke(context)
         except OrchError as error:
             say(f"error: {error}")
             context.exit(error.exit_code)
+        except KeyboardInterrupt:
+            context.exit(130)
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, not of the alphabet

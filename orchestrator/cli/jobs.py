@@ -91,9 +91,7 @@ def submit(
             raise JobError("--dry-run runs in this process, so not with --detach or --address.")
         _rehearse(job, as_json)
         return
-    signals = Signals()
-    signals.catch()
-    _attend(orch.submit(job, location, address=address, detach=detach), detach, as_json, signals)
+    _attend(orch.submit(job, location, address=address, detach=detach), detach, as_json)
 
 
 @click.command()
@@ -106,20 +104,18 @@ def resume(
     run: str, overrides: tuple[str, ...], address: str | None, detach: bool, as_json: bool
 ) -> None:
     """Go on from the last checkpoint. --set may change cluster.*, and extend the run."""
-    signals = Signals()
-    signals.catch()
-    _attend(orch.resume(run, overrides, address=address, detach=detach), detach, as_json, signals)
+    _attend(orch.resume(run, overrides, address=address, detach=detach), detach, as_json)
 
 
-def _attend(run: Run, detach: bool, as_json: bool, signals: Signals) -> None:
+def _attend(run: Run, detach: bool, as_json: bool) -> None:
     say(f"run {run.id}, in {short(run.output)}")
     if not detach:
-        watch(run, as_json, signals)
+        watch(run, as_json, Signals())
     elif as_json:
         show_json(run.status())
     else:
         say(f"Follow it with: orch wait {shlex.quote(short(run.output))}")
-        show(run.id)
+        show(short(run.output))
 
 
 def _rehearse(job: orch.Job, as_json: bool) -> None:

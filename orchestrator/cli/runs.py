@@ -110,6 +110,6 @@ def _report(run: Run, as_json: bool) -> None:
 COMMANDS = [
     list_, status, logs, wait,
     _stopping("pause", Run.pause, "Stop a live run at a checkpoint, to resume it later."),
-    _stopping("cancel", Run.cancel, "Stop a run for good. It keeps its checkpoints."),
+    _stopping("cancel", Run.cancel, "Stop a run that is no longer wanted, at a checkpoint."),
     scale,
 ]  # fmt: skip

@@ -28,8 +28,6 @@ class Signals:
     def __init__(self) -> None:
         self._received: list[int] = []
         self._handled = 0
-
-    def catch(self) -> None:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda received, _: self._received.append(received))
 

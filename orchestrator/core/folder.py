@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MODEL = "model.keras"
+ASKED_SPEC = "control/job.yaml"  # it becomes the run's own once the cluster has accepted it
 _RESERVE = ".reserve"  # given up to record a failure on a full disk
 
 Stop = Literal["paused", "cancelled"]
@@ -67,23 +68,27 @@ class RunFolder:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        about: dict[str, Any] = json.loads(self._read("run.json"))
-        if about["format"] > FORMAT:
+        try:
+            about: dict[str, Any] = json.loads(self._read("run.json"))
+            newer = about["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise JobError(f"{self.location} is not a run: its run.json is not orch's.") from None
+        if newer:
             raise JobError(f"{self.location} was written by a newer orch. Upgrade to read it.")
         return about
 
     # The job
 
-    def write_spec(self, spec: Spec) -> None:
+    def write_spec(self, spec: Spec, name: str = "job.yaml") -> None:
         from orchestrator.core import jobfile
 
-        self.store.write("job.yaml", jobfile.dump(spec.values()).encode())
+        self.store.write(name, jobfile.dump(spec.values()).encode())
 
-    def spec(self) -> Spec:
+    def spec(self, name: str = "job.yaml") -> Spec:
         from orchestrator.core import jobfile
         from orchestrator.core.spec import Spec
 
-        return Spec.parse(jobfile.load(self._read("job.yaml").decode()))
+        return Spec.parse(jobfile.load(self._read(name).decode()))
 
     def code(self) -> Code:
         from orchestrator.core.code import Code

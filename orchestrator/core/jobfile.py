@@ -23,6 +23,7 @@ MAX_VALUES = 10_000  # with aliases expanded
 _TAG = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_TAG + kind for kind in ("null", "bool", "int", "float")}
 _AS_WRITTEN = {_TAG + kind for kind in ("str", "timestamp", "value", "map", "seq")}
+_TEXT_KEYS = re.compile(r"(name|data\.(label|features|weight)|environment\.variables)\b")  # 007
 
 Overrides = Mapping[str, Any] | Iterable[str]  # {"a.b": 1}, or ["a.b=1"]
 
@@ -91,7 +92,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not all(key.strip().split(".")) or key.count(".") >= MAX_DEPTH:
             raise JobError(f"--set {override:.80}: write KEY=VALUE, like train.epochs=5.")
-        changes[key.strip()] = _Reader(f"--set {key}").read(text)
+        changes[key.strip()] = _Reader(f"--set {key}").read(text, tuple(key.strip().split(".")))
     return changes
 
 
@@ -116,14 +117,14 @@ class _Reader:
         self._name, self._count = name, 0
         self._yaml = YAML(typ="safe", pure=True)
 
-    def read(self, text: str) -> Any:
+    def read(self, text: str, path: tuple[str, ...] = ()) -> Any:
         # Spaces at the end of a line mean nothing, but YAML trips over a tab there.
         text = re.sub(r"(?<![ \t])[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
         text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
         try:
             self._check_nesting(text)
             root = self._yaml.compose(text)
-            return None if root is None else self._value(root, ())
+            return None if root is None else self._value(root, path)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -151,6 +152,8 @@ class _Reader:
             raise self._error(node, f"a job file is limited to {MAX_VALUES:,} values")
         self._check_depth(node, len(path))  # again, for an alias may hold itself
         if node.tag in _CONSTRUCTED and isinstance(node, nodes.ScalarNode):
+            if _TEXT_KEYS.match(".".join(path)) and node.tag != _TAG + "null":
+                return node.value
             try:
                 return self._yaml.constructor.construct_object(node)
             except (ValueError, KeyError):
@@ -178,6 +181,10 @@ class _Reader:
                 raise self._error(key, f"duplicate key {key.value!r}, first set at {first}")
             else:
                 own[key.value] = self._item(key, value, (*path, key.value))
+        if len(path) > 1 and path[0] == "hparams":  # there a key may be a class's number
+            own = {
+                self._value(key, path): own[key.value] for key, _ in node.value if key.value in own
+            }
         return merged | own
 
     def _item(self, start: Any, node: Any, path: tuple[str, ...]) -> Any:

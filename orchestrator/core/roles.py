@@ -39,6 +39,7 @@ class Setup:
     code: Code
     attempt: str  # unique to one start of a driver
     cores: int  # this actor's share
+    has_peers: bool = False
     purpose: Purpose = "train"
     rows: list[str] | None = None  # to evaluate or predict on, in place of the job's own
     summary: Files | None = None  # of the training rows, which are then not needed
@@ -56,6 +57,7 @@ class Facts:
     platform: dict[str, str] = field(default_factory=dict)  # all else that the bits depend on
     initial_state: str = ""  # a digest
     caveats: list[str] = field(default_factory=list)  # why the run is not reproducible
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Report:
     step: int
     activity: str  # what it is doing while it gets ready
     logged: list[Logged]
+    in_collective: float = 0.0  # for how many seconds it has been waiting for its peers
     node: str = "127.0.0.1"
 
 

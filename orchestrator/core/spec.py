@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    JsonValue,
     ValidationError,
     model_validator,
 )
@@ -19,7 +20,8 @@ from pydantic import (
 from orchestrator.core.errors import JobError, nearest
 
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"rl", "ps", "sweep", "problems", "problem_choice", "hparams_set", "environment.pip"}
+_NOT_YET = {"rl", "ps", "sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
+            "train.early_stopping.restore_best"}  # fmt: skip
 
 
 def _whole(value: Any) -> Any:
@@ -39,6 +41,15 @@ def _bytes(value: Any) -> Any:
         return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2]))
     if type(value) not in (int, float) or value < 1e6:
         raise ValueError("Input should be a size with its unit, like 4GB or 512MiB")
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _plain(item)
+    elif value is not None and type(value) not in (str, int, float, bool):
+        raise ValueError("Input should be made of numbers, text, lists and mappings")
     return value
 
 
@@ -114,7 +125,7 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: Count | None = None
-    interval: Seconds = 600
+    interval: Seconds = 600.0
     keep: Count = 3
     best: Text | None = None
     mode: Mode | None = None
@@ -129,11 +140,11 @@ class Cluster(Section):
     workers: Few | Workers = 1
     spares: Annotated[Whole, Field(le=4096)] = 0
     cpus_per_worker: Annotated[float, Field(ge=0.01)] | None = None
-    gpus_per_worker: Annotated[float, Field(ge=0)] = 0
+    gpus_per_worker: Annotated[float, Field(ge=0)] = 0.0
     memory_per_worker: Annotated[Count, BeforeValidator(_bytes)] | None = None
-    start_timeout: Seconds = 1800
-    heartbeat_timeout: Annotated[float, Field(ge=1)] = 10
-    stall_warning: Seconds = 300
+    start_timeout: Seconds = 1800.0
+    heartbeat_timeout: Annotated[float, Field(ge=1)] = 10.0
+    stall_warning: Seconds = 300.0
     max_tries: Count = 3
     storage: Text | None = None
 
@@ -160,7 +171,7 @@ class Environment(Section):
 class Spec(Section):
     name: Annotated[Text, Field(max_length=100)] = "job"
     model: Text
-    hparams: dict[str, JsonValue] = {}
+    hparams: dict[str, Annotated[Any, AfterValidator(_plain)]] = {}
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     data: Data
     train: Train = Train()
@@ -182,7 +193,7 @@ class Spec(Section):
         return spec
 
     def values(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
+        return self.model_dump(exclude_none=True) | {"hparams": copy.deepcopy(self.hparams)}
 
     def replace(self, section: str, **changes: Any) -> Self:
         """A copy with some keys of one section changed, unchecked."""

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.core.errors import OrchError
+from orchestrator.core.errors import JobError, OrchError
 from orchestrator.core.references import is_uri
 
 
@@ -67,6 +67,8 @@ class DiskStore:
                 return file.read()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise JobError(f"can't read {self._root / name}: {error.strerror}.") from error
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         path = self._root / name
@@ -106,7 +108,12 @@ class DiskStore:
 
     def names(self, folder: str = "") -> list[str]:
         path = self._root / folder
-        return sorted(os.listdir(path)) if path.is_dir() else []
+        try:
+            return sorted(os.listdir(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise JobError(f"can't list {path}: {error.strerror}.") from error
 
     def delete(self, name: str) -> None:
         path = self._root / name

@@ -29,6 +29,8 @@ def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Sc
             batch_size=spec.train.batch_size, shards=spec.train.shards, **standard,
         )  # fmt: skip
 
+    for warning in [] if plan else facts.warnings:
+        recorder.record("warning", message=warning)
     for caveat in facts.caveats:
         recorder.caveat(caveat)
     for name, value in standard["platform"].items():

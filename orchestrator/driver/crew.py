@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Protocol
 
-from orchestrator.core.errors import ActorLost
+from orchestrator.core.errors import ActorLost, OrchError
 from orchestrator.core.roles import Actor, Cluster, Facts, Report, RoleSpec, Setup
 
 HEARTBEAT = 0.2  # seconds
-_WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lock for a while
+WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lock for a while
 
 
 @dataclass(eq=False)
@@ -32,6 +32,9 @@ class Listener(Protocol):
     def on_report(self, member: Member, report: Report) -> None: ...
 
     def on_ready(self, member: Member, facts: Facts) -> None: ...
+
+    def on_refused(self, error: OrchError) -> None:
+        """A member could not get ready, and trying again would not help."""
 
     def on_lost(self, member: Member) -> None: ...
 
@@ -62,8 +65,9 @@ class Crew:
         taken = {member.index for member in self.members}
         free = (index for index in count() if index not in taken)
         while len(self.members) < size:
+            setup = replace(self._setup, has_peers=size > 1)
             actor = self._cluster.launch(self.role, index := next(free))
-            self.members.append(Member(index, actor, actor.call("prepare", self._setup)))
+            self.members.append(Member(index, actor, actor.call("prepare", setup)))
 
     def shrink(self, size: int, keep: list[Member]) -> Iterator[Member]:
         """Retire members that are not in `keep`, the coldest first, and yield each."""
@@ -107,11 +111,21 @@ class Crew:
             if report is not None:
                 self._listener.on_report(member, report)
                 member.report = report
-        warmed = member.report and member.warming and member.warming.done()
-        if warmed and member.warming and (facts := self.outcome(member, member.warming)):
-            member.warming = None
-            self._listener.on_ready(member, facts)
+        if member.report and member.warming and member.warming.done():
+            self._welcome(member, member.warming)
         bound = self._setup.spec.cluster.heartbeat_timeout
-        bound = max(bound, _WARM_UP_SILENCE) if member.warming else bound
+        bound = max(bound, WARM_UP_SILENCE) if member.warming else bound
         if member.silence > bound and not member.lost:
             self.drop(member, f"it did not answer for {bound:g} s")
+
+    def _welcome(self, member: Member, prepared: Future[Any]) -> None:
+        try:
+            if facts := self.outcome(member, prepared):
+                self._listener.on_ready(member, facts)
+                member.warming = None
+        except OrchError as error:
+            if member.lost:
+                raise
+            self.members.remove(member)
+            member.actor.kill()
+            self._listener.on_refused(error)

@@ -30,6 +30,7 @@ from orchestrator.driver.work import Work
 
 _TICK = 0.05  # seconds, at most
 _PLACING = 10  # seconds in which Ray starts an actor that has room
+_CUT_OFF = 6  # heartbeat timeouts, in which any one collective should be done
 _WARMING = "to get worker {} ready"
 
 
@@ -58,6 +59,7 @@ class Driver:
         self._wanted = Wanted()
         self._group: list[Member] = []
         self._work: Work | None = None
+        self._doom: OrchError | None = None  # to fail with, once the state is saved
         self._ticket = self._generation = self._stride = 0
         self._started = self._exported = False
         self._heard = -folder.store.pace
@@ -84,6 +86,7 @@ class Driver:
                 self._carry_out(policy.decide(self._view()))
             if not self.ended:
                 self._staff()
+                self._watch_for_stalls()
                 self.recorder.flush()
         except OrchError as error:
             self._fail(error)
@@ -108,7 +111,7 @@ class Driver:
     def _chosen(self) -> list[Member]:
         """The group that is wanted. While it holds a checkpoint's only copies, it gains nobody."""
         ready = sorted(self._crew.ready, key=lambda member: (not member.has_state, member.index))
-        if self._saver.collecting:
+        if self._saver.holders:
             return [member for member in ready if member.has_state]
         return ready[: self._target]
 
@@ -123,7 +126,7 @@ class Driver:
             grouped=set(self._group) == set(self._chosen()),
             enough=len(self._chosen()) >= self._needed,
             suspect=self._repeats.suspect,
-            stop=self._wanted.stop,
+            stop="paused" if self._doom else self._wanted.stop,
             exported=self._exported,
         )
 
@@ -147,9 +150,7 @@ class Driver:
             case policy.Export():
                 self._start(decision, self._group[:1], "export", False)
             case policy.End(state):
-                self.recorder.flush(now=True)
-                self._folder.end(state, step=self._progress.step)
-                self.ended = True
+                self._end(state)
 
     def _start(self, what: policy.Decision, who: list[Member], method: str, *given: Any) -> None:
         calls = {member: member.actor.call(method, *given) for member in who}
@@ -184,14 +185,22 @@ class Driver:
     def _oversee(self, work: Work) -> None:
         if policy.should_interrupt(work.decision, self._view()):
             work.interrupt()
-        if isinstance(work.decision, policy.Train | policy.Regroup):
-            self._stalls.watch((work.ticket, self.recorder.step), list(work.calls))
+        waits = [member.report.in_collective for member in work.members if member.report]
+        if not work.broken and min(waits) > _CUT_OFF * self._spec.cluster.heartbeat_timeout:
+            # All answer us, and all wait for each other. Which link is down, nobody can tell.
+            self._crew.drop(work.members[-1], "the workers can't reach each other")
+
+    def _watch_for_stalls(self) -> None:
+        busy = [*(self._work.calls if self._work else []), *self._saver.holders]
+        busy = busy or [m for m in self._crew.members if m.warming and m.report]
+        activities = {member.report.activity for member in busy if member.report}
+        self._stalls.watch((self.recorder.step, self._work and self._work.ticket, activities), busy)
 
     def _staff(self) -> None:
         size = self._target + self._spec.cluster.spares
         if self._crew.placed >= self._needed:
             self._staffed_at = self._clock()
-        if not self._wanted.stop:
+        if not self._wanted.stop and not self._doom:
             self._crew.grow(size)
         busy = self._work.members if self._work else []
         for member in self._crew.shrink(size, keep=[*self._group, *self._chosen(), *busy]):
@@ -210,6 +219,15 @@ class Driver:
             )
         early = "preparing" if self._crew.placed >= self._needed else "pending"
         self.recorder.enter("recovering" if self._started else early, reason)
+
+    def _end(self, state: str) -> None:
+        if self._doom and state != "succeeded":
+            raise self._doom
+        if not self._view().has_state:  # whatever came after the last checkpoint is gone
+            self.recorder.start_from(max(self._folder.checkpoints.steps(), default=0))
+        self.recorder.flush(now=True)
+        self._folder.end(state, step=self.recorder.step)
+        self.ended = True
 
     def _fail(self, error: OrchError) -> None:
         """A checkpoint that was under way is older than the failure, and worth finishing."""
@@ -267,7 +285,10 @@ class Driver:
         if isinstance(work.decision, policy.Train):
             self._repeats.watch(step, 0 if work.reached else self._stride)
             self._repeats.note(f"at step {step + 1}", reason or str(work.broken))
-        elif not (isinstance(work.decision, policy.Regroup) and work.lost):
+        elif isinstance(work.decision, policy.Regroup) and work.lost:
+            # A host that dies takes its workers one by one, through as many regroups.
+            self._repeats.note(f"to regroup at step {step}", reason, leeway=self._target)
+        else:
             doing = type(work.decision).__name__.lower()
             self._repeats.note(f"to {doing} at step {step}", reason or str(work.broken))
 
@@ -290,8 +311,15 @@ class Driver:
         self._schedule = admit(facts, self._spec, self._folder, self.recorder)
         self._repeats.forget(_WARMING.format(member.index))
 
+    def on_refused(self, error: OrchError) -> None:
+        if not self._view().has_state:
+            raise error
+        self._doom = self._doom or error
+
     def on_lost(self, member: Member) -> None:
         role, reason = self._crew.role.name, str(member.lost)
         self.recorder.record("fault", role=role, index=member.index, reason=reason)
+        if member in self._saver.holders[:1]:
+            self._repeats.note(f"to save step {self._saver.newest.step}", reason, leeway=1)
         if member.warming and len(self._crew.ready) < self._needed:
             self._repeats.note(_WARMING.format(member.index), reason)

@@ -11,6 +11,7 @@ from typing import Any
 
 from orchestrator.core.errors import ActorLost, GroupBroken, RunFailed
 from orchestrator.core.roles import Cluster, Files, RoleSpec, Saved, Score, Seat, Setup
+from orchestrator.driver.crew import WARM_UP_SILENCE
 
 _BATCHES_PER_CALL = 32
 
@@ -27,6 +28,7 @@ class Errand:
             if time.monotonic() > deadline:
                 raise RunFailed(f"the workers found no room: {cluster.shortage(role)}.")
             cluster.wait(waiting, 1)
+        self._polls, self._polled = polls, time.monotonic()
         self._nodes = [report.node for report in self._results(polls)]
         self._facts = self._on_all("prepare", setup)[0]
         self._on_all("load", state)
@@ -63,6 +65,15 @@ class Errand:
                 for ended in set(calls) - set(waiting):
                     ended.result()
                 self._cluster.wait(waiting, 1)
+                self._check_alive()
             return [call.result() for call in calls]
         except (ActorLost, GroupBroken) as error:
             raise RunFailed(f"a worker was lost: {error}. Try again.") from None
+
+    def _check_alive(self) -> None:
+        bound = max(WARM_UP_SILENCE, self._setup.spec.cluster.heartbeat_timeout)
+        if all(poll.done() for poll in self._polls):
+            self._polls = [actor.call("poll", 0) for actor in self._actors]
+            self._polled = time.monotonic()
+        elif time.monotonic() - self._polled > bound:
+            raise ActorLost(f"it did not answer for {bound:g} s")

@@ -13,12 +13,12 @@ class Repeats:
         self._max_tries = max_tries
         self._counts: Counter[str] = Counter()
 
-    def note(self, where: str, reason: str) -> None:
+    def note(self, where: str, reason: str, leeway: int = 0) -> None:
         """Count a fault. `where` completes "gave up after 3 tries ...", and is what must repeat."""
         self._counts[where] += 1
-        if self._counts[where] >= self._max_tries:
+        if self._counts[where] >= self._max_tries + leeway:
             raise RunFailed(
-                f"gave up after {self._max_tries} tries {where}: {reason}. Code that exits, "
+                f"gave up after {self._counts[where]} tries {where}: {reason}. Code that exits, "
                 "crashes or runs out of memory does this: see `orch logs`. For more tries, raise "
                 "cluster.max_tries."
             )

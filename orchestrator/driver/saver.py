@@ -32,12 +32,13 @@ class Saver:
         self._writing: Future[None] | None = None
 
     @property
-    def collecting(self) -> bool:
-        return bool(self._collecting)
+    def holders(self) -> list[Member]:
+        """Those whose copies are being collected. The first is asked for the files."""
+        return list(self._collecting)
 
     @property
     def busy(self) -> bool:
-        return self.collecting or self._writing is not None
+        return bool(self._collecting) or self._writing is not None
 
     def calls(self) -> list[Future[Any]]:
         return [*self._collecting.values(), *filter(None, [self._writing])]
@@ -52,8 +53,9 @@ class Saver:
             written.result()
             self._on_saved(self.newest)
         if self._collecting and all(m.lost or c.done() for m, c in self._collecting.items()):
-            calls, self._collecting = self._collecting, {}
+            calls = self._collecting
             copies = list(filter(None, (self._crew.outcome(m, c) for m, c in calls.items())))
+            self._collecting = {}
             if len({copy.digest for copy in copies}) > 1:
                 raise RunFailed(
                     f"the workers hold different weights at step {self.newest.step}. Their "

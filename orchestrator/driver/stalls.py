@@ -22,7 +22,7 @@ class Stalls:
         if mark != self._mark:
             self._mark, self._since, self._bound = mark, self._clock(), self._first_bound
         waited = self._clock() - self._since
-        if waited > self._bound:
+        if members and waited > self._bound:
             self._bound *= 4
             self._asked = {member: member.actor.call("stacks") for member in members}
         if self._asked and all(m.lost or call.done() for m, call in self._asked.items()):

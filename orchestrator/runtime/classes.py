@@ -6,7 +6,7 @@ from typing import Any
 _NAMES = {
     "worker": "workers.worker:Worker",
     "check_machine": "workers.doctor:checks",
-    "load_model": "workers.training.model:load_saved",
+    "load_model": "workers.training.saving:load_saved",
 }
 
 

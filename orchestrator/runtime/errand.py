@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
+from orchestrator.core.checkpoints import Checkpoint, Checkpoints
 from orchestrator.core.errors import JobError, OrchError, RunFailed
 from orchestrator.core.events import finite
 from orchestrator.core.folder import MODEL, RunFolder
@@ -35,15 +36,28 @@ def send(**request: Any) -> dict[str, Any]:
     return result
 
 
-def perform(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
+def choose(checkpoints: Checkpoints, which: str, warnings: list[str]) -> Checkpoint:
+    if which.isdecimal():
+        return checkpoints.at(int(which))
+    latest = checkpoints.latest(lambda _, damage: warnings.append(f"{damage}. It is skipped."))
+    if latest is None:
+        raise JobError(" ".join([*warnings, "The run has no checkpoint to use yet."]))
+    if which == "latest":
+        return latest
+    if not latest.progress["best"]:
+        raise JobError("the run has no best checkpoint. A job names its metric in checkpoint.best.")
+    return checkpoints.at(latest.progress["best"]["step"])
+
+
+def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) -> dict[str, Any]:
     purpose, address, scratch = request["purpose"], request["address"], Path(request["scratch"])
-    checkpoint = folder.checkpoints.at(request["step"])
     spec = folder.spec().replace("cluster", workers=request["workers"], spares=0)
     if purpose == "export":
         spec = spec.replace("cluster", gpus_per_worker=0)
     (role,) = plan(spec, request["workers"])
     given = {"purpose": purpose, "rows": request.get("rows"), "summary": folder.summary()}
-    setup = setup_of(folder, spec, not address, **given)
+    meets = purpose == "evaluate" and request["workers"] > 1
+    setup = setup_of(folder, spec, not address, has_peers=meets, **given)
 
     alone = request["workers"] == 1 and not address  # then Ray would only add its start-up
     place: AbstractContextManager[Any]
@@ -83,7 +97,9 @@ def main(request: dict[str, Any]) -> None:
     processes.when_orphaned(leave)
     folder = RunFolder(request["location"])
     try:
-        answer = perform(folder, request)
+        warnings: list[str] = []
+        checkpoint = choose(folder.checkpoints, request["checkpoint"], warnings)
+        answer = perform(folder, checkpoint, request) | {"warnings": warnings}
     except JobError as error:
         answer = {"error": str(error.located(folder.about["places"])), "refused": True}
     except OrchError as error:

@@ -14,13 +14,13 @@ import psutil
 
 from orchestrator.core import events
 from orchestrator.core.errors import OrchError, RunFailed
-from orchestrator.core.folder import RunFolder
+from orchestrator.core.folder import ASKED_SPEC, RunFolder
 from orchestrator.core.history import ENDED
 from orchestrator.core.store import DiskStore
 from orchestrator.runtime import processes
 
 MAX_RESTARTS = 5  # in a row, with no new checkpoint between them
-ORPHAN_GRACE = 60  # seconds for a run to pause, once the program that waited on it is gone
+ORPHAN_GRACE = 60  # seconds for a run to pause, once the program that started it is killed
 
 
 class Supervisor:
@@ -31,7 +31,7 @@ class Supervisor:
         self._logs.mkdir(exist_ok=True)
         self._shipped: dict[str, events.Tail] = {}
         self._deadline = math.inf
-        self._frozen_bound = folder.spec().cluster.heartbeat_timeout
+        self._frozen_bound = folder.spec(ASKED_SPEC).cluster.heartbeat_timeout
 
     def orphaned(self) -> None:
         self._deadline = time.monotonic() + ORPHAN_GRACE

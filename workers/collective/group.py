@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,13 +22,19 @@ from workers.collective.tree import on_host
 
 
 class Group:
-    """Only `abort` may be called from another thread."""
+    """Only `abort` and `waited` may be called from another thread."""
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self._hvd: Any = None
         self._lock = threading.Lock()
         self._generation = self._aborted = 0
+        self._since = math.inf
+
+    @property
+    def waited(self) -> float:
+        """Seconds in the collective that is under way."""
+        return max(0.0, time.monotonic() - self._since)
 
     def load(self, note: Callable[[str], None]) -> None:
         """Import Horovod, building it first if this machine hasn't."""
@@ -55,7 +64,8 @@ class Group:
             raise GroupBroken("the group was aborted before this worker joined it")
         os.environ.update(_settings(seat))
         try:
-            self._hvd.init()
+            with self._waiting():
+                self._hvd.init()
         except ValueError as error:
             raise GroupBroken("the workers could not connect to each other") from error
 
@@ -82,12 +92,20 @@ class Group:
         import tensorflow as tf
 
         try:
-            with tf.device("/CPU:0"):
+            with tf.device("/CPU:0"), self._waiting():
                 result = getattr(self._hvd, collective)(array, **options)
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
             raise GroupBroken(f"a peer was lost during {collective}") from error
         received: Array = on_host(result[0] if collective == "alltoall" else result)
         return received
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._since = math.inf
 
     def _abort(self) -> None:
         if self._hvd is not None:

@@ -58,7 +58,9 @@ class RowFeed:
         epoch, index = divmod(step, self.steps_per_epoch)
         size, seed = self._spec.train.batch_size, self._spec.seed
         whole = range(self.rows)[index * size : (index + 1) * size]
-        part = share(len(whole), shard, self._spec.train.shards or 1)
+        # A short last batch goes to fewer shards, so that batch norm still sees enough rows.
+        used = -(-(self._spec.train.shards or 1) * len(whole) // min(size, self.rows))
+        part = share(len(whole), shard, used) if shard < used else range(0)
         key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
         if not part:
             return Batch([], 0, len(whole), key.astype(np.int64))

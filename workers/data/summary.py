@@ -14,6 +14,7 @@ from orchestrator.core.tables.arrays import Array, to_numpy, to_table
 from workers.data.blocks import Blocks, Columns, row_bytes
 from workers.data.order import Stream, generator
 
+EXAMPLE_ROWS = 7  # seldom also the number of columns, for which it could be mistaken
 SAMPLE_ROWS = 4096
 SAMPLE_BYTES = 16 << 20
 MOST_DISTINCT = 100_000
@@ -40,9 +41,9 @@ class Summary:
 
     @classmethod
     def brief(cls, data: Blocks) -> Self:
-        """Only the first two rows: enough to build a model on."""
+        """Only the first few rows: enough to build a model on."""
         first = data.load([next(block for block, rows in enumerate(data.counts) if rows)])
-        return cls(data.rows, {name: array[:2].copy() for name, array in first.items()})
+        return cls(data.rows, {name: array[:EXAMPLE_ROWS].copy() for name, array in first.items()})
 
     @classmethod
     def full(cls, data: Blocks, labels: list[str], seed: int) -> Self:

@@ -15,6 +15,8 @@ from orchestrator.core.roles import Setup
 def configure(setup: Setup) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    if os.uname().machine == "x86_64":  # by itself, TensorFlow only turns it on for some of these
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     wants_gpu = setup.spec.cluster.gpus_per_worker > 0
     if not wants_gpu and "tensorflow" not in sys.modules:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are reserved for others

@@ -44,6 +44,8 @@ class Compiled:
 
         # One eager pass makes what Keras only makes on first use, and fails with a plain traceback.
         x, y, weight = binding.pack(self.example)
+        with keras.StatelessScope():
+            model(x, **training_flag(model, True))
         predicted = model(x, **training_flag(model, False))
         model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=False)
         model.compute_metrics(x, y, predicted, sample_weight=weight)
@@ -54,6 +56,11 @@ class Compiled:
         )
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
+
+    def sums(self, done: Pass) -> Tensors:
+        """What a pass adds to the metrics."""
+        added = self.metrics.added_in(done.scope, "float64")
+        return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
 
     def function(self, function: Callable[..., Tensors]) -> ShardFunction:
         return ShardFunction(function, list(self._usual), self._lanes, self.model.run_eagerly)
@@ -67,10 +74,10 @@ class Forward:
     ) -> None:
         self._compiled, self._model, self._training = compiled, compiled.model, training
         self._ones = np.ones(1 + number_of_terms(self._model))
-        self.outputs = compiled.function(lambda *inputs: finish(self._pass(*inputs)))
+        self.outputs = compiled.function(lambda *inputs: finish(self.run(*inputs)))
         # TensorFlow prunes this graph to what the masks need, which is usually the ids alone.
-        self._counts = compiled.function(lambda *inputs: self._count(self._pass(*inputs)))
-        probe = self._pass(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
+        self._counts = compiled.function(lambda *inputs: self._count(self.run(*inputs)))
+        probe = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
         self._by_rows = all(count is None for count in probe.terms.counts)
 
     def map(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Tensors | None]:
@@ -79,13 +86,18 @@ class Forward:
             batches, lambda batch: [batch.key, np.array([batch.rows / batch.step_rows, *totals])]
         )
 
+    def counts_of(self, arrays: list[tf.Tensor]) -> list[float]:
+        """Each term's count over one batch, found eagerly."""
+        done = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *arrays)
+        return [0.0 if count is None else float(count) for count in done.terms.counts]
+
     def _totals(self, batches: Sequence[Batch], gather: Gather) -> Array:
         results = self._counts.map(batches, lambda batch: [batch.key, self._ones])
         counts = [0 * self._ones[1:] if result is None else result[0].numpy() for result in results]
         totals: Array = gather(np.array(counts)).sum(axis=0)
         return totals
 
-    def _pass(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
+    def run(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
         """`shares` is this shard's share of the rows, then each term's count over all shards."""
         model, rows = self._model, tf.shape(arrays[0])[0]
         x, y, weight = self._compiled.binding.pack(arrays)

@@ -1,22 +1,24 @@
-"""Getting the user's model, and refusing early what could only fail late."""
+"""Getting the user's model, and refusing one that can't be trained in shards."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 
-from orchestrator.core.code import Code
+from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError
-from orchestrator.core.roles import Files
 from orchestrator.core.spec import Spec
-from workers.data.summary import Summary
+from workers.data.blocks import Columns
+from workers.data.feed import transformed
+from workers.data.order import Stream, generator
+from workers.data.summary import EXAMPLE_ROWS, Summary
+from workers.training.binding import Binding, bind
 
 
 def takes_data(build: Callable[..., Any]) -> bool:
@@ -37,7 +39,18 @@ def call_with_hparams(function: Callable[..., Any], spec: Spec, **named: Any) ->
     return function(**named)
 
 
-def build_model(build: Callable[..., Any], spec: Spec, summary: Summary) -> keras.Model:
+def bound_model(spec: Spec, load: Load, summary: Summary) -> tuple[keras.Model, Binding, Columns]:
+    """The model, built on a few transformed rows, which are returned with it."""
+    rows = np.arange(EXAMPLE_ROWS)
+    example = {name: array[rows % len(array)] for name, array in summary.sample.items()}
+    if spec.data.transform:
+        random = generator(spec.seed, Stream.SCORING)
+        example = transformed(load(spec.data.transform), example, random, training=False)
+    build = load(spec.model)
+    return *bind(lambda: _build(build, spec, summary), spec.data, example), example
+
+
+def _build(build: Callable[..., Any], spec: Spec, summary: Summary) -> keras.Model:
     keras.utils.set_random_seed(spec.seed)
     named = {"data": copy.deepcopy(summary)} if takes_data(build) else {}
     model = call_with_hparams(build, spec, **named)
@@ -47,28 +60,6 @@ def build_model(build: Callable[..., Any], spec: Spec, summary: Summary) -> kera
     if model.loss is not None and not spec.data.label and not _overrides(model, "compute_loss"):
         raise JobError("the model's loss needs labels. Name their column here.", "data.label")
     return model
-
-
-def saved_files(model: keras.Model, saved_model: bool) -> Files:
-    with tempfile.TemporaryDirectory() as folder:
-        if saved_model:
-            model.export(folder, format="tf_saved_model", verbose=False)
-        else:
-            model.save(Path(folder, "model.keras"))
-        paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-
-
-def load_saved(data: bytes, reference: str, code: Code) -> keras.Model:
-    """Load a `.keras` file, with the classes and functions that the run's own code defines."""
-    with code.imported() as load, tempfile.NamedTemporaryFile(suffix=".keras") as file:
-        file.write(data)
-        file.flush()
-        known: dict[str, Any] = {}
-        for name, value in getattr(load(reference), "__globals__", {}).items():
-            if inspect.isclass(value) or inspect.isfunction(value):
-                known |= {name: value, keras.saving.get_registered_name(value): value}
-        return keras.saving.load_model(file.name, custom_objects=known, safe_mode=False)
 
 
 def _problem(model: Any, spec: Spec) -> str | None:
@@ -91,10 +82,6 @@ def _problem(model: Any, spec: Spec) -> str | None:
             f"layer {stateful[0]!r} carries state from batch to batch, which shards can't share. "
             "Set stateful=False, and put whole sequences in the rows."
         )
-    try:
-        keras.saving.serialize_keras_object(model)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        return f"Keras could not save this model once it was trained: {str(error).strip()}"
     return None
 
 

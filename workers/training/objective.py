@@ -53,6 +53,7 @@ class KerasObjective:
         return self._forward.outputs.caveats()
 
     def _differentiate(self, done: Pass) -> Tensors:
+        self.drew_in_loop = done.scope.drew_in_loop
         weights, dtype = self._model.trainable_weights, self._compiled.dtype
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
         gradients = {id(w): g for w, g in zip(weights, found, strict=True) if g is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import keras
@@ -20,20 +21,27 @@ class ShardScope(keras.StatelessScope):
     def __init__(self, key: tf.Tensor, reset_metrics: list[tuple[keras.Variable, Any]]) -> None:
         super().__init__(reset_metrics, collect_losses=True)
         self._key, self._metrics = key, {id(variable) for variable, _ in reset_metrics}
+        self._draws: Counter[int] = Counter()  # counted here, a draw may sit inside a branch
         self.changed: dict[int, keras.Variable] = {}
+        self.drew_in_loop = False
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         if (value := super().get_current_value(variable)) is not None:
             return value
         if variable.name == _SEED:
-            return variable._value + tf.cast(self._key, variable.dtype)
+            moved = tf.add(self._key, [0, self._draws[id(variable)]])
+            return variable._value + tf.cast(moved, variable.dtype)
         return variable._value
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         variable, value = update
+        if variable.name == _SEED:
+            self._draws[id(variable)] += 1
+            self.drew_in_loop |= "While" in type(tf.compat.v1.get_default_graph()).__name__
+            return
         if variable.trainable:  # as in spectral normalisation: its gradient must still reach it
             value = tf.stop_gradient(value) + (variable._value - tf.stop_gradient(variable._value))
-        if variable.name != _SEED and id(variable) not in self._metrics:
+        if id(variable) not in self._metrics:
             self.changed[id(variable)] = variable
         super().add_update((variable, value))
 

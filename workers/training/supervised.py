@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -13,23 +12,25 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.core.code import Load
+from orchestrator.core.errors import listed
 from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange, Partial
 from workers.collective.tree import on_host, share
 from workers.data.blocks import Blocks, Columns
-from workers.data.feed import Batch, RowFeed, prefetched, transformed
-from workers.data.order import Stream, generator
+from workers.data.feed import Batch, RowFeed, prefetched
 from workers.data.prepare import Preparer
 from workers.data.sources import Sources
 from workers.data.summary import Summary
 from workers.task import digest
-from workers.training.binding import Binding, NotNumbers
-from workers.training.forward import Compiled, Forward, Pass
+from workers.training import probes
+from workers.training.forward import Compiled, Forward
 from workers.training.graphs import Lanes, ShardFunction, Tensors
-from workers.training.model import build_model, call_with_hparams, saved_files, takes_data
+from workers.training.model import bound_model, call_with_hparams, takes_data
 from workers.training.objective import KerasObjective
+from workers.training.saving import saved_files, unsavable
 from workers.training.scope import ShardScope
+from workers.training.slots import NotNumbers
 from workers.training.state import ModelState
 
 
@@ -54,8 +55,8 @@ class SupervisedTask:
             self._summary = Summary.brief(self._sources.train)
 
         note("building the model")
-        self._model = build_model(build, spec, self._summary)
-        self._compiled = self._compile()
+        self._compiled = self._compile(load)
+        self._model = self._compiled.model
         self.state = ModelState(self._model)
         self.sums = self._compiled.metrics.size
 
@@ -66,7 +67,6 @@ class SupervisedTask:
             return Facts()
         if self._spec.data.has_eval:
             self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
-        caveats = self.objective.caveats() + self._transform_caveats()
         results = self.metrics(np.zeros(self.sums))
         return Facts(
             steps_per_epoch=self.feed.steps_per_epoch,
@@ -74,7 +74,8 @@ class SupervisedTask:
             metrics=[name for name, value in results.items() if not isinstance(value, list)],
             sources=self._sources.stamps,
             summary=self._summary.to_files(),
-            caveats=caveats,
+            caveats=self._caveats(),
+            warnings=self._warnings(),
         )
 
     # Training
@@ -136,11 +137,7 @@ class SupervisedTask:
 
     @cached_property
     def _scoring(self) -> Forward:
-        def sums(done: Pass) -> Tensors:
-            added = self._compiled.metrics.added_in(done.scope, "float64")
-            return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
-
-        return Forward(self._compiled, False, sums)
+        return Forward(self._compiled, False, self._compiled.sums)
 
     @cached_property
     def _predicting(self) -> ShardFunction:
@@ -173,50 +170,48 @@ class SupervisedTask:
         return RowFeed(rows, self._spec, self._transform and self._padded, located, training)
 
     def _padded(self, columns: Columns, random: np.random.Generator, training: bool) -> Any:
-        """The transform always sees the training columns. Labels that a file lacks are zeros."""
+        """The transform always sees labels and weights. Those that a file lacks are zeros."""
         assert self._transform is not None
-        rows = len(next(iter(columns.values())))
-        batch = {
-            name: columns[name]
-            if name in columns
-            else np.zeros((rows, *like.shape[1:]), like.dtype)
-            for name, like in self._summary.sample.items()
+        rows, sample = len(next(iter(columns.values()))), self._summary.sample
+        absent = {*self._spec.data.targets} - {*columns, *(self._spec.data.features or [])}
+        zeros = {
+            n: np.zeros((rows, *a.shape[1:]), a.dtype) for n, a in sample.items() if n in absent
         }
-        return self._transform(batch, random, training)
+        batch = columns | zeros
+        return self._transform({n: batch[n] for n in sample if n in batch}, random, training)
 
     def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
         return [feed.batch(step, shard) for shard in self._shards]
 
-    def _compile(self) -> Compiled:
+    def _compile(self, load: Load) -> Compiled:
         spec = self._spec
-        example = {name: copy.copy(array[:2]) for name, array in self._summary.sample.items()}
-        if self._transform:
-            example = transformed(
-                self._transform, example, generator(spec.seed, Stream.SCORING), False
-            )
         with _locating(lambda: self._sources.train):
-            binding = Binding(self._model, spec.data, example)
+            model, binding, example = bound_model(spec, load, self._summary)
             arrays = list(binding.encode(example).values())
         rows = -(-min(spec.train.batch_size, self._summary.rows) // len(self._shards))
         # Twice the cores keeps them busy while Python hands out shards. A GPU takes one at a time.
-        lanes = (
-            1
-            if spec.cluster.gpus_per_worker
-            else 2 * max(1, self._setup.cores // (spec.train.threads or 1))
-        )
-        return Compiled(self._model, binding, arrays, rows, Lanes(lanes))
+        lanes = 2 * max(1, self._setup.cores // (spec.train.threads or 1))
+        lanes = 1 if spec.cluster.gpus_per_worker else lanes
+        return Compiled(model, binding, arrays, rows, Lanes(lanes))
 
-    def _transform_caveats(self) -> list[str]:
-        if not self._transform:
-            return []
-        first, again = (self.feed.batch(0, self._shards[-1]).arrays for _ in range(2))
-        if all(
-            np.array_equal(a, b, a.dtype.kind == "f") for a, b in zip(first, again, strict=True)
-        ):
-            return []
-        return [
-            "data.transform gave two results for one batch. Draw only from the rng it is given."
-        ]
+    def _caveats(self) -> list[str]:
+        found = []
+        if not probes.is_repeatable(lambda: self.feed.batch(0, self._shards[-1])):
+            found.append("data.transform has randomness of its own. Draw from the rng it is given.")
+        elif probes.draws_globally(lambda: self.objective):
+            found.append("the model draws from random, np.random or tf.random. Use keras.random.")
+        return found + self.objective.caveats()
+
+    def _warnings(self) -> list[str]:
+        found = list(unsavable(self._model).values())
+        if self._shards[1:] and (names := probes.split_dependent(self._compiled, self._scoring)):
+            found.append(
+                f"{listed(names)}: not a mean over rows, and computed on each shard's rows alone. "
+                "For the value that `fit` gives, set train.shards to 1."
+            )
+        if self.objective.drew_in_loop:
+            found.append("a layer draws random numbers in a loop, and gets the same at each turn.")
+        return found
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.core.errors import JobError
+from orchestrator.core.references import is_uri
 from orchestrator.core.tables.arrays import check_lengths, to_arrow
 from orchestrator.core.tables.delimited import Delimited
 from orchestrator.core.tables.files import File
@@ -91,7 +92,8 @@ class _Arrow:
     """Either of Arrow's two layouts: a file (Feather), or a stream."""
 
     def __init__(self, file: File) -> None:
-        source = file.open()
+        # Mapped, a file that is one huge batch needn't fit in memory.
+        source = file.open() if is_uri(file.name) else pa.memory_map(file.name)
         if source.read_at(6, 0) == b"ARROW1":
             whole = pa.ipc.open_file(source)
             self._schema = whole.schema
@@ -104,7 +106,9 @@ class _Arrow:
         return _without_index(self._schema)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        return map(pa.table, self._batches)
+        for batch in self._batches:
+            rows = max(1, CHUNK_BYTES * len(batch) // max(1, batch.nbytes))
+            yield from (pa.table(batch.slice(i, rows)) for i in range(0, len(batch), rows))
 
 
 class _Npz:

@@ -1,0 +1,76 @@
+"""A trained model as the files that users load."""
+
+from __future__ import annotations
+
+import inspect
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from orchestrator.core.roles import Files, Setup
+from workers.data.summary import Summary
+from workers.training.model import bound_model
+
+_PARTS = {  # what Keras describes in a file, and what is left if it can't
+    "get_compile_config": "model.keras will load uncompiled",
+    "get_config": "model.keras will hold only weights, for `load_weights` or `result.load_model()`",
+}
+
+
+def unsavable(model: keras.Model) -> dict[str, str]:
+    """A warning for each part of the model that lacks a `get_config`."""
+    found = {}
+    for method, outcome in _PARTS.items():
+        try:
+            keras.saving.serialize_keras_object(getattr(model, method)())
+        except (NotImplementedError, TypeError, ValueError) as error:
+            found[method] = f"{outcome}. Keras says: {' '.join(str(error).split()):.300}"
+    return found
+
+
+def saved_files(model: keras.Model, saved_model: bool) -> Files:
+    with tempfile.TemporaryDirectory() as folder:
+        if saved_model:
+            model.export(folder, format="tf_saved_model", verbose=False)
+        else:
+            with _without(model, list(unsavable(model))):
+                model.save(Path(folder, "model.keras"))
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def load_saved(data: bytes, setup: Setup) -> keras.Model:
+    """Load a `.keras` file, with the classes and functions that the run's own code defines."""
+    with setup.code.imported() as load, tempfile.NamedTemporaryFile(suffix=".keras") as file:
+        file.write(data)
+        file.flush()
+        known: dict[str, Any] = {}
+        for name, value in getattr(load(setup.spec.model), "__globals__", {}).items():
+            if inspect.isclass(value) or inspect.isfunction(value):
+                known |= {name: value, keras.saving.get_registered_name(value): value}
+        try:
+            return keras.saving.load_model(file.name, custom_objects=known, safe_mode=False)
+        except (TypeError, ValueError, NotImplementedError, KeyError) as error:
+            cause = str(error).strip().splitlines()[0]
+        warnings.warn(
+            f"building the model anew, as Keras can't load it: {cause:.200}", stacklevel=3
+        )
+        model, *_ = bound_model(setup.spec, load, Summary.from_files(setup.summary or {}))
+        model.optimizer.build(model.trainable_weights)
+        model.load_weights(file.name)
+        return model
+
+
+@contextmanager
+def _without(model: keras.Model, methods: list[str]) -> Iterator[None]:
+    vars(model).update(dict.fromkeys(methods, dict))
+    try:
+        yield
+    finally:
+        for method in methods:
+            del vars(model)[method]

@@ -1,0 +1,201 @@
+"""Which columns go to which of a model's inputs, labels and sample weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from orchestrator.core.columns import no_such_column
+from orchestrator.core.errors import JobError, listed, nearest
+from orchestrator.core.spec import Data
+from orchestrator.core.tables.arrays import Array
+from workers.data.blocks import Columns
+
+
+class NotNumbers(JobError):
+    """A column holds text, or dates, where the model needs numbers."""
+
+    def __init__(self, column: str, where: str | None = None) -> None:
+        super().__init__(
+            f"column {column!r} must hold numbers{f', but {where}' if where else ''}. Mend the "
+            "value, encode the column with data.transform, or leave it out with data.features."
+        )
+        self.column = column
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array that the model or its loss is given: some columns, side by side."""
+
+    columns: tuple[str, ...]
+    key: str  # the job key that chose them
+    shape: tuple[int | None, ...] | None = None  # of a row, where the model states it
+    dtype: str | None = None
+
+    def fill(self, columns: Columns) -> Array:
+        if missing := [name for name in self.columns if name not in columns]:
+            raise no_such_column(missing[0], list(columns), "the transformed batch", self.key)
+        arrays = [self._checked(name, columns[name]) for name in self.columns]
+        dtype = self._dtype(arrays)
+        if len(arrays) == 1:
+            return self._shaped(arrays[0].astype(dtype, copy=False))
+        flat = [array.reshape(len(array), -1) for array in arrays]
+        return self._shaped(np.concatenate(flat, axis=1, dtype=dtype, casting="unsafe"))
+
+    def _checked(self, name: str, array: Array) -> Array:
+        if self.dtype == "string":
+            if array.dtype.kind in "OSU":
+                return array
+            raise JobError(  # read as numbers, 007 and 7 are already one
+                f"the model takes column {name!r} as text, but it holds numbers. Store it as "
+                "strings, in Parquet or JSON Lines, or give the model an integer input.",
+                self.key,
+            )
+        if array.dtype.kind not in "biuf":
+            raise NotNumbers(name)
+        return array
+
+    def _dtype(self, arrays: list[Array]) -> Any:
+        if self.dtype:
+            return object if self.dtype == "string" else self.dtype
+        common = np.result_type(*{array.dtype for array in arrays})
+        return keras.config.floatx() if common.kind == "f" else common  # as `fit` does
+
+    def _shaped(self, array: Array) -> Array:
+        if self.shape is None:
+            return array
+        row = array.shape[1:]
+        if _fits(row, self.shape):
+            return array
+        if _fits((*row, 1), self.shape):
+            return array[..., None]
+        # With several axes on both sides, a reshape would scramble what needs a transpose.
+        ours, theirs = ([size for size in shape if size != 1] for shape in (row, self.shape))
+        try:
+            if len(ours) > 1 and len(theirs) > 1 and not _fits(ours, theirs):
+                raise ValueError
+            return array.reshape(len(array), *(size or -1 for size in self.shape))
+        except ValueError:
+            raise JobError(
+                f"the model takes rows of shape {self.shape}, but the data gives rows of shape "
+                f"{row}, from: {listed(self.columns)}. Choose the columns with "
+                "data.features, or change the model's input.",
+                self.key,
+            ) from None
+
+
+def _fits(shape: Sequence[int | None], wanted: Sequence[int | None]) -> bool:
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(theirs in (None, ours) for ours, theirs in pairs)
+
+
+def ways_in(model: keras.Model, data: Data, example: Columns) -> list[Any]:
+    """Structures of slots that the model may take, the likeliest first."""
+    features = data.features or [name for name in example if name not in data.targets]
+    graph = getattr(model, "_functional", None) or model  # a Sequential wraps one, once it is built
+    if (inputs := getattr(graph, "_inputs_struct", None)) is not None:
+        return [_stated(inputs, features, data, example)]
+
+    def slot(names: list[str], as_column: bool) -> Slot:
+        first = example.get(names[0], np.zeros(0))
+        is_text = len(names) == 1 and first.dtype.kind in "OUS" and _has_text_layer(model)
+        shape = (1,) if as_column and len(names) == 1 and first.ndim == 1 else None
+        return Slot(tuple(names), "data.features", shape, "string" if is_text else None)
+
+    # A subclass states no inputs. Each column is tried as it is, and then with an axis added.
+    joined = list(dict.fromkeys(slot(features, axis) for axis in (False, True)))
+    dicts = [{name: slot([name], axis) for name in features} for axis in (False, True)]
+    tuples = [tuple(each.values()) for each in dicts if len(features) > 1]
+    if isinstance(model, keras.Sequential):
+        return [*joined]
+    spelt = getattr(getattr(type(model).call, "__code__", None), "co_consts", ())
+    return (
+        [*dicts, *joined] if any(name in spelt for name in features) else [*joined, *dicts, *tuples]
+    )
+
+
+def targets(model: keras.Model, outputs: Any, data: Data) -> tuple[Any, Any]:
+    """The slots of the labels and of the weights, in the structure of the outputs."""
+    names, labels, weights = output_names(model, outputs), data.label or [], data.weight or []
+    weight = Slot(tuple(weights), "data.weight") if weights else None
+    if len(weights) > 1 and (len(names) == 1 or len(weights) != len(labels)):
+        raise JobError("name one column, or one for each output's label.", "data.weight")
+    if not labels:
+        return None, weight
+    if len(names) == 1:
+        return keras.tree.pack_sequence_as(outputs, [Slot(tuple(labels), "data.label")]), weight
+
+    wanting = names if len(labels) == len(names) else _with_loss(model, names)
+    chosen = _match(wanting, labels, ordered=not isinstance(outputs, dict))
+
+    def packed(columns: list[str], key: str) -> Any:
+        slots = [Slot((columns[chosen[name]],), key) if name in chosen else None for name in names]
+        return keras.tree.pack_sequence_as(outputs, slots)
+
+    return packed(labels, "data.label"), packed(weights, "data.weight") if weights[1:] else weight
+
+
+def _match(outputs: list[str], labels: list[str], ordered: bool) -> dict[str, int]:
+    """Each output's label: the only one, or that of its name, or the next of those left."""
+    if len(labels) == 1:
+        return dict.fromkeys(outputs, 0)
+    named = {name: labels.index(name) for name in outputs if name in labels}
+    unnamed = [name for name in outputs if name not in named]
+    left = [index for index in range(len(labels)) if index not in named.values()]
+    if len(unnamed) != len(left):
+        raise JobError(f"name one column for each of the outputs: {listed(outputs)}.", "data.label")
+    if len(unnamed) > 1 and not ordered:
+        message = (
+            f"a dict has no order, so name the outputs ({listed(unnamed)}) after their labels."
+        )
+        raise JobError(message, "data.label")
+    return named | dict(zip(unnamed, left, strict=True))
+
+
+def _with_loss(model: keras.Model, names: list[str]) -> list[str]:
+    if isinstance(model.loss, dict):
+        return [name for name in names if model.loss.get(name) is not None] or names
+    if isinstance(model.loss, list | tuple) and len(model.loss) == len(names):
+        return [name for name, loss in zip(names, model.loss, strict=True) if loss is not None]
+    return names
+
+
+def _stated(inputs: Any, features: list[str], data: Data, example: Columns) -> Any:
+    key = "data.features"
+    tensors = keras.tree.flatten(inputs)
+    names = _names(inputs, [tensor.name for tensor in tensors])
+    if len(tensors) == 1 and (data.features or names[0] not in features):
+        chosen = [tuple(features)]
+    elif unmatched := [name for name in names if name not in (data.features or example)]:
+        raise JobError(
+            f"the model has several inputs, so each takes the column of its name, but there is no "
+            f"feature {unmatched[0]!r}. {nearest(unmatched[0], features)} Name the inputs after "
+            "the columns: keras.Input(..., name=...).",
+            key,
+        )
+    else:
+        chosen = [(name,) for name in names]
+    slots = [Slot(c, key, t.shape[1:], t.dtype) for c, t in zip(chosen, tensors, strict=True)]
+    return keras.tree.pack_sequence_as(inputs, slots)
+
+
+def _has_text_layer(model: keras.Model) -> bool:
+    kinds = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
+    return any(isinstance(layer, kinds) for layer in model._flatten_layers())
+
+
+def output_names(model: keras.Model, outputs: Any) -> list[str]:
+    numbered = [f"output_{i}" for i in range(len(keras.tree.flatten(outputs)))]
+    stated = getattr(model, "output_names", None) or []
+    return _names(outputs, stated if len(set(stated)) == len(numbered) else numbered)
+
+
+def _names(structure: Any, otherwise: list[str]) -> list[str]:
+    """The keys of a dict name its entries better than the layers that made them do."""
+    if not isinstance(structure, dict):
+        return otherwise
+    return ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
