@@ -60,6 +60,18 @@ try:
 except orch.JobError as error:
     assert "asked for 3 CPU" in str(error) and "available are 2 CPU" in str(error), error
 
+# An elastic run starts with the room that there is, and takes more when it appears.
+squatter = ray.util.placement_group([{"CPU": 1}])
+ray.get(squatter.ready())
+run = orch.submit(job(steps=10**7, workers={"min": 1, "max": 2}))
+for workers in 1, 2:
+    while (status := run.status())["workers"] != workers:
+        assert status["state"] != "failed", status
+        time.sleep(0.1)
+    ray.util.remove_placement_group(squatter)
+run.cancel()
+assert run.wait().state == "cancelled"
+
 # A Ray of orch's own, beside this one, leaves it alone.
 assert orch.submit(job(), address="local").wait().weights_sha256 == result.weights_sha256
 assert ray.get(ray.remote(num_cpus=2)(lambda: "alive").remote(), timeout=60) == "alive"

@@ -22,7 +22,7 @@ def build():
     print("threads", intra * tf.config.threading.get_inter_op_parallelism_threads())
     model = keras.Sequential([keras.Input((8,)), layers.Dense(16), layers.BatchNormalization(),
                               layers.Dropout(0.2), layers.Dense(1)])
-    warm_up = keras.optimizers.schedules.CosineDecay(0, 9, warmup_target=0.01, warmup_steps=900)
+    warm_up = keras.optimizers.schedules.CosineDecay(0., 9, warmup_target=0.01, warmup_steps=900)
     model.compile(keras.optimizers.Adam(warm_up), "mse")
     return model
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import warnings
@@ -48,6 +49,7 @@ class Run:
         self.folder = folder
         self.id: str = folder.about["id"]
         self.output = folder.location
+        self._tail, self._seen = Tail(folder.store), History()  # so each event is read only once
 
     def __repr__(self) -> str:
         return f"Run({self.output!r})"
@@ -105,7 +107,9 @@ class Run:
     def _history(self) -> tuple[History, bool]:
         """With whether the run is live. One whose processes all died could not record that."""
         held = self.folder.lease.is_held()  # asked first: a run records its end, then lets go
-        history = self.folder.history()
+        for event in self._tail.events():
+            self._seen.add(event)
+        history = copy.deepcopy(self._seen)
         if not held and history.state not in ENDED and not self.folder.lease.is_held():
             history.state = "failed"
             history.reason = "its processes were killed. `orch resume` goes on from its checkpoint."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable
 from concurrent import futures
@@ -156,13 +157,13 @@ class RayCluster:
 
 
 def _autoscaled_nodes() -> list[tuple[resources.Resources, float]]:
-    """The kinds of node that the autoscaler may start. Live ones are then counted twice."""
+    """The kinds of node that the autoscaler may start. With live ones, this errs on the high side."""
     config = ray._private.state.state.get_cluster_config()
     kinds = [kind for kind in (config.node_group_configs if config else []) if kind.max_count]
     return [
         (dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count)
         for kind in kinds
-        if not kind.name.startswith("ray_")
+        if not re.fullmatch("node_[0-9a-f]{56}", kind.name)  # with no autoscaler, a live node
     ]
 
 

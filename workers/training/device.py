@@ -33,13 +33,12 @@ def configure(setup: Setup) -> None:
     tf.config.threading.set_inter_op_parallelism_threads(max(1, setup.cores // threads))
     if wants_gpu or threads > 1:  # on one thread, every kernel is deterministic as it is
         tf.config.experimental.enable_op_determinism()
-    if wants_gpu:
-        gpus = tf.config.list_physical_devices("GPU")  # Ray shows a worker only its own
-        if not gpus:
-            message = "TensorFlow can't use this node's GPU. Install with `pip install \".[gpu]\"`."
-            raise JobError(message, "cluster.gpus_per_worker")
+    if gpus := wants_gpu and tf.config.list_physical_devices("GPU"):  # Ray shows a worker its own
         tf.config.set_visible_devices(gpus[0], "GPU")
         tf.config.experimental.set_memory_growth(gpus[0], True)
+    elif wants_gpu and setup.purpose == "train":  # a checkpoint may be used on any machine
+        message = 'TensorFlow finds no GPU that it can use. Install with `pip install ".[gpu]"`.'
+        raise JobError(message, "cluster.gpus_per_worker")
 
 
 def platform() -> dict[str, str]:
