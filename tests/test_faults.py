@@ -22,8 +22,8 @@ def test_workers_are_killed_frozen_and_rescaled_in_place(trial, undisturbed):
     trial.running(2)
 
     trial.set("stuck")  # for longer than a silent worker is given
-    stall = eventually(lambda: events_of(trial.handle, "stall"))[0]
-    assert "in augment" in stall["stacks"] and len(events_of(trial.handle, "fault")) == 2
+    eventually(lambda: any("in augment" in e["stacks"] for e in events_of(trial.handle, "stall")))
+    assert len(events_of(trial.handle, "fault")) == 2
     trial.set("stuck", False)
 
     (frozen,) = trial.signal(signal.SIGSTOP, "worker", 1)

@@ -157,7 +157,7 @@ class RayCluster:
 
 
 def _autoscaled_nodes() -> list[tuple[resources.Resources, float]]:
-    """The kinds of node that the autoscaler may start. With live ones, this errs on the high side."""
+    """The kinds of node that the autoscaler may start. Live ones count twice, so the run waits."""
     config = ray._private.state.state.get_cluster_config()
     kinds = [kind for kind in (config.node_group_configs if config else []) if kind.max_count]
     return [
