@@ -20,6 +20,7 @@ import orchestrator as orch
 
 FAULTS = {"kill": 10, "kill two": 1, "freeze": 3, "resize": 5, "kill the driver": 1}  # by weight
 PACE = "CHAOS_PACE"
+WORKERS = 3  # at the start
 
 
 def build() -> Any:
@@ -70,7 +71,8 @@ def disturb(run: orch.Run, fault: str, dice: random.Random, pids: set[int]) -> f
     driver, *workers = (actor["pid"] for actor in status["actors"])
     time.sleep(dice.random() / 2)
     if fault == "resize":
-        run.scale(dice.choice([2, 3, 4]))
+        size = run.folder.wanted().workers or WORKERS
+        run.scale(dice.choice([other for other in (2, 3, 4) if other != size]))
         return time.time()
     victims = (
         [driver]
@@ -118,7 +120,7 @@ def steps_redone(events: list[dict[str, Any]]) -> int:
 def main(faults: int, seed: int) -> None:
     dice, folder, pids = random.Random(seed), tempfile.mkdtemp(prefix="chaos-"), set[int]()
     os.environ[PACE] = "0.025"
-    run = orch.submit(job(steps=10**9, workers=3), f"{folder}/disturbed")
+    run = orch.submit(job(steps=10**9, workers=WORKERS), f"{folder}/disturbed")
     struck = []
     for fault in dice.choices(list(FAULTS), list(FAULTS.values()), k=faults):
         struck.append((fault, disturb(run, fault, dice, pids)))
