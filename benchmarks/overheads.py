@@ -1,4 +1,4 @@
-"""What a kill a minute, and a checkpoint every 30 s, cost the MLP on 2 workers.
+"""What a kill a minute, and a checkpoint every 30 s, cost a run on 2 workers.
 
 Both are measured against the same run's own undisturbed stretches, which they alternate with.
 """
@@ -9,23 +9,22 @@ import signal
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import click
+from against_fit import BATCH_SIZES, MODELS
 
 import orchestrator as orch
 
-MODELS = Path(__file__).with_name("models.py")
 NEVER = 10**9
 LOG_EVERY = 5
 
 
-def start(folder: str, interval: float) -> orch.Run:
+def start(folder: str, model: str, interval: float) -> orch.Run:
     job = orch.Job(
         model=f"{MODELS}:build",
-        hparams={"model": "mlp"},
+        hparams={"model": model},
         data={"train": f"{MODELS}:rows", "label": "y"},
-        train={"batch_size": 256, "steps": NEVER, "log_every": LOG_EVERY},
+        train={"batch_size": BATCH_SIZES[model], "steps": NEVER, "log_every": LOG_EVERY},
         checkpoint={"every": NEVER, "interval": interval},
         cluster={"workers": 2},
     )
@@ -45,7 +44,8 @@ def stop(run: orch.Run) -> list[float]:
 
 
 def kills(folder: str, rounds: int) -> None:
-    run, marks = start(folder, NEVER), []
+    """On the ResNet: the MLP is no slower on one worker, so it would not miss the other."""
+    run, marks = start(folder, "resnet", NEVER), []
     for minute in range(2 * rounds):
         workers = [actor for actor in run.status()["actors"] if actor["role"] == "worker"]
         marks.append(time.time())
@@ -60,7 +60,7 @@ def kills(folder: str, rounds: int) -> None:
 
 def checkpoints(folder: str) -> None:
     """The 75 steps from a checkpoint on, which outlast its writing, against the 75 before it."""
-    run, span = start(folder, interval=5), 75 // LOG_EVERY
+    run, span = start(folder, "mlp", interval=5), 75 // LOG_EVERY
     time.sleep(90)
     times = stop(run)
     saved = [e["step"] // LOG_EVERY - 1 for e in run.events() if e["event"] == "checkpoint"]
@@ -74,7 +74,7 @@ def checkpoints(folder: str) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=3, show_default=True, help="Pairs of minutes, one with a kill.")
+@click.option("--rounds", default=2, show_default=True, help="Pairs of minutes, one with a kill.")
 def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         kills(f"{folder}/kills", rounds)
