@@ -91,5 +91,6 @@ class Trial(Shell):
     def finish(self):
         self.set("slow", False)
         status = self.json("wait", self.output)
-        assert status["reproducible"] and self.processes() == []
+        assert status["reproducible"], status["reproducible_reason"]
+        assert not (left := self.processes()), [process.cmdline() for process in left]
         return status

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import signal
 import subprocess
 import time
@@ -124,3 +125,4 @@ def main(request: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     main(processes.request())
+    os._exit(0)  # the lease is free, so whoever waited for that expects us gone
