@@ -235,9 +235,9 @@ class World:
         self.folder.record("attempt")
         self.rounds, self.groups, self.writer = {}, {}, SlowWriter()
         cluster = self.spec.cluster
-        (role,) = plan(self.spec, cluster.fewest if again else cluster.at_start)
+        roles = plan(self.spec, cluster.fewest if again else cluster.at_start)
         setup = Setup(self.spec, Code("/", "/", {}, []), "attempt", 1)
-        self.driver = Driver(self.folder, self, role, setup, lambda: self.now, self.writer)
+        self.driver = Driver(self.folder, self, roles, setup, lambda: self.now, self.writer)
 
     def launch(self, role, index):
         self.workers.append(FakeWorker(self, index))

@@ -1,4 +1,4 @@
-"""Turning whatever a worker raises into what the driver, and then the user, should see."""
+"""Turning whatever an actor raises into what the driver, and then the user, should see."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ def explained(method: Method) -> Method:
     """Raise only plain errors, which the driver can unpickle with none of the user's modules."""
 
     @functools.wraps(method)
-    def call(worker: Any, *arguments: Any) -> Any:
+    def call(role: Any, *arguments: Any) -> Any:
         try:
-            return method(worker, *arguments)
+            return method(role, *arguments)
         except GroupBroken as error:
-            plain: Exception = GroupBroken(str(error), worker.step)
+            plain: Exception = GroupBroken(str(error), role.step, error.lost)
         except JobError as error:
             plain = JobError(str(error), error.key)
         except OrchError as error:

@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from orchestrator.core.roles import Facts, Metrics, Saved, Score
 from orchestrator.core.tables.arrays import Array
-from workers.collective.exchange import Exchange, Partial
-from workers.data.feed import Batch
+from workers.collective.exchange import Exchange
 
 Arrays = dict[str, Array]
+Given = TypeVar("Given", covariant=True)
+Taken = TypeVar("Taken", contravariant=True)
+Batches = TypeVar("Batches")
 
 
-class Feed(Protocol):
-    def batch(self, step: int, shard: int) -> Batch:
-        """The same on every worker, whenever it is asked."""
+@dataclass(frozen=True)
+class Stride:
+    """One turn of the loop, which every worker takes whole or not at all."""
+
+    steps: int  # one; or in an RL job, a round's
+    sums: Array  # what it adds to the metric sums
+    interrupted: bool  # some worker was asked to stop
+    feedback: Any = None  # for the feed
 
 
-class Objective(Protocol):
-    def compute(
-        self, batches: Sequence[Batch], gather: Callable[[Array], Array]
-    ) -> Iterator[Partial]:
-        """Pure. `gather` turns a row for each of these shards into a row for every shard."""
+class Feed(Protocol[Given]):
+    def stream(self, steps: range, exchange: Exchange) -> Generator[Given, None, None]:
+        """This worker's batches, for each stride of those steps. No state changes."""
 
-    def apply(self, step: int, total: Partial) -> Array:
-        """The only place where state changes. Returns what the step adds to the metric sums."""
+    def commit(self, feedback: Any) -> None:
+        """The stride that was last given has been taken."""
+
+
+class Objective(Protocol[Taken]):
+    def learn(self, step: int, batches: Taken, exchange: Exchange, interrupt: bool) -> Stride:
+        """The only place where weights change, and only after the last collective."""
 
 
 class State(Protocol):
@@ -41,14 +52,14 @@ class State(Protocol):
         """The name of a weight that has blown up."""
 
 
-class Task(Protocol):
+class Task(Protocol[Batches]):
     sums: int  # how many metric sums there are
 
     @property
-    def feed(self) -> Feed: ...
+    def feed(self) -> Feed[Batches]: ...
 
     @property
-    def objective(self) -> Objective: ...
+    def objective(self) -> Objective[Batches]: ...
 
     @property
     def state(self) -> State: ...

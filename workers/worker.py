@@ -1,63 +1,57 @@
-"""The worker: one loop for every kind of job. See `Role` for what each method promises."""
+"""The worker: one loop for every kind of job. See `Learner` for what each method promises."""
 
 from __future__ import annotations
 
-import os
-import sys
-import threading
 import time
-import traceback
 from collections import deque
-from contextlib import ExitStack, chdir, closing
+from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from safetensors import numpy as safetensors
 
-from orchestrator.core.errors import JobError, RunFailed
+from orchestrator.core.errors import RunFailed
 from orchestrator.core.roles import Facts, Files, Logged, Report, Saved, Score, Seat, Setup
 from workers.collective.exchange import Exchange, GroupExchange, LocalExchange
 from workers.collective.group import Group
-from workers.data.feed import Batch, prefetched
 from workers.failures import explained
-from workers.task import Arrays, Task, digest
+from workers.role import BaseRole
+from workers.services import Services
+from workers.task import Arrays, Stride, Task, digest
 from workers.training import device
 
 STATE = "state.safetensors"
 
 
-class Worker:
+class Worker(BaseRole):
     def __init__(self) -> None:
-        self.step = 0
+        super().__init__()
         self._group = Group()
-        self._activity = ""
+        self._services = Services()
         self._interrupted = 0
         self._logged: deque[Logged] = deque()
         self._copy: Arrays = {}
-        self._cleanup = ExitStack()
-        self._task: Task
+        self._task: Task[Any]
         self._exchange: Exchange
 
     @explained
     def run(self, until: int, ticket: int) -> Report:
-        objective, exchange = self._task.objective, self._exchange
-        with closing(prefetched(self._batches, range(self.step, until))) as coming:
+        feed, objective, exchange = self._task.feed, self._task.objective, self._exchange
+        with closing(feed.stream(range(self.step, until), exchange)) as coming:
             for batches in coming:
-                partials = objective.compute(batches, exchange.gather)
-                total = exchange.reduce(partials, interrupt=ticket <= self._interrupted)
-                # No collective follows, so on this worker the step happens whole or not at all.
-                self._sums += objective.apply(self.step, total)
-                self._advance()
-                if total.interrupted:
+                stride = objective.learn(self.step, batches, exchange, ticket <= self._interrupted)
+                # No collective follows, so on this worker the stride happens whole or not at all.
+                feed.commit(stride.feedback)
+                self._advance(stride)
+                if stride.interrupted:
                     break
         return self._report()
 
-    def _batches(self, step: int) -> list[Batch]:
-        return [self._task.feed.batch(step, shard) for shard in self._exchange.held]
-
-    def _advance(self) -> None:
-        step = self.step + 1
-        if step % self._setup.spec.train.log_every == 0 or step == self._last_step:
+    def _advance(self, stride: Stride) -> None:
+        step, every = self.step + stride.steps, self._setup.spec.train.log_every
+        self._sums += stride.sums
+        if step // every > self.step // every or step == self._last_step:
             self._logged.append(Logged(step, time.time(), self._task.metrics(self._sums)))
             self._sums[:] = 0
         self.step = step
@@ -66,40 +60,31 @@ class Worker:
 
     @explained
     def prepare(self, setup: Setup) -> Facts:
-        self.close()
-        self._setup, spec = setup, setup.spec
-        self._enter_environment()
+        load, spec = self._enter(setup), setup.spec
         self._note("loading TensorFlow")
         device.configure(setup)
-        from workers.training.supervised import SupervisedTask  # only now that TensorFlow is set up
+        if spec.rl:  # imported only now that TensorFlow is set up
+            from workers.rl.task import RlTask
 
-        load = self._cleanup.enter_context(setup.code.imported())
-        self._task = SupervisedTask(setup, load, self._note)
+            self._task = RlTask(setup, load, self._services, self._note)
+        else:
+            from workers.training.supervised import SupervisedTask
+
+            self._task = SupervisedTask(setup, load, self._note)
         self.step, self._sums = 0, np.zeros(self._task.sums)
         facts = self._task.facts()
         if setup.has_peers:
             self._group.load(self._note)
-        self._last_step = spec.train.length(facts.steps_per_epoch)
+        self._last_step = facts.pace.reaching(spec.length(facts.steps_per_epoch))
         self._exchange = LocalExchange(spec.train.shards or 1)
         self._note("")
         state = digest(self._task.state.get().values())
         return replace(facts, platform=device.platform(), initial_state=state)
 
-    def _enter_environment(self) -> None:
-        environment, code = self._setup.spec.environment, self._setup.code
-        if missing := [name for name in environment.secrets if name not in os.environ]:
-            message = f"{missing[0]} is not set on the node {os.uname().nodename}. Export it there."
-            raise JobError(message, "environment.secrets")
-        os.environ.update(environment.variables)
-        if os.path.isdir(code.folder):
-            self._cleanup.enter_context(chdir(code.folder))
-
-    def _note(self, activity: str) -> None:
-        self._activity = activity
-
     def close(self) -> None:
-        self._cleanup.close()
+        self._services.leave()
         self._logged.clear()
+        super().close()
 
     # State
 
@@ -114,6 +99,7 @@ class Worker:
     @explained
     def assign(self, seat: Seat) -> int:
         shards = self._setup.spec.train.shards or 1
+        self._services.join(seat)
         self._group.join(seat)
         self._exchange = (
             GroupExchange(shards, self._group) if seat.size > 1 else LocalExchange(shards)
@@ -148,6 +134,7 @@ class Worker:
         step, sums = int(arrays.pop("step")), arrays.pop("sums").copy()
         self._task.state.set(arrays)
         self.step, self._sums = step, sums
+        self._logged = deque(entry for entry in list(self._logged) if entry.step <= step)
 
     # Using the model
 
@@ -166,24 +153,18 @@ class Worker:
     # Called from the control thread, while the others are busy
 
     def poll(self, cursor: int) -> Report:
-        while self._logged and self._logged[0].step <= cursor:
-            self._logged.popleft()
+        logged = self._logged
+        while logged and logged[0].step <= cursor:
+            logged.popleft()
         return self._report()
 
     def _report(self) -> Report:
-        return Report(
-            os.getpid(), self.step, self._activity, list(self._logged), self._group.waited
-        )
+        logged, waited, caveats = list(self._logged), self._group.waited, self._services.caveats
+        return replace(super()._report(), logged=logged, in_collective=waited, caveats=caveats)
 
     def interrupt(self, ticket: int) -> None:
         self._interrupted = max(self._interrupted, ticket)
 
     def abort(self, generation: int) -> None:
         self._group.abort(generation)
-
-    def stacks(self) -> str:
-        frames, ours = sys._current_frames(), os.path.dirname(__file__)
-        stacks = {thread.name: frames.get(thread.ident or 0) for thread in threading.enumerate()}
-        texts = {name: "".join(traceback.format_stack(f)) for name, f in stacks.items() if f}
-        del texts[threading.current_thread().name]
-        return "".join(f"thread {name}:\n{text}" for name, text in texts.items() if ours in text)
+        self._services.abort(generation)

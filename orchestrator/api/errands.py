@@ -20,13 +20,29 @@ from orchestrator.runtime.errand import send
 
 
 def evaluate(
-    folder: RunFolder, data: Location | None, which: Which, workers: int, address: str | None
+    folder: RunFolder,
+    data: Location | None,
+    which: Which,
+    workers: int,
+    address: str | None,
+    **playing: Any,
 ) -> dict[str, Any]:
-    if data is None and not folder.spec().data.has_eval:
+    playing = {name: value for name, value in playing.items() if value is not None}
+    if folder.spec().rl and data is not None:
+        raise JobError("an RL run is scored on episodes, and not on data. Leave --data out.")
+    if not folder.spec().rl and playing:
+        raise JobError(f"--{next(iter(playing))} is for RL runs, and this one is supervised.")
+    if (gif := playing.pop("gif", None)) and _local(gif).suffix.lower() != ".gif":
+        raise JobError(f"an episode is saved as a GIF, so end its name in .gif, not {gif}.")
+    for name, count in playing.items():
+        if type(count) is not int or count < 1:
+            raise JobError(f"{name} must be a whole number, at least 1, not {count!r}.")
+    if data is None and not folder.spec().has_eval:
         raise JobError("the job has no evaluation rows. Give a file with --data.")
     rows = None if data is None else _source(folder, data, folder.spec().data.targets)
     workers = min(workers, folder.spec().train.shards or 1)
-    return _send(folder, "evaluate", which, workers, find_cluster(address), rows=rows)
+    given = {"rows": rows, "gif": gif and str(_local(gif)), **playing}
+    return _send(folder, "evaluate", which, workers, find_cluster(address), **given)
 
 
 def predict(
@@ -38,6 +54,8 @@ def predict(
     workers: int | None,
     address: str | None,
 ) -> dict[str, Any]:
+    if folder.spec().rl:
+        raise JobError("an RL run has no rows to predict on. `orch export` gives its policy.")
     keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
     rows, path = _source(folder, data, keep), str(_local(output))
     writers.check_format(Path(output))

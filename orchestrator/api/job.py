@@ -15,13 +15,15 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.jobfile import Overrides, Settings
 from orchestrator.core.references import IN_RUN, absolute, is_function
 from orchestrator.core.spec import Spec
+from orchestrator.runtime import classes
 
 
 class Job:
     """Takes the sections of a job file as keywords.
 
     `model`, `data.transform` and the sources may also be functions, and the sources may be
-    tables, data frames or dicts of arrays. Paths are relative to the working directory.
+    tables, data frames or dicts of arrays. So may `rl.env`, `rl.network` and `rl.wrappers` be
+    functions. Paths are relative to the working directory.
     """
 
     def __init__(self, **sections: Any) -> None:
@@ -33,6 +35,14 @@ class Job:
         if isinstance(data := sections.get("data"), Mapping):
             for key in {"train", "eval", "transform"} & set(data):
                 values["data"][key] = self._refer(f"data.{key}", data[key])
+        if isinstance(rl := values.get("rl"), dict):
+            for key in filter(lambda key: callable(rl.get(key)), ["env", "network"]):
+                rl[key] = self._refer(f"rl.{key}", rl[key])
+            for index, each in enumerate(
+                rl["wrappers"] if type(rl.get("wrappers")) is list else []
+            ):
+                if callable(each):
+                    rl["wrappers"][index] = self._refer(f"rl.wrappers.{index}", each)
         self._adopt(Settings(values), Path.cwd())
 
     @classmethod
@@ -51,16 +61,24 @@ class Job:
         return job
 
     def validate(self) -> Code:
-        """Check the code, the paths and the columns, running none of it. Returns the code."""
+        """Check the code, the paths and the columns, running none of it. Returns the code.
+
+        An environment that needs no code of the user's is made, to check its spaces.
+        """
         with self._located():
             spec = self.spec
             named = {"model": spec.model, "data.transform": spec.data.transform or ""}
             for key in "train", "eval":
                 named |= {f"data.{key}.{i}": s for i, s in enumerate(getattr(spec.data, key) or [])}
+            named |= spec.rl.functions() if spec.rl else {}
             functions = {k: r for k, r in named.items() if is_function(r) and r[-4:] != ".pkl"}
             pickles = {f"{key}.pkl": pickling.dumps(f, key) for key, f in self._functions.items()}
+            if spec.rl and not is_function(spec.rl.env) and ":" in spec.rl.env:
+                functions["rl.env"] = spec.rl.env  # Gymnasium's MODULE:ID
             code = snapshot(self.folder, functions, pickles)
             self._check_columns(code)
+            if spec.rl and {*functions, *self._functions} <= {"rl.network"}:
+                classes.named("check_environment")(spec, code)
             return code
 
     def tables(self) -> dict[str, bytes]:
@@ -94,20 +112,13 @@ class Job:
         self.folder, self.places = folder, settings.places
         with self._located():
             spec = Spec.parse(settings.values)
-            for key, reference in ("model", spec.model), ("data.transform", spec.data.transform):
+            functions = {"model": spec.model, "data.transform": spec.data.transform}
+            for key, reference in (functions | {"rl.network": spec.rl and spec.rl.network}).items():
                 if reference and not is_function(reference):
                     raise JobError(
                         f"write FILE:FUNCTION, like model.py:build, not {reference!r}.", key
                     )
-        data = spec.data
-        spec = spec.model_copy(update={"model": absolute(spec.model, folder)}).replace(
-            "data",
-            train=[absolute(source, folder) for source in data.train],
-            eval=data.eval and [absolute(source, folder) for source in data.eval],
-            transform=data.transform and absolute(data.transform, folder),
-        )
-        storage = spec.cluster.storage
-        self.spec = spec.replace("cluster", storage=storage and absolute(storage, folder))
+        self.spec = _anchored(spec, folder)
 
     def _check_columns(self, code: Code) -> None:
         needed: list[str] | None = None
@@ -136,6 +147,26 @@ class Job:
             yield
         except JobError as error:
             raise error.located(self.places) from None
+
+
+def _anchored(spec: Spec, folder: Path) -> Spec:
+    """With every path made absolute."""
+
+    def function(name: str) -> str:
+        return absolute(name, folder) if is_function(name) else name
+
+    data, rl, storage = spec.data, spec.rl, spec.cluster.storage
+    spec = spec.replace("cluster", storage=storage and absolute(storage, folder))
+    if rl:
+        wrappers = [{function(name): given for name, given in w.items()} for w in rl.wrappers]
+        network = rl.network and function(rl.network)
+        return spec.replace("rl", env=function(rl.env), network=network, wrappers=wrappers)
+    return spec.model_copy(update={"model": function(spec.model)}).replace(
+        "data",
+        train=[absolute(source, folder) for source in data.train],
+        eval=data.eval and [absolute(source, folder) for source in data.eval],
+        transform=data.transform and function(data.transform),
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -118,7 +118,8 @@ def _leased(folder: RunFolder) -> Iterator[None]:
 
 def _start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> Run:
     run, history = Run(folder), folder.history()
-    if history.state == "succeeded" and spec.train == folder.spec().train:
+    stored = folder.spec()
+    if history.state == "succeeded" and (spec.train, spec.rl) == (stored.train, stored.rl):
         return run  # nothing is left to do
     folder.begin()
     folder.write_spec(spec, ASKED_SPEC)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from contextlib import closing
 from typing import Any
@@ -18,7 +19,13 @@ from orchestrator.runtime.inline import InlineCluster
 def rehearse(job: Job) -> dict[str, Any]:
     """Returns the run's status, or raises as `Run.wait` does."""
     with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
-        run = run_inline(job, scratch, steps=1, epochs=None)
+        short = copy.copy(job)
+        if job.spec.rl:  # one round, with no warm-up
+            hparams = job.spec.hparams | dict.fromkeys({"warm_up"} & {*job.spec.hparams}, 0)
+            short.spec = job.spec.replace("rl", steps=1).model_copy(update={"hparams": hparams})
+        else:
+            short.spec = job.spec.replace("train", steps=1, epochs=None)
+        run = run_inline(short, scratch)
         run.wait()
         return run.status() | {"output": None, "checkpoints": [], "best": None}
 
@@ -30,7 +37,6 @@ def run_inline(job: Job, output: str, **train: Any) -> Run:
     spec = spec.replace("cluster", workers=1, spares=0)
     create(folder, "dry-run", job, spec, code)
     folder.begin()
-    (role,) = plan(spec, 1)
     with closing(InlineCluster()) as cluster:
-        Driver(folder, cluster, role, setup_of(folder, spec, embedded=True)).run()
+        Driver(folder, cluster, plan(spec, 1), setup_of(folder, spec, embedded=True)).run()
     return Run(folder)

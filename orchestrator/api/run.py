@@ -161,11 +161,18 @@ class Run:
         checkpoint: Which = "latest",
         workers: int = 1,
         address: str | None = None,
+        episodes: int | None = None,
+        simulators: int | None = None,
+        gif: Location | None = None,
     ) -> dict[str, Any]:
-        """Score a checkpoint on the job's evaluation rows, or on `data`."""
+        """Score a checkpoint on the job's evaluation rows, or on `data`.
+
+        An RL run is scored on the job's episodes, or on that many. `gif` saves the first.
+        """
         from orchestrator.api import errands
 
-        return errands.evaluate(self.folder, data, checkpoint, workers, address)
+        playing = {"episodes": episodes, "simulators": simulators, "gif": gif}
+        return errands.evaluate(self.folder, data, checkpoint, workers, address, **playing)
 
     def predict(
         self,

@@ -11,10 +11,11 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.jobfile import Overrides, Settings
 from orchestrator.core.references import IN_RUN, is_function
+from orchestrator.core.roles import Pace
 from orchestrator.core.spec import Spec
 from orchestrator.core.stamps import check_unchanged
 
-_LENGTH = ("train.epochs", "train.steps")
+_LENGTH = ("train.epochs", "train.steps", "rl.steps")
 
 
 def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
@@ -43,11 +44,13 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     stored, history = folder.spec(), folder.history()
     spec = _checked(Settings(stored.values()).override(overrides))
     if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
+        free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
-            "stopped. Only cluster.*, train.epochs and train.steps can."
+            f"stopped. Only cluster.*{free} can."
         )
-    last = spec.train.length(history.plan.get("steps_per_epoch", 1))
+    pace = Pace(**history.plan.get("pace", {}))
+    last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
     if last < (saved := max(folder.checkpoints.steps(), default=0)):
         raise JobError(f"the run is at step {saved}, so it can't be cut to {last} steps.")
     _check_files(folder, spec)

@@ -12,13 +12,13 @@ from pathlib import Path
 import orchestrator
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.references import no_such_path
+from orchestrator.core.references import is_function, no_such_path
 
 _OURS = ("orchestrator", "workers")
 
 
 def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, bytes]) -> Code:
-    """`references` has FILE:FUNCTION or package.module:function, by job key."""
+    """`references` has FILE:FUNCTION, package.module:function or MODULE:ID, by job key."""
     entries = {key: _entry(folder, reference, key) for key, reference in references.items()}
     files = [path for path in entries.values() if path]
     search = list(dict.fromkeys([*map(_import_root, files), folder]))
@@ -30,7 +30,7 @@ def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, 
             files += _packages_above(path)
             files += _imported(path, trees[path], search)
     for key, entry in entries.items():
-        if entry:
+        if entry and is_function(references[key]):
             _check_defined(references[key].rpartition(":")[2], entry, trees[entry], key)
 
     root = os.path.commonpath([folder, *(path.parent for path in sources)])

@@ -21,6 +21,9 @@ checkpoint_option = click.option(
 @click.option("--data", metavar="FILE", help="Rows to score, in place of the job's own.")
 @checkpoint_option
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--episodes", type=click.IntRange(1, 100_000), help="RL. [default: the job's]")
+@click.option("--simulators", type=click.IntRange(1, 4096), help="RL. [default: the job's]")
+@click.option("--gif", metavar="FILE", help="RL. Save the first episode as a GIF.")
 @address_option
 @json_option
 def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
@@ -29,7 +32,8 @@ def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(score)
     else:
-        show(f"step {score['step']}  {format_metrics(score['metrics'])}  ({score['rows']:,} rows)")
+        rows = "" if "env_steps" in score["metrics"] else f"  ({score['rows']:,} rows)"
+        show(f"step {score['step']}  {format_metrics(score['metrics'])}{rows}")
 
 
 @click.command()

@@ -1,24 +1,32 @@
-"""Checkpoints in a run folder. One exists once its manifest does, and not before."""
+"""Checkpoints in a run folder. One exists once its manifest does, and not before.
+
+State that is large and changes slowly, such as replay, lies in segments that checkpoints share.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.core.errors import JobError, OrchError, listed
-from orchestrator.core.roles import Files
+from orchestrator.core.roles import Files, Segment
 from orchestrator.core.store import Store
 
-FORMAT = 1
+FORMAT = 2  # 1 had no segments
 MANIFEST = "manifest.json"
+SEGMENTS = "checkpoints/segments"
 
 
 class Damaged(OrchError):
     """A checkpoint's files are not what its manifest says."""
+
+
+Skipped = Callable[[int, Damaged], None]
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Checkpoint:
     step: int
     progress: dict[str, Any]  # the driver's own state
     files: Files
+    segments: list[Segment] = field(default_factory=list)
 
 
 class Checkpoints:
@@ -39,6 +48,13 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return [s for s in self._folders() if MANIFEST in self._store.names(self.folder(s))]
 
+    def write_segments(self, segments: Files) -> None:
+        for checksum, data in segments.items():
+            self._store.write(f"{SEGMENTS}/{checksum}", data)
+
+    def segment(self, checksum: str) -> bytes:
+        return self._verified(SEGMENTS, checksum, checksum)
+
     def write(self, checkpoint: Checkpoint) -> None:
         """Writing a step again is safe: its files are the same, so only the manifest changes."""
         folder = self.folder(checkpoint.step)
@@ -46,29 +62,42 @@ class Checkpoints:
             self._store.write(f"{folder}/{name}", data)
         files = {name: _sha256(data) for name, data in checkpoint.files.items()}
         body = {"format": FORMAT, "step": checkpoint.step, "progress": checkpoint.progress,
-                "files": files}  # fmt: skip
+                "files": files, "segments": checkpoint.segments}  # fmt: skip
         manifest = body | {"sha256": _checksum(body)}
         self._store.write(f"{folder}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
 
     def read(self, step: int) -> Checkpoint:
+        """All but the bytes of its segments, which only a resume needs."""
         folder = self.folder(step)
         manifest = self._manifest(folder)
-        files = {}
-        for name, checksum in manifest["files"].items():
-            data = self._store.read(f"{folder}/{name}")
-            if data is None or _sha256(data) != checksum:
-                problem = "is missing" if data is None else "doesn't match its checksum"
-                raise Damaged(f"{folder} is damaged: {name} {problem}")
-            files[name] = data
-        return Checkpoint(step, manifest["progress"], files)
+        files = {
+            name: self._verified(folder, name, sum_) for name, sum_ in manifest["files"].items()
+        }
+        segments = [(unit, checksum) for unit, checksum in manifest.get("segments", [])]
+        return Checkpoint(step, manifest["progress"], files, segments)
 
-    def latest(self, skipped: Callable[[int, Damaged], None]) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
-        for step in reversed(self.steps()):
+    def latest(self, skipped: Skipped) -> Checkpoint | None:
+        """The newest checkpoint whose own files are whole."""
+        return next(self._readable(skipped), None)
+
+    def resumable(self, skipped: Skipped) -> Checkpoint | None:
+        """The newest checkpoint that is whole, with its segments."""
+        lacking: dict[int, Damaged] = {}
+        for checkpoint in self._readable(skipped):
             try:
-                return self.read(step)
+                for _, checksum in checkpoint.segments:
+                    self.segment(checksum)
             except Damaged as damage:
-                skipped(step, damage)
+                lacking[checkpoint.step] = damage
+                continue
+            for step, problem in lacking.items():
+                skipped(step, problem)
+            return checkpoint
+        if lacking:  # to start over would throw good weights away
+            raise Damaged(
+                f"{lacking[max(lacking)]}, and no checkpoint is whole. Put that file back to "
+                "resume. `orch eval` and `orch export` work without it."
+            )
         return None
 
     def at(self, step: int) -> Checkpoint:
@@ -88,6 +117,27 @@ class Checkpoints:
             if step < steps[-1] and step not in (*steps[-keep:], best):
                 self.set_aside(step)
                 self._store.delete(self.folder(step))
+        unused = set(self._store.names(SEGMENTS))
+        for step in self.steps() if unused else []:
+            with suppress(Damaged):
+                segments = self._manifest(self.folder(step)).get("segments", [])
+                unused -= {checksum for _, checksum in segments}
+        for checksum in unused:
+            self._store.delete(f"{SEGMENTS}/{checksum}")
+
+    def _readable(self, skipped: Skipped) -> Iterator[Checkpoint]:
+        for step in reversed(self.steps()):
+            try:
+                yield self.read(step)
+            except Damaged as damage:
+                skipped(step, damage)
+
+    def _verified(self, folder: str, name: str, checksum: str) -> bytes:
+        data = self._store.read(f"{folder}/{name}")
+        if data is None or _sha256(data) != checksum:
+            problem = "is missing" if data is None else "doesn't match its checksum"
+            raise Damaged(f"{folder} is damaged: {name} {problem}")
+        return data
 
     def _folders(self) -> list[int]:
         found = (re.fullmatch(r"step-(\d+)", name) for name in self._store.names("checkpoints"))

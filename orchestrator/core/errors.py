@@ -48,9 +48,10 @@ class ActorLost(Exception):
 class GroupBroken(Exception):
     """A collective failed, or was aborted. The worker's own state is intact, at `step`."""
 
-    def __init__(self, message: str, step: int = 0) -> None:
+    def __init__(self, message: str, step: int = 0, lost: tuple[str, int] | None = None) -> None:
         super().__init__(message)
         self.step = step
+        self.lost = lost  # the role and index of a service that it found dead
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

@@ -63,8 +63,13 @@ def describe(event: Event) -> str | None:
             return str(state)
         case {"event": "step", "step": step, "metrics": metrics}:
             return f"step {step}  {format_metrics(metrics)}"
+        case {"event": "eval", "step": step, "metrics": {"env_steps": _} as metrics}:
+            return f"eval at step {step}  {format_metrics(metrics)}"
         case {"event": "eval", "step": step, "rows": rows, "metrics": metrics}:
             return f"eval at step {step}  {format_metrics(metrics)}  ({rows:,} rows)"
+        case {"event": "plan", "steps": steps, "env_steps": played, "pace": {"steps": each}}:
+            rounds = f"{steps // each:,} round{_s(steps // each)} of {each:,} step{_s(each)}"
+            return f"{played:,} environment steps, in {rounds}"
         case {"event": "plan", "steps": steps, "rows": rows, "shards": shards}:
             return f"{steps:,} steps over {rows:,} rows, each in {shards} shard{_s(shards)}"
         case {"event": "regroup", "step": step, "workers": workers}:
@@ -88,7 +93,8 @@ def format_metrics(metrics: Metrics) -> str:
     """The metrics that are one number, with the loss first."""
     names = sorted(metrics, key=lambda name: name != "loss")
     values = {name: math.nan if metrics[name] is None else metrics[name] for name in names}
-    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if not isinstance(v, list))
+    numbers = {name: value for name, value in values.items() if not isinstance(value, list)}
+    return "  ".join(f"{k} {v:{',' if type(v) is int else '.4g'}}" for k, v in numbers.items())
 
 
 def _s(count: int) -> str:

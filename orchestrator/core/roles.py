@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Files = dict[str, bytes]
 Metrics = dict[str, Any]  # by Keras's names: a number, or a list for a per-class metric
 Purpose = Literal["train", "evaluate", "predict", "export"]
+Segment = tuple[int, str]  # an immutable piece of a unit's state: the unit, and its SHA-256
 
 # An actor has three threads. These methods must not queue behind a step, so they have their own.
 LANES = {"poll": "control", "interrupt": "control", "abort": "control", "stacks": "control",
@@ -29,6 +30,12 @@ class RoleSpec:
     cpus: float | None = None
     gpus: float = 0
     memory: int = 0
+    count: int = 0  # of a role that serves the workers, whose own number may change
+    keeps_state: bool = False  # which only a checkpoint brings back; unit U is on actor U % count
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name} shards" if self.keeps_state else f"{self.name}s"
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,26 @@ class Setup:
     purpose: Purpose = "train"
     rows: list[str] | None = None  # to evaluate or predict on, in place of the job's own
     summary: Files | None = None  # of the training rows, which are then not needed
+    film: bool = False  # an evaluation also draws its first episode
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How steps relate to the units in which a job gives its length and its periods.
+
+    An RL job takes its steps a round at a time, and counts environment steps.
+    """
+
+    steps: int = 1  # in a round
+    units: int = 1  # in a round
+    lead: int = 0  # units that come before the first round
+
+    def units_at(self, step: int) -> int:
+        return self.lead + step // self.steps * self.units if step else 0
+
+    def reaching(self, units: int) -> int:
+        """The step that ends the first round to reach that many units."""
+        return self.steps * max(1, -((self.lead - units) // self.units))
 
 
 @dataclass(frozen=True)
@@ -58,6 +85,7 @@ class Facts:
     initial_state: str = ""  # a digest
     caveats: list[str] = field(default_factory=list)  # why the run is not reproducible
     warnings: list[str] = field(default_factory=list)
+    pace: Pace = Pace()
 
 
 @dataclass(frozen=True)
@@ -70,6 +98,7 @@ class Seat:
     rendezvous: tuple[str, int]
     node: str  # the address on which its peers reach it
     has_state: bool  # if not, it takes the state of the peer that is furthest ahead
+    services: dict[str, dict[int, Actor]] = field(default_factory=dict)  # by role and index
 
 
 @dataclass(frozen=True)
@@ -91,18 +120,21 @@ class Report:
     logged: list[Logged]
     in_collective: float = 0.0  # for how many seconds it has been waiting for its peers
     node: str = "127.0.0.1"
+    caveats: list[str] = field(default_factory=list)  # reasons against reproducibility, found late
 
 
 @dataclass(frozen=True)
 class Score:
-    rows: int
+    rows: int  # or episodes
     metrics: Metrics
+    film: bytes | None = None  # a GIF
 
 
 @dataclass(frozen=True)
 class Saved:
     digest: str
-    files: Files
+    files: Files  # with segments: those that no earlier checkpoint has, by their SHA-256
+    segments: list[Segment] = field(default_factory=list)
 
 
 class Role(Protocol):
@@ -110,6 +142,31 @@ class Role(Protocol):
 
     def prepare(self, setup: Setup) -> Facts:
         """Do all that is slow, so that joining a group is quick."""
+
+    def poll(self, cursor: int) -> Report:
+        """A heartbeat. What was logged up to step `cursor` has been recorded, and can go."""
+
+    def stacks(self) -> str:
+        """Where each of its threads is."""
+
+
+class Keeper(Role, Protocol):
+    """A role with state of its own, in segments that checkpoints share."""
+
+    def clear(self) -> None: ...
+
+    def take(self, unit: int, segment: bytes) -> None:
+        """After `clear`, a checkpoint's segments come one by one, in their order."""
+
+    def save(self) -> None:
+        """Copy what has changed, for `collect`."""
+
+    def collect(self, with_files: bool) -> Saved:
+        """If the checkpoint is then not written, `clear` follows."""
+
+
+class Learner(Role, Protocol):
+    """A worker."""
 
     def load(self, files: Files | None) -> int:
         """Take the state of a checkpoint, or with None the initial state. Returns the step."""
@@ -135,17 +192,11 @@ class Role(Protocol):
     def export(self, saved_model: bool) -> Saved:
         """The model as users load it, and the digest of its weights."""
 
-    def poll(self, cursor: int) -> Report:
-        """A heartbeat. What was logged up to step `cursor` has been recorded, and can go."""
-
     def interrupt(self, ticket: int) -> None:
         """Have the whole group return early from the call with that ticket, even a coming one."""
 
     def abort(self, generation: int) -> None:
         """Fail that generation's collectives, even if it is yet to be joined."""
-
-    def stacks(self) -> str:
-        """Where each of its threads is."""
 
 
 class Actor(Protocol):

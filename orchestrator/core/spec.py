@@ -3,83 +3,38 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
+from pydantic import Field
+
+from orchestrator.core import algorithms
+from orchestrator.core.errors import JobError
+from orchestrator.core.references import is_function
+from orchestrator.core.sections import (
+    Bytes,
+    Count,
+    Few,
+    Flag,
+    Mode,
+    Plain,
+    Seconds,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    Words,
+    Wrapper,
+    checked,
 )
 
-from orchestrator.core.errors import JobError, nearest
-
-_WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"rl", "ps", "sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
-            "train.early_stopping.restore_best"}  # fmt: skip
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # 1e4
-
-
-def _text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value  # a column called 0
-
-
-def _flag(value: Any) -> Any:
-    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _bytes(value: Any) -> Any:
-    if size := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B?", str(value).upper()):
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2]))
-    if type(value) not in (int, float) or value < 1e6:
-        raise ValueError("Input should be a size with its unit, like 4GB or 512MiB")
-    return value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _plain(item)
-    elif value is not None and type(value) not in (str, int, float, bool):
-        raise ValueError("Input should be made of numbers, text, lists and mappings")
-    return value
-
-
-def _several(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
-Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
-Seconds = Annotated[float, Field(gt=0)]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_several)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Mode = Literal["min", "max"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_means_default(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+_SUPERVISED = ("model", "data", "train.epochs", "train.steps")
+_RL = ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
+       "cluster.replay_shards")  # fmt: skip
 
 
 class Data(Section):
-    train: Texts
+    train: Texts = Field(default_factory=list)
     eval: Texts | None = None
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     label: Texts | None = None
@@ -113,14 +68,12 @@ class Train(Section):
     log_every: Count = 50
     early_stopping: EarlyStopping | None = None
 
-    def length(self, steps_per_epoch: int) -> int:
-        """The last step."""
-        return self.steps or (self.epochs or 0) * steps_per_epoch
-
 
 class Eval(Section):
     every: Count | None = None
     sidecar: Flag = False
+    episodes: Annotated[Count, Field(le=100_000)] | None = None
+    max_steps: Count | None = None
 
 
 class Checkpoint(Section):
@@ -141,7 +94,10 @@ class Cluster(Section):
     spares: Annotated[Whole, Field(le=4096)] = 0
     cpus_per_worker: Annotated[float, Field(ge=0.01)] | None = None
     gpus_per_worker: Annotated[float, Field(ge=0)] = 0.0
-    memory_per_worker: Annotated[Count, BeforeValidator(_bytes)] | None = None
+    memory_per_worker: Bytes | None = None
+    simulators: Few | None = None
+    cpus_per_simulator: Annotated[float, Field(ge=0.01)] | None = None
+    replay_shards: Few | None = None
     start_timeout: Seconds = 1800.0
     heartbeat_timeout: Annotated[float, Field(ge=1)] = 10.0
     stall_warning: Seconds = 300.0
@@ -164,16 +120,46 @@ class Cluster(Section):
 
 
 class Environment(Section):
-    variables: dict[str, Annotated[str, BeforeValidator(_text)]] = {}
+    variables: dict[str, Words] = {}
     secrets: list[Text] = []
+
+
+class Rl(Section):
+    """`Spec.parse` fills in the defaults that depend on the algorithm."""
+
+    algorithm: Text
+    env: Text
+    steps: Count
+    envs: Few = 1
+    mode: Literal["sync", "async"] = "sync"
+    stop_at_return: float | None = None
+    env_kwargs: dict[str, Plain] = {}
+    wrappers: list[Wrapper] = []
+    history: Annotated[Count, Field(le=256)] = 1
+    normalize_observations: Flag = False
+    normalize_rewards: Flag = False
+    clip_rewards: Flag = False
+    network: Text | None = None
+    inference: Literal["auto", "central"] = "auto"
+    weights_every: Count = 1
+    env_timeout: Seconds = 60.0
+
+    def functions(self) -> dict[str, str]:
+        """The keys that name the user's own functions."""
+        wrappers = {
+            f"rl.wrappers.{i}": name for i, each in enumerate(self.wrappers) for name in each
+        }
+        named = {"rl.env": self.env, "rl.network": self.network or "", **wrappers}
+        return {key: reference for key, reference in named.items() if is_function(reference)}
 
 
 class Spec(Section):
     name: Annotated[Text, Field(max_length=100)] = "job"
-    model: Text
-    hparams: dict[str, Annotated[Any, AfterValidator(_plain)]] = {}
+    model: Text = ""
+    hparams: dict[str, Plain] = {}
     seed: Annotated[Whole, Field(lt=2**32)] = 0
-    data: Data
+    data: Data = Data()
+    rl: Rl | None = None
     train: Train = Train()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
@@ -183,17 +169,29 @@ class Spec(Section):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check settings whole. The `JobError` carries the key at fault."""
-        try:
-            spec = cls.model_validate(values)
-        except ValidationError as error:
-            raise _explain(error) from None
+        spec = checked(cls, values)
+        _check_kind(spec)
+        if spec.rl:
+            spec = checked(cls, algorithms.with_defaults(spec.model_dump(exclude_unset=True)))
         for broken, key, message in _rules(spec):
             if broken:
                 raise JobError(message, key)
         return spec
 
     def values(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {"hparams": copy.deepcopy(self.hparams)}
+        absent = {"model", "data"} if self.rl else None
+        values = self.model_dump(exclude_none=True, exclude=absent)
+        return values | {"hparams": copy.deepcopy(self.hparams)}
+
+    @property
+    def has_eval(self) -> bool:
+        return self.rl is not None or self.data.has_eval
+
+    def length(self, steps_per_epoch: int) -> int:
+        """In the unit of `eval.every`: environment steps in an RL job, and otherwise steps."""
+        if self.rl:
+            return self.rl.steps
+        return self.train.steps or (self.train.epochs or 0) * steps_per_epoch
 
     def replace(self, section: str, **changes: Any) -> Self:
         """A copy with some keys of one section changed, unchecked."""
@@ -207,17 +205,33 @@ def too_many_workers(workers: int, shards: int) -> str:
     )
 
 
+def _check_kind(spec: Spec) -> None:
+    """A job is supervised or RL, and has only the keys of its kind."""
+    given = spec.model_dump(exclude_unset=True)
+    keys = {*given, *(f"{a}.{b}" for a, part in given.items() if type(part) is dict for b in part)}
+    if spec.rl and (key := next(filter(keys.__contains__, _SUPERVISED), None)):
+        instead = {"model": "Name a network in rl.network", "data": "Its data comes from rl.env"}
+        advice = instead.get(key, "Its length is rl.steps")
+        raise JobError(f"a job with an rl section doesn't take this key. {advice}.", key)
+    if not spec.rl and (key := next(filter(keys.__contains__, _RL), None)):
+        raise JobError("only a job with an rl section takes this key.", key)
+    if not spec.rl and (
+        key := next((k for k in ("model", "data", "data.train") if k not in keys), None)
+    ):
+        raise JobError("this key is required.", key)
+
+
 def _rules(spec: Spec) -> list[tuple[object, str, str]]:
     """What must hold between keys: (is it broken, the key to blame, the message)."""
     data, train, cluster = spec.data, spec.train, spec.cluster
     no_eval = "this needs rows to evaluate on. Set data.eval or data.eval_fraction."
     return [
-        (not train.epochs and not train.steps, "train", "set train.epochs or train.steps."),
+        (not spec.length(1), "train", "set train.epochs or train.steps."),
         (train.epochs and train.steps, "train.steps", "set train.epochs or train.steps, not both."),
         (data.eval and data.eval_fraction, "data.eval_fraction", "set this or data.eval."),
-        (train.early_stopping and not data.has_eval, "train.early_stopping", no_eval),
-        (spec.checkpoint.best and not data.has_eval, "checkpoint.best", no_eval),
-        (spec.eval.every and not data.has_eval, "eval.every", no_eval),
+        (train.early_stopping and not spec.has_eval, "train.early_stopping", no_eval),
+        (spec.checkpoint.best and not spec.has_eval, "checkpoint.best", no_eval),
+        (spec.eval.every and not spec.has_eval, "eval.every", no_eval),
         (spec.eval.sidecar, "eval.sidecar", "this version has no sidecar. Set it to false."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",
          "this is the direction of checkpoint.best, which is not set."),
@@ -228,43 +242,3 @@ def _rules(spec: Spec) -> list[tuple[object, str, str]]:
          f"asked for {cluster.gpus_per_worker:g} GPUs a worker, but a worker has at most 1 "
          "available to it. For more GPUs, raise cluster.workers."),
     ]  # fmt: skip
-
-
-def _explain(error: ValidationError) -> JobError:
-    """The most telling of pydantic's complaints: a misspelt key is also a missing one."""
-    found = min(error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"])))
-    location = [str(part) for part in found["loc"]]
-    if location[:2] == ["cluster", "workers"]:  # a union: pydantic names the branch that it tried
-        del location[2:3]
-    key = ".".join(location[:2] if location[:1] == ["hparams"] else location)
-    if found["type"] == "extra_forbidden":
-        return JobError(_unknown(key), key)
-    if found["type"] == "missing":
-        return JobError("this key is required.", key)
-    wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"]).replace(
-        "a valid ", "a "
-    )
-    if found["type"] in ("model_type", "dict_type"):
-        wanted = "this should be a mapping of keys to values"
-    return JobError(f"{wanted.replace('a int', 'an int')}, not {found['input']!r:.60}.", key)
-
-
-def _unknown(key: str) -> str:
-    if key in _NOT_YET:
-        return "this version of orch doesn't support it."
-    section, _, name = key.rpartition(".")
-    keys = _keys(Spec)
-    if elsewhere := [k for k in keys if k.rpartition(".")[2] == name]:
-        return f"unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
-    siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == section]
-    return f"unknown key. {nearest(name, siblings)}"
-
-
-def _keys(section: type[Section]) -> list[str]:
-    keys = []
-    for name, field in section.model_fields.items():
-        keys.append(name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys += [f"{name}.{key}" for key in _keys(kind)]
-    return keys

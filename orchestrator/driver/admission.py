@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.references import IN_RUN
 from orchestrator.core.roles import Facts
@@ -24,18 +26,18 @@ def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Sc
 
     check_unchanged(standard["sources"], sources)
     if plan.get("steps") != schedule.last:
+        played = {"env_steps": facts.pace.units_at(schedule.last), "pace": asdict(facts.pace)}
         recorder.record(
             "plan", steps=schedule.last, steps_per_epoch=facts.steps_per_epoch, rows=facts.rows,
             batch_size=spec.train.batch_size, shards=spec.train.shards, **standard,
+            **(played if spec.rl else {}),
         )  # fmt: skip
 
     for warning in [] if plan else facts.warnings:
         recorder.record("warning", message=warning)
-    for caveat in facts.caveats:
-        recorder.caveat(caveat)
     for name, value in standard["platform"].items():
         if (other := facts.platform.get(name)) != value:
-            recorder.caveat(f"it began on {name} {value}, and went on with {other}.")
+            recorder.caveats(f"it began on {name} {value}, and went on with {other}.")
     if facts.initial_state != standard["initial_state"] and facts.platform == standard["platform"]:
-        recorder.caveat("the model's initial weights differ from build to build. Seed them.")
+        recorder.caveats("the model's initial weights differ from build to build. Seed them.")
     return schedule

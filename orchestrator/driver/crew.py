@@ -17,6 +17,7 @@ WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lo
 
 @dataclass(eq=False)
 class Member:
+    crew: Crew
     index: int
     actor: Actor
     warming: Future[Any] | None  # its `prepare` call, until that ends
@@ -26,6 +27,21 @@ class Member:
     poll: Future[Any] | None = None
     polled: float = 0.0
     silence: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.index}"
+
+    @property
+    def role(self) -> str:
+        return self.crew.role.name
+
+    def outcome(self, call: Future[Any]) -> Any:
+        """The result of a call that has ended. If the actor is gone, None, and it is dropped."""
+        try:
+            return None if self.lost else call.result()
+        except ActorLost as loss:
+            self.crew.drop(self, str(loss))
+            return None
 
 
 class Listener(Protocol):
@@ -61,13 +77,17 @@ class Crew:
     def placed(self) -> int:
         return sum(member.report is not None for member in self.members)
 
+    @property
+    def has_state(self) -> bool:
+        return any(member.has_state for member in self.members)
+
     def grow(self, size: int) -> None:
         taken = {member.index for member in self.members}
         free = (index for index in count() if index not in taken)
         while len(self.members) < size:
             setup = replace(self._setup, has_peers=size > 1)
             actor = self._cluster.launch(self.role, index := next(free))
-            self.members.append(Member(index, actor, actor.call("prepare", setup)))
+            self.members.append(Member(self, index, actor, actor.call("prepare", setup)))
 
     def shrink(self, size: int, keep: list[Member]) -> Iterator[Member]:
         """Retire members that are not in `keep`, the coldest first, and yield each."""
@@ -91,14 +111,6 @@ class Crew:
                 member.silence += elapsed
             self._hear(member)
 
-    def outcome(self, member: Member, call: Future[Any]) -> Any:
-        """The result of a call that has ended. If the member is gone, None, and it is dropped."""
-        try:
-            return None if member.lost else call.result()
-        except ActorLost as loss:
-            self.drop(member, str(loss))
-            return None
-
     def drop(self, member: Member, reason: str) -> None:
         member.lost = reason
         self.members.remove(member)
@@ -107,7 +119,7 @@ class Crew:
 
     def _hear(self, member: Member) -> None:
         if member.poll is not None and member.poll.done():
-            report, member.poll, member.silence = self.outcome(member, member.poll), None, 0.0
+            report, member.poll, member.silence = member.outcome(member.poll), None, 0.0
             if report is not None:
                 self._listener.on_report(member, report)
                 member.report = report
@@ -120,7 +132,7 @@ class Crew:
 
     def _welcome(self, member: Member, prepared: Future[Any]) -> None:
         try:
-            if facts := self.outcome(member, prepared):
+            if facts := member.outcome(prepared):
                 self._listener.on_ready(member, facts)
                 member.warming = None
         except OrchError as error:

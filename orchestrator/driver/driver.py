@@ -25,13 +25,14 @@ from orchestrator.driver.progress import Progress, Schedule
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.repeats import Repeats
 from orchestrator.driver.saver import Saver
+from orchestrator.driver.services import Services, refill
 from orchestrator.driver.stalls import Stalls
 from orchestrator.driver.work import Work
 
 _TICK = 0.05  # seconds, at most
 _PLACING = 10  # seconds in which Ray starts an actor that has room
 _CUT_OFF = 6  # heartbeat timeouts, in which any one collective should be done
-_WARMING = "to get worker {} ready"
+_WARMING = "to get {} ready"
 
 
 class Driver:
@@ -39,7 +40,7 @@ class Driver:
         self,
         folder: RunFolder,
         cluster: Cluster,
-        role: RoleSpec,
+        roles: list[RoleSpec],
         setup: Setup,
         clock: Callable[[], float] = time.monotonic,
         writer: Executor | None = None,
@@ -47,10 +48,11 @@ class Driver:
         self.ended = False
         self.recorder = Recorder(folder, clock)
         self._folder, self._cluster, self._spec, self._clock = folder, cluster, setup.spec, clock
-        self._crew = Crew(cluster, role, setup, self, clock)
+        self._crew, *others = (Crew(cluster, role, setup, self, clock) for role in roles)
+        self._services = Services(others)
         writer = writer or ThreadPoolExecutor(1, "checkpoint")
         keep = setup.spec.checkpoint.keep
-        self._saver = Saver(folder.checkpoints, keep, self._crew, writer, self._on_saved)
+        self._saver = Saver(folder.checkpoints, keep, writer, self._on_saved)
         self._repeats = Repeats(setup.spec.cluster.max_tries)
         self._stalls = Stalls(setup.spec.cluster.stall_warning, self.recorder, clock)
 
@@ -58,6 +60,7 @@ class Driver:
         self._progress = Progress()
         self._wanted = Wanted()
         self._group: list[Member] = []
+        self._seated: list[Member] = []  # the services that the group knows of
         self._work: Work | None = None
         self._doom: OrchError | None = None  # to fail with, once the state is saved
         self._ticket = self._generation = self._stride = 0
@@ -75,9 +78,10 @@ class Driver:
     def tick(self) -> None:
         try:
             self._listen()
-            self._crew.watch(self.recorder.cursor)
+            for crew in self._needs():
+                crew.watch(self.recorder.cursor)
             self._saver.tick()
-            if self._work and self._work.settle(self._crew):
+            if self._work and self._work.settle():
                 work, self._work = self._work, None
                 (self._on_broken if work.broken else self._on_done)(work)
             if self._work:
@@ -108,6 +112,14 @@ class Driver:
         fewest = self._spec.cluster.fewest if self._started else self._crew.role.at_start
         return min(fewest, self._target)
 
+    def _needs(self) -> dict[Crew, int]:
+        """How many of each role training waits for."""
+        return {self._crew: self._needed} | {c: c.role.at_start for c in self._services.crews}
+
+    @property
+    def _has_state(self) -> bool:
+        return self._crew.has_state and self._services.intact
+
     def _chosen(self) -> list[Member]:
         """The group that is wanted. While it holds a checkpoint's only copies, it gains nobody."""
         ready = sorted(self._crew.ready, key=lambda member: (not member.has_state, member.index))
@@ -122,9 +134,10 @@ class Driver:
             saved=self._saver.newest,
             writing=self._saver.busy,
             overdue=self._clock() - self._saved_at >= self._spec.checkpoint.interval,
-            has_state=any(member.has_state for member in self._crew.members),
-            grouped=set(self._group) == set(self._chosen()),
-            enough=len(self._chosen()) >= self._needed,
+            has_state=self._has_state,
+            grouped={*self._group, *self._seated} == {*self._chosen(), *self._services.ready},
+            enough=len(self._chosen()) >= self._needed and self._services.enough,
+            served=self._services.enough,
             suspect=self._repeats.suspect,
             stop="paused" if self._doom else self._wanted.stop,
             exported=self._exported,
@@ -146,7 +159,7 @@ class Driver:
             case policy.Evaluate():
                 self._start(decision, self._group, "evaluate", self._ticket)
             case policy.Save():
-                self._start(decision, self._group, "save")
+                self._start(decision, self._group + self._services.keepers, "save")
             case policy.Export():
                 self._start(decision, self._group[:1], "export", False)
             case policy.End(state):
@@ -154,9 +167,9 @@ class Driver:
 
     def _start(self, what: policy.Decision, who: list[Member], method: str, *given: Any) -> None:
         calls = {member: member.actor.call(method, *given) for member in who}
-        self._work = Work(what, self._ticket, self._generation, calls)
+        self._work = Work(what, self._ticket, self._generation, calls, self._clock())
         if isinstance(what, policy.Train | policy.Evaluate):
-            self._started = True
+            self._started, self._work.relies_on = True, self._seated
             self.recorder.enter("running")
 
     def _restore(self, decision: policy.Restore) -> None:
@@ -164,66 +177,80 @@ class Driver:
             self.recorder.record("warning", message=f"{damage}. It is skipped.")
             self._folder.checkpoints.set_aside(step)
 
-        checkpoint = self._folder.checkpoints.latest(skipped)
+        checkpoint = self._folder.checkpoints.resumable(skipped)
         self._progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         self._saver.newest, self._saved_at, self._group = self._progress, self._clock(), []
         self.recorder.start_from(self._progress.step)
         if checkpoint:
             self.recorder.record("restore", step=checkpoint.step, best=self._progress.best)
-        self._start(decision, self._chosen()[:1], "load", checkpoint and checkpoint.files)
+        first, keepers = self._chosen()[0], self._services.keepers
+        for member in *self._crew.members, *keepers:
+            member.has_state = False
+        refills = {m: refill(m, checkpoint, self._folder.checkpoints) for m in keepers}
+        calls = {first: first.actor.call("load", checkpoint and checkpoint.files)}
+        calls |= {keeper: next(more) for keeper, more in refills.items()}
+        self._work = Work(
+            decision, self._ticket, self._generation, calls, self._clock(), [], refills
+        )
 
     def _regroup(self, decision: policy.Regroup) -> None:
-        chosen, self._group = self._chosen(), []
+        chosen, self._group, self._seated = self._chosen(), [], self._services.ready
         self._generation += 1
         rendezvous, calls = self._cluster.rendezvous(), {}
         for rank, member in enumerate(chosen):
             node = member.report.node if member.report else ""
             seat = Seat(self._generation, rank, len(chosen), rendezvous, node, member.has_state)
+            seat = replace(seat, services=self._services.handles())
             calls[member] = member.actor.call("assign", seat)
-        self._work = Work(decision, self._ticket, self._generation, calls)
+        self._work = Work(decision, self._ticket, self._generation, calls, self._clock())
 
     def _oversee(self, work: Work) -> None:
         if policy.should_interrupt(work.decision, self._view()):
             work.interrupt()
         waits = [member.report.in_collective for member in work.members if member.report]
+        waits.append(self._clock() - work.began)  # a report may be older than this work
         if not work.broken and min(waits) > _CUT_OFF * self._spec.cluster.heartbeat_timeout:
             # All answer us, and all wait for each other. Which link is down, nobody can tell.
             self._crew.drop(work.members[-1], "the workers can't reach each other")
 
     def _watch_for_stalls(self) -> None:
-        busy = [*(self._work.calls if self._work else []), *self._saver.holders]
+        work = self._work
+        busy = [*([*work.calls, *work.relies_on] if work else []), *self._saver.holders]
         busy = busy or [m for m in self._crew.members if m.warming and m.report]
         activities = {member.report.activity for member in busy if member.report}
-        self._stalls.watch((self.recorder.step, self._work and self._work.ticket, activities), busy)
+        self._stalls.watch((self.recorder.step, work and work.ticket, activities), busy)
 
     def _staff(self) -> None:
         size = self._target + self._spec.cluster.spares
-        if self._crew.placed >= self._needed:
+        if all(crew.placed >= needed for crew, needed in self._needs().items()):
             self._staffed_at = self._clock()
         if not self._wanted.stop and not self._doom:
             self._crew.grow(size)
+            self._services.grow(workers_placed=self._crew.placed >= self._needed)
         busy = self._work.members if self._work else []
         for member in self._crew.shrink(size, keep=[*self._group, *self._chosen(), *busy]):
-            self.recorder.record("retire", role=self._crew.role.name, index=member.index)
+            self.recorder.record("retire", role=member.role, index=member.index)
 
     def _wait_for_workers(self) -> None:
-        waited, reason = self._clock() - self._staffed_at, None
+        needs, waited, reason = self._needs(), self._clock() - self._staffed_at, None
+        crew = min(needs, key=lambda c: (c.placed >= needs[c], len(c.ready) >= needs[c]))
+        name, needed = crew.role.plural, needs[crew]
         if self._started or waited > _PLACING:
-            reason = f"waiting for workers: {len(self._crew.ready)} of {self._needed} are ready"
-            reason += f"; {self._cluster.shortage(self._crew.role)}" if waited > _PLACING else ""
+            reason = f"waiting for {name}: {len(crew.ready)} of {needed} are ready"
+            reason += f"; {self._cluster.shortage(crew.role)}" if waited > _PLACING else ""
         if waited > self._spec.cluster.start_timeout:
             raise RunFailed(
-                f"only {self._crew.placed} of {self._needed} workers had room after {waited:.0f} s "
-                f"(cluster.start_timeout): {self._cluster.shortage(self._crew.role)}. "
+                f"only {crew.placed} of {needed} {name} had room after {waited:.0f} s "
+                f"(cluster.start_timeout): {self._cluster.shortage(crew.role)}. "
                 "`orch resume` goes on from the last checkpoint."
             )
-        early = "preparing" if self._crew.placed >= self._needed else "pending"
+        early = "preparing" if crew.placed >= needed else "pending"
         self.recorder.enter("recovering" if self._started else early, reason)
 
     def _end(self, state: str) -> None:
         if self._doom and state != "succeeded":
             raise self._doom
-        if not self._view().has_state:  # whatever came after the last checkpoint is gone
+        if not self._has_state:  # whatever came after the last checkpoint is gone
             self.recorder.start_from(max(self._folder.checkpoints.steps(), default=0))
         self.recorder.flush(now=True)
         self._folder.end(state, step=self.recorder.step)
@@ -245,7 +272,8 @@ class Driver:
         result = work.results[0]
         match work.decision:
             case policy.Restore():
-                work.members[0].has_state = True
+                for member in work.members:
+                    member.has_state = True
             case policy.Regroup():
                 self._group = work.members
                 for member in self._crew.members:
@@ -255,16 +283,17 @@ class Driver:
             case policy.Train():
                 for report in work.results:
                     self.recorder.log(report.logged)
+                    self.recorder.caveats(*report.caveats)
                 self._reach(result.step)
             case policy.Evaluate() if result and self._schedule:
                 step, metrics = self._progress.step, finite(result.metrics)
                 self._progress = self._schedule.scored(self._progress, metrics)
                 self.recorder.record("eval", step=step, rows=result.rows, metrics=metrics)
                 if self._progress.stopped:
-                    message = f"stopping early: no better score in {self._progress.waited} tries"
+                    message = f"stopping early: {self._schedule.why_stopped(self._progress)}"
                     self.recorder.record("note", message=message)
             case policy.Save():
-                self._saver.begin(self._progress, work.members)
+                self._saver.begin(self._progress, self._group, work.members[len(self._group) :])
                 self._saved_at = self._clock()
             case policy.Export():
                 self._folder.store.write(MODEL, result.files[MODEL])
@@ -281,24 +310,25 @@ class Driver:
         step = self.recorder.step = max(self.recorder.step, work.reached)
         if self._started and self.recorder.history.state != "recovering":
             self.recorder.enter("recovering")
-        reason = f"worker {work.lost[0].index} was lost: {work.lost[0].lost}" if work.lost else ""
+        reason = f"{work.lost[0]} was lost: {work.lost[0].lost}" if work.lost else ""
+        # A host that dies takes its actors one by one, through as many regroups.
+        leeway = work.lost[0].crew.role.count if work.lost else 0
         if isinstance(work.decision, policy.Train):
             self._repeats.watch(step, 0 if work.reached else self._stride)
-            self._repeats.note(f"at step {step + 1}", reason or str(work.broken))
+            self._repeats.note(f"at step {step + 1}", reason or str(work.broken), leeway)
         elif isinstance(work.decision, policy.Regroup) and work.lost:
-            # A host that dies takes its workers one by one, through as many regroups.
             self._repeats.note(f"to regroup at step {step}", reason, leeway=self._target)
         else:
             doing = type(work.decision).__name__.lower()
-            self._repeats.note(f"to {doing} at step {step}", reason or str(work.broken))
+            self._repeats.note(f"to {doing} at step {step}", reason or str(work.broken), leeway)
 
     def _on_saved(self, progress: Progress) -> None:
         self.recorder.record("checkpoint", step=progress.step, best=progress.best)
 
     def on_report(self, member: Member, report: Report) -> None:
         if member.report is None:
-            role, where = self._crew.role.name, {"pid": report.pid, "node": report.node}
-            self.recorder.record("actor", role=role, index=member.index, **where)
+            where = {"pid": report.pid, "node": report.node}
+            self.recorder.record("actor", role=member.role, index=member.index, **where)
         if report.activity and not self._started:
             self.recorder.note(report.activity)
         if member in self._group:
@@ -308,18 +338,20 @@ class Driver:
             self.recorder.log(report.logged)
 
     def on_ready(self, member: Member, facts: Facts) -> None:
-        self._schedule = admit(facts, self._spec, self._folder, self.recorder)
-        self._repeats.forget(_WARMING.format(member.index))
+        if member.crew is self._crew:
+            self._schedule = admit(facts, self._spec, self._folder, self.recorder)
+        self.recorder.caveats(*facts.caveats)
+        self._repeats.forget(_WARMING.format(member))
 
     def on_refused(self, error: OrchError) -> None:
-        if not self._view().has_state:
+        if not self._has_state:
             raise error
         self._doom = self._doom or error
 
     def on_lost(self, member: Member) -> None:
-        role, reason = self._crew.role.name, str(member.lost)
-        self.recorder.record("fault", role=role, index=member.index, reason=reason)
+        reason = str(member.lost)
+        self.recorder.record("fault", role=member.role, index=member.index, reason=reason)
         if member in self._saver.holders[:1]:
             self._repeats.note(f"to save step {self._saver.newest.step}", reason, leeway=1)
-        if member.warming and len(self._crew.ready) < self._needed:
-            self._repeats.note(_WARMING.format(member.index), reason)
+        if member.warming and len(member.crew.ready) < self._needs()[member.crew]:
+            self._repeats.note(_WARMING.format(member), reason)

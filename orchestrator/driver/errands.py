@@ -19,23 +19,32 @@ _BATCHES_PER_CALL = 32
 class Errand:
     """Short, and free to repeat, so a lost worker simply fails it."""
 
-    def __init__(self, cluster: Cluster, role: RoleSpec, setup: Setup, state: Files) -> None:
+    def __init__(self, cluster: Cluster, roles: list[RoleSpec], setup: Setup, state: Files) -> None:
         self._cluster, self._setup = cluster, setup
+        role, *others = roles
         self._actors = [cluster.launch(role, index) for index in range(role.at_start)]
-        polls = [actor.call("poll", 0) for actor in self._actors]
+        self._services = {
+            other.name: {index: cluster.launch(other, index) for index in range(other.count)}
+            for other in others
+        }
+        self._all = self._actors + [a for each in self._services.values() for a in each.values()]
+        polls = [actor.call("poll", 0) for actor in self._all]
         deadline = time.monotonic() + setup.spec.cluster.start_timeout
         while waiting := [poll for poll in polls if not poll.done()]:
             if time.monotonic() > deadline:
                 raise RunFailed(f"the workers found no room: {cluster.shortage(role)}.")
             cluster.wait(waiting, 1)
         self._polls, self._polled = polls, time.monotonic()
-        self._nodes = [report.node for report in self._results(polls)]
-        self._facts = self._on_all("prepare", setup)[0]
+        self._nodes = [report.node for report in self._results(polls)][: role.at_start]
+        self._facts = self._results([actor.call("prepare", setup) for actor in self._all])[0]
         self._on_all("load", state)
 
     def evaluate(self) -> Score:
         size, rendezvous = len(self._actors), self._cluster.rendezvous()
-        seats = [Seat(1, rank, size, rendezvous, n, True) for rank, n in enumerate(self._nodes)]
+        seats = [
+            Seat(1, rank, size, rendezvous, node, True, self._services)
+            for rank, node in enumerate(self._nodes)
+        ]
         self._results([a.call("assign", seat) for a, seat in zip(self._actors, seats, strict=True)])
         score: Score = self._on_all("evaluate", 1)[0]
         return score
@@ -68,12 +77,12 @@ class Errand:
                 self._check_alive()
             return [call.result() for call in calls]
         except (ActorLost, GroupBroken) as error:
-            raise RunFailed(f"a worker was lost: {error}. Try again.") from None
+            raise RunFailed(f"an actor was lost: {error}. Try again.") from None
 
     def _check_alive(self) -> None:
         bound = max(WARM_UP_SILENCE, self._setup.spec.cluster.heartbeat_timeout)
         if all(poll.done() for poll in self._polls):
-            self._polls = [actor.call("poll", 0) for actor in self._actors]
+            self._polls = [actor.call("poll", 0) for actor in self._all]
             self._polled = time.monotonic()
         elif time.monotonic() - self._polled > bound:
             raise ActorLost(f"it did not answer for {bound:g} s")

@@ -7,16 +7,22 @@ from typing import Any
 
 from orchestrator.core import machine
 from orchestrator.core.folder import RunFolder
-from orchestrator.core.roles import RoleSpec, Setup
+from orchestrator.core.roles import Purpose, RoleSpec, Setup
 from orchestrator.core.spec import Spec
 
 ROWS_PER_SHARD = 32  # with fewer, a shard's fixed costs show, and batch norm grows noisy
 
 
-def plan(spec: Spec, at_start: int) -> list[RoleSpec]:
+def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec]:
+    """The workers come first, and then the roles that serve them."""
     cluster = spec.cluster
     memory = cluster.memory_per_worker or 0
-    return [RoleSpec("worker", at_start, cluster.cpus_per_worker, cluster.gpus_per_worker, memory)]
+    roles = [RoleSpec("worker", at_start, cluster.cpus_per_worker, cluster.gpus_per_worker, memory)]
+    if (shards := cluster.replay_shards) and purpose == "train":
+        roles.append(RoleSpec("replay", shards, count=shards, keeps_state=True))
+    if cluster.simulators and purpose != "export":
+        roles.append(RoleSpec("simulator", 1, cluster.cpus_per_simulator, count=cluster.simulators))
+    return roles
 
 
 def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **errand: Any) -> Setup:
@@ -36,7 +42,8 @@ def cores_per_worker(spec: Spec, embedded: bool) -> int:
 def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
     """Choose `train.shards` and `train.threads`, where the job leaves them out."""
     train, workers = spec.train, spec.cluster.most
-    if train.shards or spec.cluster.gpus_per_worker:
+    # An RL step runs several small networks side by side, which keeps cores busy without shards.
+    if train.shards or spec.cluster.gpus_per_worker or spec.rl:
         return spec.replace("train", shards=train.shards or workers, threads=train.threads or 1)
     cores = cores_per_worker(spec, embedded)
     room = train.batch_size // (ROWS_PER_SHARD * workers)

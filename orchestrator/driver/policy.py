@@ -15,7 +15,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Restore:
-    """Give one worker the last checkpoint, or the initial state."""
+    """Give one worker, and the keepers, the last checkpoint, or the initial state."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,10 @@ class View:
     saved: Progress  # of the newest checkpoint, even one that is still being written
     writing: bool
     overdue: bool  # `checkpoint.interval` has passed
-    has_state: bool  # some worker holds the run's state
+    has_state: bool  # some worker holds the run's state, and so do the keepers
     grouped: bool  # the group is whole, and is the one that is wanted
-    enough: bool  # workers are ready, to train with
+    enough: bool  # actors of every role are ready, to train with
+    served: bool  # enough services are, to evaluate with
     suspect: range  # steps to take one at a time, to pin down a fault that may repeat
     stop: Stop | None
     exported: bool
@@ -79,14 +80,14 @@ def decide(view: View) -> Decision:
 
     step = progress.step
     finished = progress.stopped or step >= schedule.last
-    unscored = bool(schedule.eval_every) and progress.evaluated != step
-    unscored = unscored and (finished or step % (schedule.eval_every or 1) == 0)
-    if unscored and not view.stop:
+    scoring = schedule.evaluations
+    unscored = scoring and progress.evaluated != step and (finished or scoring.due(step))
+    if unscored and view.served and not view.stop:
         return Evaluate()
 
     halting = finished or view.stop or not view.enough
     is_best = progress.best is not None and progress.best["step"] == step
-    due = halting or is_best or view.overdue or step % schedule.checkpoint_every == 0
+    due = halting or is_best or view.overdue or schedule.checkpoints.due(step)
     if due and progress != view.saved:
         return Wait() if view.writing else Save()
 
@@ -111,6 +112,6 @@ def should_interrupt(doing: Decision, view: View) -> bool:
 def _next_stop(step: int, schedule: Schedule, suspect: range) -> int:
     if step in suspect:
         return step + 1
-    periods = filter(None, [schedule.eval_every, schedule.checkpoint_every])
-    stops = [schedule.last, suspect.start, *((step // every + 1) * every for every in periods)]
+    periods = filter(None, [schedule.evaluations, schedule.checkpoints])
+    stops = [schedule.last, suspect.start, *(every.after(step) for every in periods)]
     return min(stop for stop in stops if stop > step)

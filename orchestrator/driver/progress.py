@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.roles import Facts, Metrics
-from orchestrator.core.spec import Mode, Spec
+from orchestrator.core.roles import Facts, Metrics, Pace
+from orchestrator.core.sections import Mode
+from orchestrator.core.spec import Spec
 
 _DIRECTION = re.compile(
     r"""(?<![a-z])(?:
         (?P<high> acc | accuracy | auc | precision | recall | f1 | fbeta | io_?u | r2 | true
-                | similarity | correlation | sensitivity | specificity )
+                | similarity | correlation | sensitivity | specificity | return )
         | loss | error | crossentropy | r?mse | mae | mape | msle | hinge | divergence | kld
         | poisson | log_?cosh | huber | perplexity | false
     )(?![a-z])""",
@@ -59,29 +60,53 @@ class Goal:
 
 
 @dataclass(frozen=True)
+class Every:
+    """Something that is due at the end of each round that passes a multiple of its period."""
+
+    period: int
+    pace: Pace
+
+    def after(self, step: int) -> int:
+        return self.pace.reaching((self.pace.units_at(step) // self.period + 1) * self.period)
+
+    def due(self, step: int) -> bool:
+        return step > 0 and self.after(step - self.pace.steps) == step
+
+
+@dataclass(frozen=True)
 class Schedule:
     """When things happen, in steps."""
 
     last: int
-    eval_every: int | None  # None: there is nothing to evaluate on
-    checkpoint_every: int
+    evaluations: Every | None  # None: there is nothing to evaluate on
+    checkpoints: Every
     best: Goal | None = None
     stopping: Goal | None = None
     patience: int = 0
+    enough_return: float | None = None
 
     @classmethod
     def of(cls, spec: Spec, facts: Facts) -> Self:
         epoch, best, stop = facts.steps_per_epoch, spec.checkpoint.best, spec.train.early_stopping
         return cls(
-            spec.train.length(epoch),
-            (spec.eval.every or epoch) if spec.data.has_eval else None,
-            spec.checkpoint.every or epoch,
+            facts.pace.reaching(spec.length(epoch)),
+            Every(spec.eval.every or epoch, facts.pace) if spec.has_eval else None,
+            Every(spec.checkpoint.every or epoch, facts.pace),
             Goal.of(best, spec.checkpoint.mode, facts.metrics, "checkpoint.best") if best else None,
             Goal.of(stop.metric, stop.mode, facts.metrics, "train.early_stopping")
             if stop
             else None,
             stop.patience if stop else 0,
+            spec.rl.stop_at_return if spec.rl else None,
         )
+
+    def is_solved(self, score: Metrics) -> bool:
+        return self.enough_return is not None and score["return_mean"] >= self.enough_return
+
+    def why_stopped(self, progress: Progress) -> str:
+        if progress.score and self.is_solved(progress.score):
+            return f"the mean return has reached {self.enough_return:g}"
+        return f"no better score in {progress.waited} tries"
 
     def scored(self, progress: Progress, score: Metrics) -> Progress:
         step = progress.step
@@ -89,8 +114,10 @@ class Schedule:
         if self.best and self.best.beats(score, progress.best["value"] if progress.best else None):
             best = {"step": step, "metric": self.best.metric, "value": score[self.best.metric]}
             progress = replace(progress, best=best)
+        if self.is_solved(score):
+            return replace(progress, stopped=True)
         # The extra evaluation at the end doesn't count, or extending a run would change it.
-        if not self.stopping or step % (self.eval_every or 1):
+        if not (self.stopping and self.evaluations and self.evaluations.due(step)):
             return progress
         if self.stopping.beats(score, progress.to_beat):
             return replace(progress, to_beat=score[self.stopping.metric], waited=0)

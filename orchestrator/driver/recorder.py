@@ -41,9 +41,10 @@ class Recorder:
         if (state, reason) != (self.history.state, self.history.reason):
             self.record("state", state=state, reason=reason)
 
-    def caveat(self, reason: str) -> None:
-        if reason not in self.history.caveats:
-            self.record("irreproducible", reason=reason)
+    def caveats(self, *reasons: str) -> None:
+        for reason in reasons:
+            if reason not in self.history.caveats:
+                self.record("irreproducible", reason=reason)
 
     def note(self, message: str) -> None:
         """Say what the workers are doing, once, however many of them do it."""

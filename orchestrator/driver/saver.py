@@ -9,8 +9,8 @@ from typing import Any
 
 from orchestrator.core.checkpoints import Checkpoint, Checkpoints
 from orchestrator.core.errors import RunFailed
-from orchestrator.core.roles import Files
-from orchestrator.driver.crew import Crew, Member
+from orchestrator.core.roles import Files, Saved
+from orchestrator.driver.crew import Member
 from orchestrator.driver.progress import Progress
 
 
@@ -21,14 +21,14 @@ class Saver:
         self,
         checkpoints: Checkpoints,
         keep: int,
-        crew: Crew,
         writer: Executor,
         on_saved: Callable[[Progress], None],
     ) -> None:
         self.newest = Progress()  # written, or under way
-        self._checkpoints, self._keep, self._crew = checkpoints, keep, crew
+        self._checkpoints, self._keep = checkpoints, keep
         self._writer, self._on_saved = writer, on_saved
         self._collecting: dict[Member, Future[Any]] = {}
+        self._kept: dict[Member, Future[Any]] = {}
         self._writing: Future[None] | None = None
 
     @property
@@ -41,10 +41,12 @@ class Saver:
         return bool(self._collecting) or self._writing is not None
 
     def calls(self) -> list[Future[Any]]:
-        return [*self._collecting.values(), *filter(None, [self._writing])]
+        calls = [*self._collecting.values(), *self._kept.values()]
+        return [call for call in calls if not call.done()] + [*filter(None, [self._writing])]
 
-    def begin(self, progress: Progress, holders: list[Member]) -> None:
+    def begin(self, progress: Progress, holders: list[Member], keepers: list[Member]) -> None:
         self.newest = progress
+        self._kept = {keeper: keeper.actor.call("collect", True) for keeper in keepers}
         self._ask(holders)
 
     def tick(self) -> None:
@@ -52,23 +54,33 @@ class Saver:
             written, self._writing = self._writing, None
             written.result()
             self._on_saved(self.newest)
-        if self._collecting and all(m.lost or c.done() for m, c in self._collecting.items()):
-            calls = self._collecting
-            copies = list(filter(None, (self._crew.outcome(m, c) for m, c in calls.items())))
-            self._collecting = {}
-            if len({copy.digest for copy in copies}) > 1:
-                raise RunFailed(
-                    f"the workers hold different weights at step {self.newest.step}. Their "
-                    "hardware differs or is faulty, or the optimizer is not deterministic."
-                )
-            if files := next((copy.files for copy in copies if copy.files), None):
-                self._writing = self._writer.submit(self._write, self.newest, files)
-            else:  # with no survivor at all, the run goes back to the last checkpoint
-                self._ask([member for member in calls if not member.lost])
+        asked = self._collecting | self._kept
+        if self._collecting and all(member.lost or call.done() for member, call in asked.items()):
+            self._gather()
+
+    def _gather(self) -> None:
+        """With no worker left, or a keeper gone, the run goes back to the last checkpoint."""
+        copies = list(filter(None, (m.outcome(call) for m, call in self._collecting.items())))
+        kept = [keeper.outcome(call) for keeper, call in self._kept.items()]
+        survivors, self._collecting = [m for m in self._collecting if not m.lost], {}
+        if len({copy.digest for copy in copies}) > 1:
+            raise RunFailed(
+                f"the workers hold different weights at step {self.newest.step}. Their "
+                "hardware differs or is faulty, or the optimizer is not deterministic."
+            )
+        if files := all(kept) and next((copy.files for copy in copies if copy.files), None):
+            self._writing = self._writer.submit(self._write, self.newest, files, kept)
+        elif all(kept):
+            self._ask(survivors)
+        if not self._collecting:
+            self._kept = {}
 
     def _ask(self, holders: list[Member]) -> None:
         self._collecting = {m: m.actor.call("collect", m is holders[0]) for m in holders}
 
-    def _write(self, progress: Progress, files: Files) -> None:
-        self._checkpoints.write(Checkpoint(progress.step, asdict(progress), files))
+    def _write(self, progress: Progress, files: Files, kept: list[Saved]) -> None:
+        for part in kept:
+            self._checkpoints.write_segments(part.files)
+        segments = [segment for part in kept for segment in part.segments]
+        self._checkpoints.write(Checkpoint(progress.step, asdict(progress), files, segments))
         self._checkpoints.prune(self._keep, progress.best["step"] if progress.best else None)

@@ -27,6 +27,6 @@ class Stalls:
             self._asked = {member: member.actor.call("stacks") for member in members}
         if self._asked and all(m.lost or call.done() for m, call in self._asked.items()):
             answered = {m: c for m, c in self._asked.items() if c.done() and not c.exception()}
-            stacks = "".join(f"worker {m.index}, {call.result()}" for m, call in answered.items())
+            stacks = "".join(f"{m}, {call.result()}" for m, call in answered.items())
             self._recorder.record("stall", step=self._recorder.step, seconds=waited, stacks=stacks)
             self._asked = {}

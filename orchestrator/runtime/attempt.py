@@ -19,15 +19,15 @@ from orchestrator.runtime.connect import connect
 
 def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, again: bool) -> None:
     spec = folder.spec(ASKED_SPEC)
-    (role,) = plan(spec, spec.cluster.fewest if again else spec.cluster.at_start)
+    roles = plan(spec, spec.cluster.fewest if again else spec.cluster.at_start)
     setup = setup_of(folder, spec, embedded=not address)
     try:
         with connect(address, scratch, logs) as cluster:
             signal.signal(signal.SIGTERM, lambda *_: folder.pause())  # Ray has set its own
             if not again:
-                cluster.check_room(role)
+                cluster.check_room(roles)
             folder.write_spec(spec)
-            driver = Driver(folder, cluster, role, setup)
+            driver = Driver(folder, cluster, roles, setup)
             driver.recorder.record(
                 "actor", role="driver", index=0, pid=os.getpid(), node=cluster.node
             )

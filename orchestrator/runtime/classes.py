@@ -5,6 +5,9 @@ from typing import Any
 
 _NAMES = {
     "worker": "workers.worker:Worker",
+    "simulator": "workers.rl.simulator:Simulator",
+    "replay": "workers.rl.replay_shard:ReplayShard",
+    "check_environment": "workers.rl.environments:check",
     "check_machine": "workers.doctor:checks",
     "load_model": "workers.training.saving:load_saved",
 }

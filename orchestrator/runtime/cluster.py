@@ -57,12 +57,17 @@ class Host:
 
 
 class RayActor:
-    def __init__(self, handle: Any) -> None:
+    """Sent to another actor, it can be called from there, but not killed."""
+
+    def __init__(self, handle: Any, whereabouts: Future[Any] | None = None) -> None:
         self._handle = handle
         self._calls = {
             lane: handle.call.options(concurrency_group=lane) for lane in set(LANES.values())
         }
-        self._whereabouts = handle.whereabouts.remote().future()
+        self._whereabouts = whereabouts or Future()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayActor, (self._handle,)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         call: Future[Any] = Future()
@@ -99,15 +104,18 @@ class RayCluster:
         self._rendezvous: Rendezvous | None = None
         self.node: str = ray.util.get_node_ip_address()
 
-    def check_room(self, role: RoleSpec) -> None:
-        """Refuse a role that could never start."""
+    def check_room(self, roles: list[RoleSpec]) -> None:
+        """Refuse a job that could never start."""
         nodes = [(node["Resources"], 1.0) for node in ray.nodes() if node["Alive"]]
         if self._embedded:
-            alone = {"CPU": resources.bundle(role)["CPU"]}
-            resources.check_room(alone, 1, [({"CPU": machine.cores()}, 1)])
+            for role in roles:
+                alone = {"CPU": resources.bundle(role)["CPU"]}
+                resources.check_room(alone, 1, [({"CPU": machine.cores()}, 1)], role.name)
         else:
             nodes += _autoscaled_nodes()
-        resources.check_room(self._bundle(role), role.at_start, nodes)
+        for role in roles:
+            resources.check_room(self._bundle(role), role.at_start, nodes, role.name)
+        resources.check_together({role: self._bundle(role)["CPU"] for role in roles}, nodes)
 
     def launch(self, role: RoleSpec, index: int) -> RayActor:
         """The first actors share a group, so two jobs can't each hold half of what both need."""
@@ -123,7 +131,9 @@ class RayCluster:
             memory=role.memory or None,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[key], index - key[1]),
         ).remote(role.name, self._logs / f"{role.name}-{index}.log", self._environment)
-        self._actors[role.name, index] = actor = RayActor(handle)
+        self._actors[role.name, index] = actor = RayActor(
+            handle, handle.whereabouts.remote().future()
+        )
         return actor
 
     def release(self, role: RoleSpec, index: int) -> None:

@@ -54,20 +54,27 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
     spec = folder.spec().replace("cluster", workers=request["workers"], spares=0)
     if purpose == "export":
         spec = spec.replace("cluster", gpus_per_worker=0)
-    (role,) = plan(spec, request["workers"])
+    if episodes := request.get("episodes"):
+        spec = spec.replace("eval", episodes=episodes)
+    if simulators := request.get("simulators"):
+        spec = spec.replace("cluster", simulators=simulators)
+    roles, gif = plan(spec, request["workers"], purpose), request.get("gif")
     given = {"purpose": purpose, "rows": request.get("rows"), "summary": folder.summary()}
     meets = purpose == "evaluate" and request["workers"] > 1
-    setup = setup_of(folder, spec, not address, has_peers=meets, **given)
+    setup = setup_of(folder, spec, not address, has_peers=meets, film=bool(gif), **given)
 
-    alone = request["workers"] == 1 and not address  # then Ray would only add its start-up
+    # With one actor of each role, Ray would only add its start-up.
+    alone = not address and all(max(role.at_start, role.count) == 1 for role in roles)
     place: AbstractContextManager[Any]
     place = closing(InlineCluster()) if alone else connect(address, scratch, scratch)
     with place as cluster:
         if not alone:
-            cluster.check_room(role)
-        errand = Errand(cluster, role, setup, checkpoint.files)
+            cluster.check_room(roles)
+        errand = Errand(cluster, roles, setup, checkpoint.files)
         if purpose == "evaluate":
             score = errand.evaluate()
+            if gif and score.film:
+                DiskStore(os.path.dirname(gif)).write(os.path.basename(gif), score.film)
             return {"step": checkpoint.step, "rows": score.rows, "metrics": finite(score.metrics)}
         output = Path(request["output"])
         done = _export(errand, output) if purpose == "export" else _predict(errand, output, request)

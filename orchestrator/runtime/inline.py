@@ -1,4 +1,4 @@
-"""A cluster of one actor, in this process. A call has ended by the time it returns."""
+"""One worker and its services, in this process. A call has ended by the time it returns."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class InlineCluster:
         self._actors: list[InlineActor] = []
 
     def launch(self, role: RoleSpec, index: int) -> InlineActor:
-        assert index == 0, "one process holds one worker"
+        assert index == 0 or role.count, "one process holds one worker"
         self._actors.append(InlineActor(role.name))
         return self._actors[-1]
 
@@ -50,5 +50,5 @@ class InlineCluster:
             time.sleep(min(seconds, 0.005))
 
     def close(self) -> None:
-        for actor in self._actors:
+        for actor in reversed(self._actors):  # each undoes what it did to the process
             actor.kill()

@@ -9,7 +9,8 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.roles import RoleSpec
 
 Resources = Mapping[str, float]
-_KEYS = {"GPU": "gpus_per_worker", "memory": "memory_per_worker", "CPU": "cpus_per_worker"}
+Nodes = Sequence[tuple[Resources, float]]  # each kind of node, and the most that there can be of it
+_KEYS = {"GPU": "gpus_per_", "memory": "memory_per_", "CPU": "cpus_per_"}
 
 
 def bundle(role: RoleSpec) -> dict[str, float]:
@@ -17,9 +18,7 @@ def bundle(role: RoleSpec) -> dict[str, float]:
     return {name: amount for name, amount in asked.items() if amount}
 
 
-def check_room(each: Resources, workers: int, nodes: Sequence[tuple[Resources, float]]) -> None:
-    """`nodes` has each kind of node, and the most that there can be of it."""
-
+def check_room(each: Resources, workers: int, nodes: Nodes, role: str = "worker") -> None:
     def room(asked: Resources) -> float:
         fits = ((min(has.get(k, 0) / v for k, v in asked.items()), most) for has, most in nodes)
         return sum(math.floor(fit + 1e-9) * most for fit, most in fits if fit + 1e-9 >= 1)
@@ -30,13 +29,28 @@ def check_room(each: Resources, workers: int, nodes: Sequence[tuple[Resources, f
     asked = {scarce: each[scarce]} if scarce else each
     total = {k: sum(has[k] * most for has, most in nodes if has.get(k)) for k in asked}
     largest = {k: max((has.get(k, 0) for has, _ in nodes), default=0) for k in asked}
+    key = f"{_KEYS[scarce]}{role}" if scarce else f"{role}s"
     raise JobError(
         f"asked for {describe({k: v * workers for k, v in asked.items()})} "
         f"({workers} x {describe(asked)}), but available are {describe(total)}"
         + (f", at most {describe(largest)} on one node" if largest != total else "")
         + ". Ask for less, or use a larger cluster.",
-        f"cluster.{_KEYS[scarce]}" if scarce else "cluster.workers",
+        "cluster.replay_shards" if role == "replay" else f"cluster.{key}",
     )
+
+
+def check_together(cpus: Mapping[RoleSpec, float], nodes: Nodes) -> None:
+    """Roles that each fit may not fit side by side."""
+    asked = sum(each * role.at_start for role, each in cpus.items())
+    if asked > (total := sum(has["CPU"] * most for has, most in nodes if has.get("CPU"))) + 1e-9:
+        parts = ", ".join(
+            f"{each * role.at_start:g} for {role.plural}" for role, each in cpus.items()
+        )
+        raise JobError(
+            f"asked for {asked:g} CPU to start with ({parts}), but available are {total:g}. "
+            "Ask for less, or use a larger cluster.",
+            "cluster",
+        )
 
 
 def describe(resources: Resources) -> str:

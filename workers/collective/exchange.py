@@ -36,6 +36,8 @@ class Collectives(Protocol):
 
 
 class Exchange(Protocol):
+    rank: int
+    size: int
     held: range  # the shards that this worker computes
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
@@ -43,6 +45,9 @@ class Exchange(Protocol):
 
     def gather(self, rows: Array) -> Array:
         """Every worker's rows, in the order of the workers."""
+
+    def pool(self, arrays: dict[str, Array]) -> list[dict[str, Array]]:
+        """Every worker's arrays, of any shapes, in the order of the workers."""
 
     def spread(self, data: bytes | None, root: int) -> bytes:
         """The bytes of that worker."""
@@ -52,7 +57,7 @@ class LocalExchange:
     """One worker holds every shard."""
 
     def __init__(self, shards: int) -> None:
-        self.held = range(shards)
+        self.rank, self.size, self.held = 0, 1, range(shards)
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
         (dense,), sparse = _sum_held([self.held], partials)
@@ -60,6 +65,9 @@ class LocalExchange:
 
     def gather(self, rows: Array) -> Array:
         return rows
+
+    def pool(self, arrays: dict[str, Array]) -> list[dict[str, Array]]:
+        return [arrays]
 
     def spread(self, data: bytes | None, root: int) -> bytes:
         assert data is not None
@@ -76,7 +84,7 @@ class GroupExchange:
         runs = [share(shards, rank, group.size) for rank in range(group.size)]
         self._nodes = [subtrees(run, self._root) for run in runs]
         self._summed = {node for nodes in self._nodes for node in nodes}
-        self.held = runs[group.rank]
+        self.rank, self.size, self.held = group.rank, group.size, runs[group.rank]
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
         sums, sparse = _sum_held(self._nodes[self._group.rank], partials)
@@ -86,6 +94,17 @@ class GroupExchange:
 
     def gather(self, rows: Array) -> Array:
         return self._group.allgather(rows)
+
+    def pool(self, arrays: dict[str, Array]) -> list[dict[str, Array]]:
+        packed = safetensors.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
+        framed = len(packed).to_bytes(8, "little") + packed
+        rest = self._group.allgather(np.frombuffer(framed, np.uint8)).data
+        peers = []
+        while rest:
+            end = 8 + int.from_bytes(rest[:8], "little")
+            peers.append(safetensors.load(bytes(rest[8:end])))
+            rest = rest[end:]
+        return peers
 
     def spread(self, data: bytes | None, root: int) -> bytes:
         size = int(self._group.broadcast(np.array([len(data or b"")]), root)[0])
@@ -111,14 +130,7 @@ class GroupExchange:
 
     def _join(self, sparse: list[Array]) -> list[Array]:
         """Workers hold runs of shards, so the order of the workers is that of the shards."""
-        packed = safetensors.save({str(i): array for i, array in enumerate(sparse)})
-        framed = len(packed).to_bytes(8, "little") + packed
-        rest = self._group.allgather(np.frombuffer(framed, np.uint8)).data
-        peers = []
-        while rest:
-            end = 8 + int.from_bytes(rest[:8], "little")
-            peers.append(safetensors.load(bytes(rest[8:end])))
-            rest = rest[end:]
+        peers = self.pool({str(i): array for i, array in enumerate(sparse)})
         return [np.concatenate([peer[str(i)] for peer in peers]) for i in range(len(sparse))]
 
 

@@ -6,7 +6,7 @@ are. Here they depend on the number of shards alone, never on who holds which.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,21 @@ def subtrees(held: range, node: range) -> list[range]:
     return [found for half in _halves(node) for found in subtrees(held, half)]
 
 
-def tree_sum(node: range, values: Iterator[Any], summed: Container[range] = ()) -> Any:
-    """The sum at `node`. `values` gives its leaves, left to right; a node in `summed` is one too.
+def _add(left: Any, right: Any) -> Any:
+    """In NumPy, on every path: TensorFlow flushes denormal numbers to zero."""
+    return np.add(on_host(left), on_host(right))
 
-    NumPy does every addition, on every path: TensorFlow's flushes denormal numbers to zero.
-    """
+
+def tree_sum(
+    node: range,
+    values: Iterator[Any],
+    summed: Container[range] = (),
+    add: Callable[..., Any] = _add,
+) -> Any:
+    """The sum at `node`. `values` gives its leaves in order; a node in `summed` is one too."""
     if len(node) == 1 or node in summed:
         return next(values)
-    left, right = (tree_sum(half, values, summed) for half in _halves(node))
-    return np.add(on_host(left), on_host(right))
+    return add(*(tree_sum(half, values, summed, add) for half in _halves(node)))
 
 
 def on_host(value: Any) -> Any:

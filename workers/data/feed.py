@@ -13,6 +13,7 @@ import numpy as np
 from orchestrator.core.errors import JobError
 from orchestrator.core.spec import Spec
 from orchestrator.core.tables.arrays import Array, check_lengths
+from workers.collective.exchange import Exchange
 from workers.collective.tree import share
 from workers.data import blocks
 from workers.data.blocks import Blocks, Columns
@@ -53,6 +54,12 @@ class RowFeed:
         window_blocks = blocks.WINDOW_BLOCKS if shuffled else max(1, blocks.WINDOW_BLOCKS // 4)
         self._order = Order(data.counts, window_blocks, spec.seed if shuffled else None)
         self._window: tuple[Window, Columns] | None = None
+
+    def stream(self, steps: range, exchange: Exchange) -> Generator[list[Batch], None, None]:
+        return prefetched(lambda step: [self.batch(step, shard) for shard in exchange.held], steps)
+
+    def commit(self, feedback: None) -> None:
+        """Rows depend on the step alone."""
 
     def batch(self, step: int, shard: int) -> Batch:
         epoch, index = divmod(step, self.steps_per_epoch)

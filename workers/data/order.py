@@ -24,6 +24,13 @@ class Stream(IntEnum):
     SCORING = 5
     LAYERS = 6
     SAMPLE = 7
+    EPISODES = 8
+    TRIALS = 9
+    ACTIONS = 10
+    MINIBATCHES = 11
+    NOISE = 12
+    POPULATION = 13
+    GENERATIONS = 14
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:

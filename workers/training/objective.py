@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from orchestrator.core.errors import JobError, RunFailed
 from orchestrator.core.tables.arrays import Array
-from workers.collective.exchange import Partial
+from workers.collective.exchange import Exchange, Partial
 from workers.collective.tree import on_host
 from workers.data.feed import Batch
+from workers.task import Stride
 from workers.training.forward import Compiled, Forward, Gather, Pass
 from workers.training.graphs import Graph, Tensors
 from workers.training.layout import Layout
@@ -29,10 +30,17 @@ class KerasObjective:
         (self.example,) = self.compute([first], lambda counts: counts)
         self._update = Graph(self._optimize, self._layout.signature())
 
+    def learn(self, step: int, batches: list[Batch], exchange: Exchange, interrupt: bool) -> Stride:
+        partials = self.compute(batches, exchange.gather)
+        total = exchange.reduce(partials, interrupt)
+        return Stride(1, self.apply(step, total), total.interrupted)
+
     def compute(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Partial]:
+        """Pure. `gather` turns a row for each of these shards into a row for every shard."""
         return (self._layout.partial(packed) for packed in self._forward.map(batches, gather))
 
     def apply(self, step: int, total: Partial) -> Array:
+        """Returns what the step adds to the metric sums."""
         sums: Array = on_host(total.dense[: self._layout.metrics]).astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from orchestrator.core.errors import JobError
 from orchestrator.core.roles import Files, Setup
 from workers.data.summary import Summary
 from workers.training.model import bound_model
@@ -50,13 +51,16 @@ def load_saved(data: bytes, setup: Setup) -> keras.Model:
         file.write(data)
         file.flush()
         known: dict[str, Any] = {}
-        for name, value in getattr(load(setup.spec.model), "__globals__", {}).items():
+        build = setup.spec.rl.network if setup.spec.rl else setup.spec.model
+        for name, value in getattr(build and load(build), "__globals__", {}).items():
             if inspect.isclass(value) or inspect.isfunction(value):
                 known |= {name: value, keras.saving.get_registered_name(value): value}
         try:
             return keras.saving.load_model(file.name, custom_objects=known, safe_mode=False)
         except (TypeError, ValueError, NotImplementedError, KeyError) as error:
             cause = str(error).strip().splitlines()[0]
+        if setup.spec.rl:
+            raise JobError(f"Keras can't load the policy: {cause:.200} Export it as a SavedModel.")
         warnings.warn(
             f"building the model anew, as Keras can't load it: {cause:.200}", stacklevel=3
         )

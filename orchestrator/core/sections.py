@@ -1,0 +1,138 @@
+"""What a section of a job is made of: the types of its values, and the errors for wrong ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from orchestrator.core.errors import JobError, nearest
+
+_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_NOT_YET = {"ps", "sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
+            "train.early_stopping.restore_best"}  # fmt: skip
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # 1e4
+
+
+def _text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value  # a column called 0
+
+
+def _flag(value: Any) -> Any:
+    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _bytes(value: Any) -> Any:
+    if size := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B?", str(value).upper()):
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMGT".index(size[2]))
+    if type(value) not in (int, float) or value < 1e6:
+        raise ValueError("Input should be a size with its unit, like 4GB or 512MiB")
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _plain(item)
+    elif value is not None and type(value) not in (str, int, float, bool):
+        raise ValueError("Input should be made of numbers, text, lists and mappings")
+    return value
+
+
+def _several(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _wrapper(value: Any) -> Any:
+    value = {value: {}} if isinstance(value, str) else value
+    if not isinstance(value, dict) or len(value) != 1:
+        raise ValueError("Input should be a wrapper's name, or `Name: {argument: value}`")
+    return {name: {} if arguments is None else arguments for name, arguments in value.items()}
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
+Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
+Seconds = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_several)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Mode = Literal["min", "max"]
+Words = Annotated[str, BeforeValidator(_text)]  # which may be none
+Bytes = Annotated[Count, BeforeValidator(_bytes)]
+Plain = Annotated[Any, AfterValidator(_plain)]
+Wrapper = Annotated[dict[Text, dict[str, Plain]], BeforeValidator(_wrapper)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+
+S = TypeVar("S", bound=Section)
+
+
+def checked(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """The `JobError` carries the key at fault, led by `prefix`."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise _explain(error, section, prefix) from None
+
+
+def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobError:
+    """The most telling of pydantic's complaints: a misspelt key is also a missing one."""
+    found = min(error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"])))
+    location = [str(part) for part in found["loc"]]
+    if location[:2] == ["cluster", "workers"]:  # a union: pydantic names the branch that it tried
+        del location[2:3]
+    key = prefix + ".".join(location[:2] if location[:1] == ["hparams"] else location)
+    if found["type"] == "extra_forbidden":
+        return JobError(_unknown(key, [prefix + k for k in _keys(root)]), key)
+    if found["type"] == "missing":
+        return JobError("this key is required.", key)
+    wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"]).replace(
+        "a valid ", "a "
+    )
+    if found["type"] in ("model_type", "dict_type"):
+        wanted = "this should be a mapping of keys to values"
+    return JobError(f"{wanted.replace('a int', 'an int')}, not {found['input']!r:.60}.", key)
+
+
+def _unknown(key: str, keys: list[str]) -> str:
+    if key in _NOT_YET:
+        return "this version of orch doesn't support it."
+    section, _, name = key.rpartition(".")
+    if elsewhere := [k for k in keys if k.rpartition(".")[2] == name]:
+        return f"unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
+    siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == section]
+    return f"unknown key. {nearest(name, siblings)}"
+
+
+def _keys(section: type[Section]) -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += [f"{name}.{key}" for key in _keys(kind)]
+    return keys

@@ -1,0 +1,1 @@
+"""Reinforcement learning: what runs in simulators, in replay shards and in learners."""

@@ -1,0 +1,106 @@
+"""The cross-entropy method: draw policies from a Gaussian, play them, and refit it to the best.
+
+It takes no gradients, so it is its own feed and objective. A step is a generation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.core.roles import Pace
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.collective.tree import on_host, share
+from workers.data.order import Stream, generator
+from workers.rl.agents import Agent, annealed
+from workers.rl.networks import Blueprint, Network
+from workers.rl.orders import Trial
+from workers.rl.players import seed_of
+from workers.rl.plays import Simulators
+from workers.rl.state import Experience, LearnerState
+from workers.rl.tally import Tally
+from workers.task import Arrays, Stride
+
+
+def elite(scores: Array, part: float) -> Array:
+    """The indices of the best. Of equals, the earlier."""
+    return np.argsort(-scores, kind="stable")[: math.ceil(part * len(scores))]
+
+
+def refitted(members: Array) -> tuple[Array, Array]:
+    """The mean and the deviation of [members, weights]."""
+    return members.mean(0), members.std(0)
+
+
+def widened(std: Array, extra: float) -> Array:
+    """Without extra noise, the search closes in too early (Szita and Lőrincz, 2006)."""
+    wider: Array = np.sqrt(std**2 + np.float32(extra) ** 2)
+    return wider
+
+
+class CEM(Agent):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        inputs, features = blueprint.torso()
+        network = Network(inputs, blueprint.head(features, blueprint.actions.size))
+        self.networks, self.policy, self.goals = {"policy": network}, network.model, {}
+
+
+class Generations:
+    def __init__(self, agent: Agent, state: LearnerState, simulators: Simulators) -> None:
+        self._blueprint, self._hparams = agent.blueprint, agent.hparams
+        self._state, self._simulators = state, simulators
+        self.pace = Pace(units=self._hparams.population * self._hparams.rollout_steps)
+        self.tally = Tally(["return_mean", "elite_return", "std"])
+        state.learned["policy.std"] = np.full_like(state.weights, self._hparams.std)
+
+    def stream(self, steps: range, exchange: Exchange) -> Generator[list[Arrays], None, None]:
+        """Each learner's scores, and what its candidates saw. All face the same episodes."""
+        hparams, parts = self._hparams, self._blueprint.observations.parts
+        ours = share(hparams.population, exchange.rank, exchange.size)
+        for step in steps:
+            seeds = dict.fromkeys(
+                ours, seed_of(self._blueprint.spec.seed, Stream.GENERATIONS, step, 0)
+            )
+            normalizer = self._state.experience.scales.normalizer
+            trial = Trial(seeds, hparams.rollout_steps, normalizer, again=True)
+            outcomes = self._simulators.trial(
+                exchange.rank, trial, self._candidate, self._blueprint.rl.envs
+            )
+            seen = {
+                part.name: np.concatenate([outcome.frames[index] for outcome in outcomes])
+                for index, part in enumerate(parts)
+                if part.name in normalizer
+            }
+            yield exchange.pool(
+                {"scores": np.array([np.mean(o.returns) for o in outcomes]), **seen}
+            )
+
+    def learn(
+        self, step: int, batches: list[Arrays], exchange: Exchange, interrupt: bool
+    ) -> Stride:
+        interrupted = bool(exchange.gather(np.array([int(interrupt)])).any())
+        found = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+        best = elite(scores := found["scores"], self._hparams.elite_share)
+        mean, std = refitted(np.stack([self._candidate(index) for index in best.tolist()]))
+        self._state.learned = {"policy.weights": mean, "policy.std": std}
+        before = self._state.experience
+        after = replace(before, round=step + 1, scales=before.scales.updated(found))
+        sums = self.tally.of(return_mean=scores, elite_return=scores[best], std=std)
+        return Stride(1, sums, interrupted, after)
+
+    def commit(self, feedback: Experience) -> None:
+        self._state.experience = feedback
+
+    def _candidate(self, index: int) -> Array:
+        """Any learner can make any candidate, so only scores travel."""
+        hparams, generation, mean = self._hparams, self._state.experience.round, self._state.weights
+        extra = annealed(hparams.extra_std, 0, self.pace.units_at(generation), hparams.anneal_steps)
+        random = generator(self._blueprint.spec.seed, Stream.POPULATION, generation, index)
+        std = widened(on_host(self._state.learned["policy.std"]), extra)
+        candidate: Array = mean + std * random.standard_normal(len(mean), np.float32)
+        return candidate

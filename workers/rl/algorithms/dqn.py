@@ -1,0 +1,59 @@
+"""Deep Q-learning (Mnih et al., 2015): double, dueling, with n-step returns. Async, it is Ape-X."""
+
+from __future__ import annotations
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.tables.arrays import Array
+from workers.rl import acting
+from workers.rl.agents import Agent, Bound, Goal, Rows, Terms, annealed, chosen
+from workers.rl.networks import Blueprint, Network, dense
+
+
+def dueling(values: tf.Tensor, advantages: tf.Tensor) -> tf.Tensor:
+    """Q-values from [rows, 1] and [rows, actions] (Wang et al., 2016)."""
+    return values + advantages - keras.ops.mean(advantages, 1, keepdims=True)
+
+
+def q_targets(
+    rewards: tf.Tensor, discounts: tf.Tensor, choosing: tf.Tensor, valuing: tf.Tensor
+) -> tf.Tensor:
+    """One set of Q-values picks the next action, and one says what it is worth. In double
+    Q-learning (van Hasselt et al., 2016) they differ, so that noise isn't taken for value."""
+    return rewards + discounts * chosen(valuing, tf.argmax(choosing, 1))
+
+
+def huber(errors: tf.Tensor, delta: float) -> tf.Tensor:
+    """Quadratic up to `delta`, and linear beyond."""
+    slopes = tf.stop_gradient(tf.clip_by_value(errors, -delta, delta))
+    return slopes * (errors - 0.5 * slopes)
+
+
+def epsilons(base: float, spread: float, envs: int) -> Array:
+    """From `base` for the first environment to `base ** (1 + spread)` (Horgan et al., 2018)."""
+    return base ** (1 + spread * np.linspace(0, 1, envs))
+
+
+class DQN(Agent):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        inputs, features = blueprint.torso()
+        scores = dense(hidden := blueprint.hidden(features), blueprint.actions.size)
+        values = dueling(dense(hidden, 1), scores) if self.hparams.dueling else scores
+        self.networks, self.policy = {"q": Network(inputs, values)}, keras.Model(inputs, scores)
+        self.goals = {"q": Goal(self._terms, ("loss", "q_mean"))}
+
+    def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
+        h = self.hparams
+        base = annealed(h.epsilon_start, h.epsilon_end, env_steps, h.epsilon_steps)
+        return acting.EpsilonGreedy(epsilons(base, h.epsilon_spread, self.blueprint.rl.envs))
+
+    def _terms(self, now: Bound, targets: Bound, rows: Rows) -> Terms:
+        valuing = targets["q"](rows.after)
+        choosing = now["q"](rows.after) if self.hparams.double else valuing
+        wanted = tf.stop_gradient(q_targets(rows.reward, rows.discount, choosing, valuing))
+        errors = (values := chosen(now["q"](rows.before), rows.action)) - wanted
+        loss = rows.importance * huber(errors, self.hparams.huber_delta)
+        return Terms(loss, {"q_mean": values}, errors)

@@ -1,0 +1,116 @@
+"""Getting a round's rollouts from the simulators: in step with learning, or running ahead of it."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.collective.tree import share
+from workers.rl.acting import Uniform
+from workers.rl.networks import Blueprint
+from workers.rl.orders import Roll, Rolled
+from workers.rl.plays import Plays, Simulators
+from workers.rl.rollouts import Rollout, packed, slot_type, unpacked
+
+_PATIENCE = 0.1  # seconds between looks at whether the group still stands
+
+
+class Collector:
+    def __init__(self, blueprint: Blueprint, simulators: Simulators) -> None:
+        self._rl, self._simulators = blueprint.rl, simulators
+        self._slot = slot_type(blueprint.observations, blueprint.actions)
+        self._plays: Plays | None = None
+        self._pump: _Pump | None = None
+
+    def collect(self, order: Roll, weights: Array, exchange: Exchange) -> list[Rollout]:
+        """As many rollouts as there are environments, the same on every learner.
+
+        In sync mode that is one of each. `order` has the positions of them all.
+        """
+        simulators, ours = self._simulators, share(self._rl.envs, exchange.rank, exchange.size)
+        if not self._plays or self._plays.service.over:
+            self._plays, self._pump = simulators.plays(exchange.rank, "roll"), None
+        homes = simulators.homes(ours, self._rl.envs)
+        if self._rl.mode == "async" and not isinstance(order.exploration, Uniform):
+            self._pump = self._pump or _Pump(self._plays, homes, order, weights)
+            results = self._pump.take(len(ours), order, weights)
+        else:
+            for index, envs in homes.items():
+                self._plays.start(index, _narrowed(order, envs), weights)
+            results = _singly(self._plays.finish().values())
+            results.sort(key=lambda result: result.rollouts[0].env)
+        for caveat in {caveat for result in results for caveat in result.caveats}:
+            simulators.services.caveat(caveat)
+
+        rollouts = [result.rollouts[0] for result in results]
+        if exchange.size > 1:
+            pooled = exchange.pool(packed(rollouts))
+            rollouts = [each for arrays in pooled for each in unpacked(arrays, self._slot)]
+        return list(map(_clipped, rollouts)) if self._rl.clip_rewards else rollouts
+
+
+class _Pump:
+    """A thread that gives each simulator its next order as soon as it is free, so a slow one holds
+    nobody up. It stays at most a round ahead, and ends with its group."""
+
+    def __init__(
+        self, plays: Plays, homes: dict[int, list[int]], order: Roll, weights: Array
+    ) -> None:
+        self._plays, self._homes, self._newest = plays, homes, (order, weights)
+        self._positions, self._room = dict(order.positions), sum(map(len, homes.values()))
+        self._done: queue.SimpleQueue[Rolled | BaseException] = queue.SimpleQueue()
+        self._wanted = threading.Event()
+        threading.Thread(target=self._run, name="rollouts", daemon=True).start()
+
+    def take(self, count: int, order: Roll, weights: Array) -> list[Rolled]:
+        self._newest, taken = (order, weights), list[Rolled]()
+        while len(taken) < count:
+            self._plays.service.check()
+            with suppress(queue.Empty):
+                if isinstance(result := self._done.get(timeout=_PATIENCE), BaseException):
+                    raise result
+                taken.append(result)
+                self._wanted.set()
+        return taken
+
+    def _run(self) -> None:
+        try:
+            while not self._plays.service.over:
+                self._turn()
+        except BaseException as error:
+            self._done.put(error)
+
+    def _turn(self) -> None:
+        self._wanted.clear()
+        if self._done.qsize() < self._room:
+            order, weights = self._newest
+            order = replace(order, positions=self._positions)
+            for index in self._homes.keys() - self._plays.calls.keys():
+                self._plays.start(index, _narrowed(order, self._homes[index]), weights)
+        if not self._plays.calls:
+            self._wanted.wait(_PATIENCE)
+            return
+        for result in _singly(self._plays.serve().values()):
+            self._positions[result.rollouts[0].env] = result.rollouts[0].end
+            self._done.put(result)
+
+
+def _narrowed(order: Roll, envs: Sequence[int]) -> Roll:
+    return replace(order, positions={env: order.positions[env] for env in envs})
+
+
+def _singly(results: Iterable[Rolled]) -> list[Rolled]:
+    return [Rolled([rollout], each.caveats) for each in results for rollout in each.rollouts]
+
+
+def _clipped(rollout: Rollout) -> Rollout:
+    slots = rollout.slots.copy()
+    slots["reward"] = np.clip(slots["reward"], -1, 1)
+    return replace(rollout, slots=slots)

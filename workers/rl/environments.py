@@ -1,0 +1,123 @@
+"""Making a job's environment, and refusing one that its algorithm can't learn."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import gymnasium as gym
+
+from orchestrator.core.algorithms import ALGORITHMS
+from orchestrator.core.code import Code, Load
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.references import is_function
+from orchestrator.core.spec import Rl, Spec
+from workers.rl.spaces import Actions, Observations
+
+Env = gym.Env[Any, Any]
+_INSTALL_ATARI = 'Atari games need an extra: `pip install ".[atari]"`.'
+
+
+class Environments:
+    """It makes one at once, to learn the spaces."""
+
+    def __init__(self, spec: Spec, load: Load) -> None:
+        assert spec.rl
+        self.rl: Rl = spec.rl
+        self.seed, self._load = spec.seed, load
+        with closing(self.make()) as env:
+            self.observations = Observations(env.observation_space, self.rl.history)
+            self.actions = Actions(env.action_space)
+            self.time_limit: int | None = env.spec.max_episode_steps if env.spec else None
+        if self.actions.kind not in ALGORITHMS[self.rl.algorithm].ACTIONS:
+            *some, last = (name for name, a in ALGORITHMS.items() if self.actions.kind in a.ACTIONS)
+            raise JobError(
+                f"{self.rl.algorithm} can't choose {self.actions.kind} actions, and this "
+                f"environment's are {self.actions.space}. Use {', '.join(some)} or {last}.",
+                "rl.algorithm",
+            )
+
+    def make(self, drawn: bool = False) -> Env:
+        """With `drawn`, its `render` returns pictures."""
+        mode = {"render_mode": "rgb_array"} if drawn else {}
+        if drawn:
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        if is_function(self.rl.env):
+            function = self._load(self.rl.env)
+            takes_mode = "render_mode" in inspect.signature(function).parameters
+            env = _called(function, [], self.rl.env_kwargs | (mode if takes_mode else {}), "rl.env")
+            if (
+                drawn
+                and not env.render_mode
+                and "rgb_array" in env.metadata.get("render_modes", [])
+            ):
+                env.unwrapped.render_mode = "rgb_array"
+        else:
+            env = _registered(self.rl.env, self.rl.env_kwargs | mode)
+        for index, wrapper in enumerate(self.rl.wrappers):
+            ((name, arguments),), key = wrapper.items(), f"rl.wrappers.{index}"
+            env = _called(self._wrapper(name, key), [env], arguments, key)
+        return env
+
+    def _wrapper(self, name: str, key: str) -> Callable[..., Any]:
+        if is_function(name):
+            return self._load(name)
+        if name not in gym.wrappers.__all__:
+            raise JobError(
+                f"Gymnasium has no wrapper {name!r}. {nearest(name, gym.wrappers.__all__)} "
+                "Name your own as FILE:FUNCTION.",
+                key,
+            )
+        wrapper: Callable[..., Any] = getattr(gym.wrappers, name)
+        return wrapper
+
+
+def check(spec: Spec, code: Code) -> None:
+    with code.imported() as load, warnings.catch_warnings(action="ignore"):
+        try:
+            Environments(spec, load)
+        except JobError:
+            raise
+        except Exception as error:  # no code of the user's has run, so the settings are to blame
+            raise JobError(f"it can't be made: {type(error).__name__}: {error}", "rl.env") from None
+
+
+def _called(function: Callable[..., Any], given: list[Env], named: dict[str, Any], key: str) -> Env:
+    try:
+        inspect.signature(function).bind(*given, **named)
+    except TypeError as error:
+        raise JobError(f"{function.__name__} can't be called so: {error}.", key) from None
+    if not isinstance(env := function(*given, **named), gym.Env):
+        raise JobError(f"it must return one gymnasium.Env, but it returned {env!r:.60}.", key)
+    return env
+
+
+def _registered(reference: str, arguments: dict[str, Any]) -> Env:
+    module, _, name = reference.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    elif name not in gym.registry and (name.startswith("ALE/") or "NoFrameskip" in name):
+        try:
+            atari = importlib.import_module("ale_py")  # which registers its games
+        except ImportError:
+            raise JobError(_INSTALL_ATARI, "rl.env") from None
+        atari.ALEInterface.setLoggerMode(atari.LoggerMode.Error)
+    if name not in gym.registry:
+        raise JobError(
+            f"Gymnasium has no environment {name!r}. {nearest(name, sorted(gym.registry))} For "
+            "your own, write FILE:FUNCTION; or MODULE:ID, if importing that module registers it.",
+            "rl.env",
+        )
+    try:
+        return gym.make(name, **arguments)
+    except gym.error.DependencyNotInstalled as error:
+        raise JobError(str(error), "rl.env") from None
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        raise JobError(f"{str(error).partition(' was raised')[0]}.", "rl.env_kwargs") from None

@@ -1,0 +1,153 @@
+"""The Keras models that algorithms are made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+from keras import layers
+
+from orchestrator.core.code import Load
+from orchestrator.core.errors import JobError
+from orchestrator.core.spec import Rl, Spec
+from orchestrator.core.tables.arrays import Array
+from workers.rl.spaces import IMAGE_SIDE, Actions, Observations, Part
+from workers.training.model import call_with_hparams
+
+Symbol: TypeAlias = keras.KerasTensor
+
+
+class Network:
+    """A model as a function of one flat vector. An update is then a few large operations."""
+
+    def __init__(self, inputs: Any, outputs: Any) -> None:
+        self.model = keras.Model(inputs, outputs)
+        self._variables = self.model.trainable_variables
+        self._sizes = [math.prod(variable.shape) for variable in self._variables]
+
+    def flat(self) -> Array:
+        return np.concatenate([variable.numpy().reshape(-1) for variable in self._variables])
+
+    def value(self, variable: keras.Variable, flat: Array) -> Array:
+        index = next(i for i, each in enumerate(self._variables) if each is variable)
+        start = sum(self._sizes[:index])
+        return flat[start : start + self._sizes[index]].reshape(variable.shape)
+
+    def assign(self, flat: Array) -> None:
+        for variable in self._variables:
+            variable.assign(self.value(variable, flat))
+
+    def pieces(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        pairs = zip(self._variables, tf.split(flat, self._sizes), strict=True)
+        return [tf.reshape(piece, variable.shape) for variable, piece in pairs]
+
+    def bound(self, weights: Any, model: keras.Model | None = None) -> Callable[..., Any]:
+        """The model, or another that is made of its layers, with flat weights or their pieces."""
+        pieces = weights if isinstance(weights, list) else self.pieces(weights)
+        values = list(zip(self._variables, pieces, strict=True))
+
+        def call(inputs: Any) -> Any:
+            with keras.StatelessScope(values):
+                return (model or self.model)(inputs, training=False)
+
+        return call
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that an algorithm knows of its job."""
+
+    spec: Spec
+    rl: Rl
+    hparams: Any
+    observations: Observations
+    actions: Actions
+    load: Load
+
+    def torso(self) -> tuple[list[Symbol], Symbol]:
+        """Inputs for the encoded observation, and one row of features made from them."""
+        parts = self.observations.parts
+        inputs = [keras.Input(a.shape[1:], dtype=a.dtype.name) for a in self.observations.blank(1)]
+        seen = [
+            _picture(p, x) if p.kind == "image" else x for p, x in zip(parts, inputs, strict=True)
+        ]
+        if self.rl.network:
+            return inputs, _flat(self._users(self.rl.network, seen))
+        rows = [
+            _convolved(x) if p.kind == "image" else _flat(x)
+            for p, x in zip(parts, seen, strict=True)
+        ]
+        return inputs, layers.Concatenate()(rows) if rows[1:] else rows[0]
+
+    def head(
+        self, x: Symbol, size: int, gain: float | None = None, activation: Any = None
+    ) -> Symbol:
+        """The hidden layers, and `size` outputs. With a `gain`, they start orthogonal."""
+        return dense(self.hidden(x, orthogonal=gain is not None), size, activation, gain)
+
+    def hidden(self, x: Symbol, orthogonal: bool = False) -> Symbol:
+        for width in self.hparams.hidden:
+            x = dense(x, width, self.hparams.activation, math.sqrt(2) if orthogonal else None)
+        return x
+
+    def _users(self, reference: str, seen: list[Symbol]) -> Symbol:
+        boxes = [spaces.Box(-np.inf, np.inf, x.shape[1:]) for x in seen]
+        space = self.observations.nested(boxes, spaces.Dict, spaces.Tuple)
+        model = call_with_hparams(self.load(reference), self.spec, observation_space=space)
+        if not isinstance(model, keras.Layer):
+            message = f"the function must return a keras.Model, but it returned {model!r:.60}."
+            raise JobError(message, "rl.network")
+        if not isinstance(features := model(self.observations.nested(seen)), keras.KerasTensor):
+            message = "the model must return one tensor of features. The algorithm adds its heads."
+            raise JobError(message, "rl.network")
+        return features
+
+
+def dense(x: Symbol, size: int, activation: Any = None, gain: float | None = None) -> Symbol:
+    initializer = (
+        keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+        if gain is None
+        else keras.initializers.Orthogonal(gain)
+    )
+    return layers.Dense(size, activation, kernel_initializer=initializer, dtype="float32")(x)
+
+
+def ignored(model: keras.Model) -> list[str]:
+    """Warnings of what in a user's network has no effect. Acting and learning must agree, so it is
+    always called with `training=False`."""
+    idle = (layers.BatchNormalization, layers.Dropout, layers.GaussianNoise, layers.GaussianDropout)
+    found = [x.name for x in model._flatten_layers() if isinstance(x, idle) and x.trainable]
+    penalised = [variable.path for variable in model.trainable_variables if variable.regularizer]
+    return [
+        *(f"{name!r} in rl.network always runs as in inference." for name in found[:1]),
+        *(f"the regularizer of {name!r} in rl.network is not applied." for name in penalised[:1]),
+    ]
+
+
+def _flat(x: Symbol) -> Symbol:
+    return x if len(x.shape) == 2 else layers.Flatten()(x)
+
+
+def _picture(part: Part, x: Symbol) -> Symbol:
+    """[height, width, channels] from 0 to 1, with the history in the channels."""
+    axes = range(1, len(x.shape))
+    own = zip(axes[-len(part.shape) :], part.shape, strict=True)
+    sides = [axis for axis, size in own if size >= IMAGE_SIDE]
+    x = layers.Permute([*sides, *(axis for axis in axes if axis not in sides)])(x)
+    x = layers.Reshape((*x.shape[1:3], math.prod(x.shape[3:])))(x)
+    return layers.Rescaling(1 / part.size)(x)
+
+
+def _convolved(x: Symbol) -> Symbol:
+    """The network of Mnih et al., 2015."""
+    for filters, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
+        x = layers.Conv2D(
+            filters, size, stride, activation="relu", kernel_initializer="he_uniform"
+        )(x)
+    return layers.Dense(512, "relu", kernel_initializer="he_uniform")(layers.Flatten()(x))

@@ -1,0 +1,134 @@
+"""The feed of algorithms that learn from replay.
+
+Shards keep the slots, but the learners make every draw. So the batches are the same however replay
+is spread, and a round that is done again finds replay as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.core.roles import Pace
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.data.order import Stream, generator
+from workers.rl.acting import Uniform
+from workers.rl.agents import Agent, annealed
+from workers.rl.plays import Simulators
+from workers.rl.replay import draws, importance, priorities
+from workers.rl.rollouts import Rollout
+from workers.rl.rounds import Lesson, Rounds
+from workers.rl.state import Experience, LearnerState
+from workers.task import Arrays
+
+
+class OffPolicy(Rounds):
+    LOGGED = (*Rounds.LOGGED, "replay_fill")
+
+    def __init__(self, agent: Agent, state: LearnerState, simulators: Simulators) -> None:
+        super().__init__(agent, state, simulators)
+        self._services, self._shards = (
+            simulators.services,
+            self._blueprint.spec.cluster.replay_shards or 1,
+        )
+        self._warm_up = -(-self._hparams.warm_up // self._units)  # rounds of acting at random
+        steps = max(1, round(self._hparams.updates_per_step * self._units))
+        self.pace = Pace(steps, self._units, self._warm_up * self._units)
+
+    def example(self) -> Arrays:
+        return self._blank(["before", "after"], ["reward", "discount", "importance"])
+
+    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson:
+        for turn in range(self._warm_up if before.round == 0 else 0):
+            before, rollouts = self._collect(before, exchange, Uniform())
+            self._advance(turn, before, rollouts, exchange)
+        after, rollouts = self._collect(before, exchange)
+        totals, sizes = self._advance(self._warm_up + after.round, after, rollouts, exchange)
+
+        random = generator(self._blueprint.spec.seed, Stream.MINIBATCHES, after.round)
+        envs, offsets = draws(totals, random.random((self.pace.steps, self._batch_size)))
+        places: list[Array] = []
+
+        def conclude(errors: Array) -> Experience:
+            if not self._hparams.prioritized:
+                return after
+            new = priorities(self._whole(errors, exchange), self._hparams.priority_alpha)
+            feedback = np.stack([envs, np.concatenate(places), new]).reshape(3, -1)
+            return replace(after, feedback=feedback, top=max(after.top, float(new.max())))
+
+        fill = min(1, sizes.sum() / self._hparams.replay_size)
+        samples = self._samples(after, rollouts) | {"replay_fill": fill}
+        return Lesson(self._chunks(envs, offsets, places, after, exchange), conclude, samples)
+
+    def _advance(
+        self, turn: int, now: Experience, rollouts: list[Rollout], exchange: Exchange
+    ) -> Array:
+        """Give replay the rollouts. Returns each environment's total priority, and its size."""
+        slots: dict[int, list[Array]] = {env: [] for env in range(self._rl.envs)}
+        for each in rollouts:
+            slots[each.env].append(each.slots)
+        calls = {
+            shard: (
+                turn,
+                {e: s for e, s in slots.items() if e % self._shards == shard},
+                now.feedback,
+                now.top,
+            )
+            for shard in range(exchange.rank, self._shards, exchange.size)
+        }
+        found = np.zeros((1, self._rl.envs, 2))
+        for answer in self._services["replay"].ask("advance", calls).values():
+            found[0, list(answer)] = list(answer.values())
+        totals: Array = exchange.gather(found).sum(0).T  # all but one of each sum's terms are 0
+        return totals
+
+    def _chunks(
+        self, envs: Array, offsets: Array, places: list[Array], now: Experience, exchange: Exchange
+    ) -> Iterator[Arrays]:
+        """It adds to `places` where each batch was found."""
+        hparams, ours = self._hparams, self._layout[exchange.held]
+        beta = annealed(hparams.priority_beta, 1, self._env_steps(now), hparams.anneal_steps)
+        random = generator(self._blueprint.spec.seed, Stream.NOISE, now.round)
+        for span in self._spans:
+            found = self._sample(
+                envs[span][:, ours].reshape(-1), offsets[span][:, ours].reshape(-1)
+            )
+            batches, weights = envs[span].shape, np.ones(envs[span].shape)
+            if hparams.prioritized:
+                place, priority = (found[n].reshape(-1, *ours.shape) for n in ("place", "priority"))
+                places.append(self._whole(place, exchange))
+                weights = importance(self._whole(priority, exchange), beta)
+            columns = {
+                name: array[:, ours].reshape(-1, *array.shape[2:])
+                for name, array in (
+                    self._agent.noise(random, batches) | {"importance": weights}
+                ).items()
+            }
+            for name in "before", "after":
+                stacks = [array for key, array in found.items() if key.startswith(name)]
+                columns |= self._observed(name, stacks, now)
+            columns |= {name: found[name] for name in ("action", "discount")}
+            yield self._chunk(
+                columns | {"reward": now.scales.rewards(found["reward"])}, exchange.held
+            )
+
+    def _sample(self, envs: Array, offsets: Array) -> Arrays:
+        rows = {
+            shard: envs % self._shards == shard for shard in np.unique(envs % self._shards).tolist()
+        }
+        calls = {shard: (envs[ours], offsets[ours]) for shard, ours in rows.items()}
+        first, *others = self._services["replay"].ask("sample", calls).values()
+        if not others:
+            return dict(first)
+        back = np.argsort(np.argsort(envs % self._shards, kind="stable"))
+        return {
+            name: np.concatenate([each[name] for each in (first, *others)])[back] for name in first
+        }
+
+    def _whole(self, held: Array, exchange: Exchange) -> Array:
+        """From each learner's [steps, shards, rows] to [steps, batch]."""
+        everyones = exchange.gather(np.ascontiguousarray(held.swapaxes(0, 1))).swapaxes(0, 1)
+        return everyones.reshape(len(held), -1)[:, : self._batch_size]

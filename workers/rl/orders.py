@@ -1,0 +1,61 @@
+"""What learners and simulators say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from orchestrator.core.tables.arrays import Array
+from workers.rl.acting import Exploration
+from workers.rl.rollouts import Position, Rollout
+from workers.rl.spaces import Normalizer, Stacks
+
+
+@dataclass(frozen=True)
+class Roll:
+    """Take these environments on from their positions, whichever simulator had them last."""
+
+    positions: dict[int, Position]
+    steps: int
+    round: int
+    exploration: Exploration
+    normalizer: Normalizer
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Score a policy that doesn't explore, on new episodes."""
+
+    seeds: dict[int, int]  # of each contestant's first episode; its later ones count up
+    steps: int  # at most, for each
+    normalizer: Normalizer
+    again: bool = False  # play episode after episode, for all the steps
+    filmed: int | None = None  # a contestant
+
+
+Order = Roll | Trial
+
+
+@dataclass(frozen=True)
+class Question:
+    """The simulator goes on once it has the policy's outputs for these."""
+
+    units: Array  # environments, or contestants
+    encoded: list[Array]
+
+
+@dataclass(frozen=True)
+class Rolled:
+    rollouts: list[Rollout]
+    caveats: list[str]
+
+
+@dataclass
+class Outcome:
+    """Of one contestant."""
+
+    returns: list[float] = field(default_factory=list)  # of whole episodes; or of the one cut
+    steps: int = 0
+    frames: Stacks = field(
+        default_factory=list
+    )  # with `again`: all that it saw, for the normaliser
+    film: bytes | None = None

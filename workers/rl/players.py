@@ -1,0 +1,205 @@
+"""One environment in play: its frame history, and what is needed to bring it back."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from orchestrator.core.errors import OrchError, RunFailed
+from orchestrator.core.tables.arrays import Array
+from workers.data.order import Stream
+from workers.failures import user_traceback
+from workers.rl.environments import Environments
+from workers.rl.rollouts import Position, Rollout, slot_type
+from workers.rl.spaces import Frame
+from workers.rl.watchdog import Watchdog
+
+LONGEST_TRAIL = 1 << 20  # bytes of actions; they travel with every rollout
+UNREPEATABLE = (
+    "the environment doesn't repeat an episode from its seed and its actions. Have it draw from "
+    "self.np_random, and keep nothing from one episode to the next."
+)
+TOO_LONG = (
+    "an episode was too long to play again after a fault or a pause, so a new one began. Add a "
+    "TimeLimit to rl.wrappers."
+)
+
+
+def seed_of(seed: int, stream: Stream, first: int, second: int) -> int:
+    return int(np.random.SeedSequence([seed, stream, first, second]).generate_state(1)[0] >> 1)
+
+
+class Player:
+    """Whatever goes wrong in the environment is reported with the episode and the step."""
+
+    def __init__(self, environments: Environments, watchdog: Watchdog, drawn: bool = False) -> None:
+        self.name, self.seed, self.age, self.total = "a new environment", -1, 0, 0.0
+        self._watchdog, self._observations = watchdog, environments.observations
+        self._checked = [
+            (i, p) for i, p in enumerate(self._observations.parts) if p.dtype != "uint8"
+        ]
+        self.frames: deque[Frame] = deque(maxlen=self._observations.history)
+        self._env = self._call(environments.make, drawn)
+
+    def __str__(self) -> str:
+        when = f"step {self.age}" if self.age else "the reset"
+        return self.name if self.seed < 0 else f"{self.name}, at {when} (seed {self.seed}),"
+
+    def begin(self, name: str, seed: int) -> None:
+        self.name, self.seed, self.age, self.total = name, seed, 0, 0.0
+        result = self._call(lambda: self._env.reset(seed=seed))
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise RunFailed(f"{self} must return (observation, info), not {result!r:.60}.")
+        self.frames.extend([self._frame(result[0])] * self._observations.history)
+
+    def step(self, action: Any) -> tuple[float, bool, bool]:
+        """The reward; whether the episode came to its end; whether it is over, if only cut."""
+        self.age += 1
+        result = self._call(self._env.step, action)
+        try:
+            observation, reward, terminated, truncated, _ = result
+            reward = reward if type(reward) is float else float(np.asarray(reward).item())
+        except (TypeError, ValueError):
+            wanted = "(observation, reward, terminated, truncated, info)"
+            raise RunFailed(f"{self} must return {wanted}, not {result!r:.100}.") from None
+        if not math.isfinite(reward):
+            raise RunFailed(f"{self} returned a reward of {_spelt(reward)}, for action {action}.")
+        self.frames.append(self._frame(observation))
+        self.total += reward
+        return reward, bool(terminated), bool(terminated or truncated)
+
+    def picture(self) -> Any:
+        return self._call(self._env.render) if self._env.render_mode == "rgb_array" else None
+
+    def close(self) -> None:
+        self._call(self._env.close)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._watchdog.beat(self)
+        try:
+            return method(*arguments)
+        except OrchError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RunFailed(f"{self} raised, in its simulator:\n{user_traceback(error)}") from None
+
+    def _frame(self, observation: Any) -> Frame:
+        try:
+            frame = self._observations.frame(observation)
+        except (TypeError, ValueError, LookupError):
+            raise self._misfit(observation) from None
+        for index, part in self._checked:
+            array = frame[index]
+            if part.kind == "classes":
+                if array.min() < part.first or array.max() >= part.first + part.size:
+                    raise self._misfit(observation)
+            elif not math.isfinite(total := np.add.reduce(array, None, float)):
+                raise RunFailed(f"{self} returned {_spelt(total)} in its {part.name}: {array}.")
+        return frame
+
+    def _misfit(self, observation: Any) -> RunFailed:
+        space = self._observations.space
+        return RunFailed(f"{self} returned {observation!r:.100}, which is not in {space!s:.200}.")
+
+
+class Lane:
+    """A training environment. It plays episode after episode, and records them."""
+
+    def __init__(self, env: int, environments: Environments, watchdog: Watchdog) -> None:
+        self.env, self.player = env, Player(environments, watchdog)
+        self._environments, self._actions = environments, environments.actions
+        self._slot = slot_type(environments.observations, environments.actions)
+        self._no_action = self._actions.blank(1)[0]
+        self._time, self._episode, self._trail = 0, -1, bytearray()
+        self._slots: list[tuple[Any, ...]] = []
+        self._returns: list[float] = []
+
+    def start(self, position: Position) -> str | None:
+        """Begin a rollout there. If a new episode has to stand in for that, says why."""
+        fresh = position.episode < 0
+        problem = None if fresh or position == self._position() else self._replay(position)
+        self._time, self._episode, self._returns = position.time, position.episode, []
+        if fresh or problem:
+            self._begin(position.episode + 1)
+        ages = range(self.player.age - len(self.player.frames) + 1, self.player.age + 1)
+        self._slots = [
+            self._arrival(max(0, a), f) for a, f in zip(ages, self.player.frames, strict=True)
+        ]
+        if fresh or problem:
+            self._slots.append(self._arrival(0, self.player.frames[-1]))
+        return problem
+
+    def step(self, action: Array, given: Any, log_prob: float) -> None:
+        """`given` is the action as the environment takes it."""
+        player = self.player
+        self._time += 1
+        if len(self._trail) <= LONGEST_TRAIL:
+            self._trail += action.tobytes()
+        reward, terminal, over = player.step(given)
+        self._slots.append((player.age, action, log_prob, reward, terminal, *player.frames[-1]))
+        if over:
+            self._returns.append(player.total)
+            self._begin(self._episode + 1)
+            self._slots.append(self._arrival(0, player.frames[-1]))
+
+    def rollout(self, round_: int) -> Rollout:
+        slots, self._slots = np.array(self._slots, self._slot), []
+        return Rollout(self.env, round_, slots, self._position(), np.array(self._returns))
+
+    def _arrival(self, age: int, frame: Frame) -> tuple[Any, ...]:
+        return age, self._no_action, 0, 0, False, *frame
+
+    def _begin(self, episode: int) -> None:
+        self._episode, self._trail = episode, bytearray()
+        seed = seed_of(self._environments.seed, Stream.EPISODES, self.env, episode)
+        self.player.begin(f"environment {self.env}", seed)
+
+    def _position(self) -> Position:
+        check = 0
+        for array in self.player.frames[-1] if self.player.frames else ():
+            check = zlib.crc32(array.tobytes(), check)
+        trail = bytes(self._trail) if len(self._trail) <= LONGEST_TRAIL else b""
+        return Position(self._time, self._episode, self.player.age, check, trail)
+
+    def _replay(self, position: Position) -> str | None:
+        if position.age and not position.trail:
+            return TOO_LONG
+        self._begin(position.episode)
+        actions = np.frombuffer(position.trail, self._actions.dtype).reshape(
+            -1, *self._actions.shape
+        )
+        ended = any(self.player.step(given)[2] for given in self._actions.for_environment(actions))
+        self._time, self._trail = position.time, bytearray(position.trail)
+        return UNREPEATABLE if ended or self._position() != position else None
+
+
+def repeats_itself(environments: Environments, watchdog: Watchdog, steps: int = 30) -> bool:
+    """Is an episode the same in a new environment as in one that has been used?"""
+    actions = environments.actions
+    draws = np.random.default_rng(0).random((steps, *actions.shape))
+    chosen = (draws * actions.size if actions.discrete else 2 * draws - 1).astype(actions.dtype)
+
+    def episode(player: Player, seed: int) -> list[Any]:
+        player.begin("an environment on trial", seed)
+        seen: list[Any] = []
+        for given in actions.for_environment(chosen):
+            seen += [[array.tobytes() for array in player.frames[-1]], result := player.step(given)]
+            if result[2]:
+                break
+        return seen
+
+    used, new = Player(environments, watchdog), Player(environments, watchdog)
+    episode(used, 1)
+    same = episode(used, 0) == episode(new, 0)
+    used.close()
+    new.close()
+    return same
+
+
+def _spelt(number: float) -> str:
+    return "NaN" if math.isnan(number) else "infinity"

@@ -1,0 +1,173 @@
+"""The replay shard: an actor that keeps the rings of some environments, with no TensorFlow.
+
+Learners say what to sample, and every change is numbered, so doing a round again is harmless.
+A checkpoint gets, for each ring, a segment of the slots that are new and one of its priorities.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from safetensors import numpy as safetensors
+
+from orchestrator.core.algorithms import hparams_of
+from orchestrator.core.errors import GroupBroken, JobError
+from orchestrator.core.roles import Facts, Files, Saved, Setup
+from orchestrator.core.tables.arrays import Array
+from workers.failures import explained
+from workers.rl.replay import Reading, Rings
+from workers.role import BaseRole
+from workers.task import Arrays
+
+SEGMENT_BYTES = 64 << 20  # at most, before compression
+
+
+@dataclass
+class _Ledger:
+    """Of one environment."""
+
+    turn: int = 0  # the next that it will accept
+    stored: list[tuple[int, str]] = field(default_factory=list)  # each segment's end and checksum
+
+
+class ReplayShard(BaseRole):
+    @explained
+    def prepare(self, setup: Setup) -> Facts:
+        rl = setup.spec.rl
+        assert rl
+        hparams = hparams_of(rl.algorithm, setup.spec.hparams)
+        self._shards, self._envs = setup.spec.cluster.replay_shards or 1, rl.envs
+        self._capacity = -(-hparams.replay_size // rl.envs)
+        self._reading = Reading(rl.history, hparams.n_step, hparams.gamma)
+        self._most = 2 * rl.steps // rl.envs  # slots that a ring may come to be given, or so
+        self.clear()
+        return Facts()
+
+    # For learners
+
+    @explained
+    def advance(
+        self, turn: int, rollouts: dict[int, list[Array]], feedback: Array, priority: float
+    ) -> dict[int, tuple[float, int]]:
+        """Set the last round's priorities, and add the slots of each of this shard's environments.
+
+        Returns each one's total priority, and the number of its slots.
+        """
+        ledgers = {env: self._ledgers.setdefault(env, _Ledger()) for env in rollouts}
+        if any(ledger.turn < turn for ledger in ledgers.values()):
+            raise GroupBroken("replay has gone back to a checkpoint")
+        due = [env for env, ledger in ledgers.items() if ledger.turn == turn]
+        new = [(env // self._shards, slots) for env in due for slots in rollouts[env]]
+        for env in due:
+            ledgers[env].turn += 1
+        if not new and self._rings is None:
+            return dict.fromkeys(rollouts, (0.0, 0))
+        rings = self._rings or self._allocate(new[0][1].dtype)
+        envs, places, priorities = feedback[:, np.isin(feedback[0], due)]
+        rings.priorities.set(envs.astype(int) // self._shards, places.astype(int), priorities)
+        rings.add(new, priority)
+        totals, sizes = rings.priorities.totals, np.minimum(rings.heads, rings.capacity)
+        return {e: (totals[e // self._shards], sizes[e // self._shards]) for e in rollouts}
+
+    @explained
+    def sample(self, envs: Array, offsets: Array) -> Arrays:
+        assert self._rings
+        return self._rings.sample(envs // self._shards, offsets)
+
+    # For the driver; see `Keeper`
+
+    def clear(self) -> None:
+        self._rings: Rings | None = None
+        self._ledgers: dict[int, _Ledger] = {}
+        self._copies: dict[int, list[Arrays]] = {}
+
+    @explained
+    def take(self, unit: int, segment: bytes) -> None:
+        arrays = safetensors.load(pa.input_stream(pa.py_buffer(segment), compression="zstd").read())
+        ledger, ring = self._ledgers.setdefault(unit, _Ledger()), unit // self._shards
+        if "turn" not in arrays:
+            slots = _slots_of(arrays)
+            rings = self._rings or self._allocate(slots.dtype)
+            rings.write(ring, int(arrays["end"]) - len(slots), slots)
+            ledger.stored.append((int(arrays["end"]), _checksum(segment)))
+            return
+        ledger.turn, priorities = int(arrays["turn"]), arrays["priorities"]
+        if self._rings:
+            places = np.arange(len(priorities))
+            self._rings.priorities.set(np.full_like(places, ring), places, priorities)
+
+    @explained
+    def save(self) -> None:
+        self._copies = {env: self._copy(env, ledger) for env, ledger in self._ledgers.items()}
+
+    @explained
+    def collect(self, with_files: bool) -> Saved:
+        files: Files = {}
+        segments = []
+        for env in sorted(copies := self._copies):
+            *pieces, rest = copies.pop(env)
+            ledger, oldest = self._ledgers[env], int(rest["head"]) - self._capacity
+            ledger.stored = [(end, checksum) for end, checksum in ledger.stored if end > oldest]
+            ledger.stored += [(int(piece["end"]), _file(piece, files)) for piece in pieces]
+            segments += [(env, checksum) for _, checksum in ledger.stored]
+            segments.append((env, _file(rest, files)))
+        return Saved("", files, segments)
+
+    def _copy(self, env: int, ledger: _Ledger) -> list[Arrays]:
+        pieces, head, priorities = [], 0, np.zeros(0)
+        if rings := self._rings:
+            head = int(rings.heads[ring := env // self._shards])
+            start = max(head - rings.capacity, *(end for end, _ in ledger.stored), 0)
+            slots, most = rings.read(ring, start), max(1, SEGMENT_BYTES // rings.slots.itemsize)
+            for at in range(0, len(slots), most):
+                pieces.append(_arrays_of(piece := slots[at : at + most], start + at + len(piece)))
+            priorities = rings.priorities.get(ring, np.arange(min(head, rings.capacity)))
+        rest = {"turn": np.array(ledger.turn), "head": np.array(head), "priorities": priorities}
+        return [*pieces, rest]
+
+    def _allocate(self, slot: np.dtype[Any]) -> Rings:
+        count = -(-self._envs // self._shards)
+        needed = count * min(self._capacity, self._most) * slot.itemsize
+        try:
+            if needed < (has := psutil.virtual_memory().total):
+                self._rings = Rings(count, self._capacity, slot, self._reading)
+                return self._rings
+        except MemoryError:
+            needed = count * self._capacity * slot.itemsize
+        raise JobError(
+            f"a full replay shard would take {needed / 2**30:.1f} GiB, at {slot.itemsize:,} bytes "
+            f"a frame, and its node has {has / 2**30:.1f}. Lower this, or spread replay over more "
+            "nodes with cluster.replay_shards.",
+            "hparams.replay_size",
+        )
+
+
+def _arrays_of(slots: Array, end: int) -> Arrays:
+    names = slots.dtype.names or ()
+    fields = np.frombuffer(json.dumps(names).encode(), np.uint8)  # safetensors keeps no order
+    return {"fields": fields, "end": np.array(end), **{name: slots[name] for name in names}}
+
+
+def _slots_of(arrays: Arrays) -> Array:
+    columns = {name: arrays[name] for name in json.loads(arrays["fields"].tobytes())}
+    slots = np.zeros(len(columns["age"]), [(n, a.dtype, a.shape[1:]) for n, a in columns.items()])
+    for name, column in columns.items():
+        slots[name] = column
+    return slots
+
+
+def _file(arrays: Arrays, files: Files) -> str:
+    plain = safetensors.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    segment = pa.compress(plain, "zstd", asbytes=True)
+    files[checksum := _checksum(segment)] = segment
+    return checksum
+
+
+def _checksum(segment: bytes) -> str:
+    return hashlib.sha256(segment).hexdigest()

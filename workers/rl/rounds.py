@@ -1,0 +1,133 @@
+"""A round: every environment takes some steps, and then the learners take some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from orchestrator.core.roles import Pace
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.rl.acting import Exploration
+from workers.rl.agents import Agent
+from workers.rl.collecting import Collector
+from workers.rl.orders import Roll
+from workers.rl.plays import Simulators
+from workers.rl.rollouts import Rollout
+from workers.rl.spaces import Stacks
+from workers.rl.state import Experience, LearnerState
+from workers.task import Arrays
+
+CHUNK_BYTES = 32 << 20  # of batches in one call of the graph
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A round's batches. Taking a chunk, and concluding, may be collectives."""
+
+    chunks: Iterator[Arrays]  # columns of [steps, held shards, rows, ...]
+    conclude: Callable[[Array], Experience]  # given the errors of [steps, held shards, rows]
+    samples: dict[str, Any]  # of metrics
+
+
+class Rounds:
+    """A feed. Nothing in it depends on the number of learners, but which shards each is given."""
+
+    LOGGED: tuple[str, ...] = ("return_mean", "policy_lag")
+    pace: Pace
+
+    def __init__(self, agent: Agent, state: LearnerState, simulators: Simulators) -> None:
+        self._agent, self._state, self._blueprint = agent, state, agent.blueprint
+        self._hparams, self._rl, spec = agent.hparams, agent.blueprint.rl, agent.blueprint.spec
+        self._collector = Collector(agent.blueprint, simulators)
+        self._units, self._batch_size = (
+            self._rl.envs * self._hparams.rollout_steps,
+            spec.train.batch_size,
+        )
+        shards = spec.train.shards or 1
+        places = np.arange(shards * -(-self._batch_size // shards)).reshape(shards, -1)
+        # Shards are all of one size. The rows that fill up the last count for nothing.
+        self._layout = places % self._batch_size
+        self._shares = _single((places < self._batch_size) / self._batch_size)
+
+    def stream(self, steps: range, exchange: Exchange) -> Generator[Lesson, None, None]:
+        for _ in steps[:: self.pace.steps]:
+            yield self._lesson(self._state.experience, exchange)
+
+    def commit(self, feedback: Experience) -> None:
+        self._state.experience = replace(feedback, round=feedback.round + 1)
+
+    def example(self) -> Arrays:
+        """One shard's columns for one step, for tracing."""
+        raise NotImplementedError
+
+    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson:
+        raise NotImplementedError
+
+    def _collect(
+        self, before: Experience, exchange: Exchange, exploration: Exploration | None = None
+    ) -> tuple[Experience, list[Rollout]]:
+        every, weights = self._rl.weights_every, self._state.weights
+        if every > 1:
+            weights = before.acting if before.round % every else weights
+            before = replace(before, acting=weights)
+        order = Roll(
+            dict(enumerate(before.positions)),
+            self._hparams.rollout_steps,
+            before.round - before.round % every,
+            exploration or self._agent.exploration(weights, self._env_steps(before)),
+            before.scales.normalizer,
+        )
+        rollouts = self._collector.collect(order, weights, exchange)
+        return before.after(rollouts, self._rl.history, self._hparams.gamma), rollouts
+
+    def _env_steps(self, experience: Experience) -> int:
+        return self.pace.lead + experience.round * self.pace.units
+
+    def _samples(self, experience: Experience, rollouts: list[Rollout]) -> dict[str, Any]:
+        returns = np.concatenate([each.returns for each in rollouts])
+        return {
+            "return_mean": returns,
+            "policy_lag": [experience.round - r.round for r in rollouts],
+        }
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        """The round's steps, in chunks."""
+        row_bytes = sum(column.nbytes for column in self.example().values())
+        most = max(1, CHUNK_BYTES // (row_bytes * len(self._layout)))
+        return [slice(start, start + most) for start in range(0, self.pace.steps, most)]
+
+    def _observed(self, name: str, stacks: Stacks, experience: Experience) -> Arrays:
+        encoded = self._blueprint.observations.encode(stacks, experience.scales.normalizer)
+        return {f"{name}.{index}": array for index, array in enumerate(encoded)}
+
+    def _chunk(self, columns: Arrays, held: range) -> Arrays:
+        """From columns with a row for each step, held shard and place in it."""
+        shares = self._shares[held]
+        chunk = {
+            name: _single(array).reshape(-1, *shares.shape, *array.shape[1:])
+            for name, array in columns.items()
+        }
+        return chunk | {"share": np.broadcast_to(shares, chunk["action"].shape[:3])}
+
+    def _blank(self, observed: list[str], numbers: list[str]) -> Arrays:
+        blueprint, rows = self._blueprint, self._layout.shape[1]
+        parts = list(enumerate(blueprint.observations.blank(rows)))
+        return {
+            **{f"{name}.{index}": array for name in observed for index, array in parts},
+            **dict.fromkeys([*numbers, "share"], np.zeros(rows, np.float32)),
+            **{
+                name: _single(a)
+                for name, a in self._agent.noise(np.random.default_rng(0), (rows,)).items()
+            },
+            "action": blueprint.actions.blank(rows),
+        }
+
+
+def _single(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -1,0 +1,185 @@
+"""The simulator: an actor that steps environments, with no TensorFlow.
+
+It keeps nothing that the run needs. Each order says where its environments stand, so any simulator
+can take any of them over. An order is carried out by a generator that asks for a policy's outputs:
+the simulator answers from a small policy's layers, or else passes the question to the learner.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from orchestrator.core.errors import GroupBroken
+from orchestrator.core.roles import Facts, Setup
+from orchestrator.core.tables.arrays import Array
+from workers.data.order import Stream, generator
+from workers.failures import explained
+from workers.rl import acting
+from workers.rl.environments import Environments
+from workers.rl.film import Film
+from workers.rl.orders import Order, Outcome, Question, Roll, Rolled, Trial
+from workers.rl.players import UNREPEATABLE, Lane, Player, repeats_itself
+from workers.rl.spaces import Frame, Normalizer
+from workers.rl.watchdog import Watchdog
+from workers.role import BaseRole
+
+Policy = acting.Layers | dict[int, acting.Layers] | None  # for all; by contestant; the learner's
+Play = Generator[Question, Array, Any]
+Caller = tuple[int, str]  # a learner's rank, and what it is doing
+
+
+class Simulator(BaseRole):
+    @explained
+    def prepare(self, setup: Setup) -> Facts:
+        load, spec = self._enter(setup), setup.spec
+        assert spec.rl
+        self._cleanup.enter_context(threadpool_limits(1))  # the bits depend on BLAS's threads
+        self._watchdog = Watchdog(spec.rl.env_timeout)
+        self._cleanup.callback(self._watchdog.close)
+        self._lanes: dict[int, Lane] = {}
+        self._idle: list[Player] = []
+        self._plays: dict[Caller, Play] = {}
+        self._policies: dict[Caller, Policy] = {}
+        self._generation = 0
+
+        self._watchdog.beat("a new environment")
+        self._environments = self._watchdog.run(lambda: Environments(spec, load))
+        probe = partial(repeats_itself, self._environments, self._watchdog)
+        is_exact = setup.purpose != "train" or self._watchdog.run(probe)
+        return Facts(caveats=[] if is_exact else [UNREPEATABLE])
+
+    @explained
+    def start(self, generation: int, caller: Caller, order: Order, *policy: Policy) -> Any:
+        """The result, or a `Question`. With no `policy`, this caller's last one holds."""
+
+        def begin() -> Any:
+            self._admit(generation)
+            if policy:
+                self._policies[caller] = policy[0]
+            self._plays[caller] = self._roll(order) if isinstance(order, Roll) else self._try(order)
+            return self._go_on(caller, None)
+
+        return self._watchdog.run(begin)
+
+    @explained
+    def answer(self, generation: int, caller: Caller, outputs: Array) -> Any:
+        """The result, or the next `Question`."""
+
+        def go_on() -> Any:
+            self._admit(generation)
+            return self._go_on(caller, outputs)
+
+        return self._watchdog.run(go_on)
+
+    def _admit(self, generation: int) -> None:
+        """A late call of an old group must not move environments that the new one has."""
+        if generation < self._generation:
+            raise GroupBroken("the group has changed")
+        if generation > self._generation:
+            self._generation, self._plays, self._policies = generation, {}, {}
+
+    def _go_on(self, caller: Caller, outputs: Any) -> Any:
+        play, policy = self._plays[caller], self._policies[caller]
+        try:
+            question = play.send(outputs)
+            while policy is not None:
+                question = play.send(_outputs(policy, question))
+        except StopIteration as end:
+            del self._plays[caller]
+            return end.value
+        return question
+
+    def _roll(self, order: Roll) -> Play:
+        actions, seed, explore = (
+            self._environments.actions,
+            self._setup.spec.seed,
+            order.exploration,
+        )
+        for env in order.positions.keys() - self._lanes.keys():
+            self._lanes[env] = Lane(env, self._environments, self._watchdog)
+        lanes, envs = [self._lanes[env] for env in order.positions], np.array([*order.positions])
+        problems = [lane.start(order.positions[lane.env]) for lane in lanes]
+        randoms = (generator(seed, Stream.ACTIONS, e, p.time) for e, p in order.positions.items())
+        players, outputs = [lane.player for lane in lanes], np.zeros(0)
+
+        for noise in np.stack([explore.noise(r, order.steps, actions) for r in randoms], axis=1):
+            if not isinstance(explore, acting.Uniform):
+                outputs = yield self._question(envs, players, order.normalizer)
+            chosen, log_probs = explore.act(outputs, noise, envs)
+            chosen = chosen.astype(actions.dtype)
+            odds = itertools.repeat(0.0) if log_probs is None else log_probs.tolist()
+            moves = zip(lanes, chosen, actions.for_environment(chosen), odds, strict=False)
+            for lane, action, given, log_prob in moves:
+                lane.step(action, given, log_prob)
+        return Rolled([lane.rollout(order.round) for lane in lanes], [*filter(None, problems)])
+
+    def _try(self, order: Trial) -> Play:
+        """Each plays its own episode to the end, so short ones count for no more than long ones."""
+        actions, film, units = self._environments.actions, Film(), list(order.seeds)
+        players = {unit: self._player(drawn=unit == order.filmed) for unit in units}
+        outcomes = {unit: Outcome() for unit in units}
+        seen: dict[int, list[Frame]] = {unit: [] for unit in units}
+        for unit, player in players.items():
+            player.begin(
+                f"{'candidate' if order.again else 'evaluation episode'} {unit}", order.seeds[unit]
+            )
+
+        playing = dict(players)
+        for _ in range(order.steps):
+            if order.filmed in playing:
+                film.add(playing[order.filmed].picture())
+            outputs = yield self._question(
+                np.array([*playing]), [*playing.values()], order.normalizer
+            )
+            chosen = actions.for_environment(acting.greedy(outputs, actions))
+            for (unit, player), action in zip([*playing.items()], chosen, strict=True):
+                outcomes[unit].steps += 1
+                if order.again and order.normalizer:
+                    seen[unit].append(player.frames[-1])
+                if player.step(action)[2]:
+                    outcomes[unit].returns.append(player.total)
+                    if order.again:
+                        player.begin(player.name, player.seed + 1)
+                    else:
+                        del playing[unit]
+            if not playing:
+                break
+
+        for unit, player in players.items():
+            outcomes[unit].returns = outcomes[unit].returns or [player.total]
+            outcomes[unit].frames = [np.array(part) for part in zip(*seen[unit], strict=True)]
+            if unit == order.filmed:
+                outcomes[unit].film = film.gif()
+                player.close()
+            else:
+                self._idle.append(player)
+        return outcomes
+
+    def _player(self, drawn: bool) -> Player:
+        if self._idle and not drawn:
+            return self._idle.pop()
+        return Player(self._environments, self._watchdog, drawn)
+
+    def _question(self, units: Array, players: Sequence[Player], scale: Normalizer) -> Question:
+        observations = self._environments.observations
+        stacks = [
+            np.array([[frame[part] for frame in player.frames] for player in players])
+            for part in range(len(observations.parts))
+        ]
+        return Question(units, observations.encode(stacks, scale))
+
+
+def _outputs(policy: acting.Layers | dict[int, acting.Layers], question: Question) -> Array:
+    if isinstance(policy, list):
+        return acting.forward(policy, question.encoded)
+    rows = [
+        acting.forward(policy[unit], [array[row : row + 1] for array in question.encoded])
+        for row, unit in enumerate(question.units.tolist())
+    ]
+    return np.concatenate(rows)

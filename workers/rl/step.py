@@ -1,0 +1,115 @@
+"""One step of an agent's networks, as two pure functions of flat tensors.
+
+Both take what has been learned, and then the step's rates. Every gradient is taken at the weights
+that the step starts from, so learners exchange once, however many networks there are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.algorithms import OffPolicy
+from orchestrator.core.tables.arrays import Array
+from workers.rl import adam
+from workers.rl.agents import Agent, Bound, Rows, annealed, rows_of
+from workers.task import Arrays
+from workers.training.graphs import Tensors
+
+Named = dict[str, tf.Tensor]
+# TensorFlow adds denormal numbers as 0, and NumPy doesn't. Sums of larger ones are never denormal.
+_NEGLIGIBLE = 2.0**-100
+
+
+class Step:
+    def __init__(self, agent: Agent, columns: list[str]) -> None:
+        self._agent, self._hparams, self._columns = agent, agent.hparams, columns
+        self._goals, self._has_targets = agent.goals, isinstance(agent.hparams, OffPolicy)
+        self._parts = ["weights", "mean", "square"] + ["target"] * self._has_targets
+        self._names = [f"{name}.{part}" for name in agent.goals for part in self._parts]
+        goals = enumerate(agent.goals.values())
+        self.logged = {name: index for index, goal in goals for name in goal.logged}  # by whom
+        self.sizes = [*(len(agent.networks[n].flat()) for n in agent.goals), len(self.logged)]
+
+    @property
+    def initial(self) -> Arrays:
+        learned = []
+        for name in self._goals:
+            zeros = np.zeros_like(weights := self._agent.networks[name].flat())
+            learned += [weights, zeros, zeros, weights][: len(self._parts)]
+        return dict(zip(self._names, learned, strict=True))
+
+    def rates(self, steps: range, env_steps: int) -> Array:
+        """For each step: each goal's rate, and then the targets'. -1 where none is due."""
+        hparams, counts = self._hparams, np.array(steps) + 1
+        lr = hparams.lr * annealed(1, hparams.lr_end, env_steps, hparams.anneal_steps)
+        periods = [goal.every for goal in self._goals.values()]
+        rates = [adam.rates(lr, np.maximum(1, counts // every)) for every in periods]
+        if self._has_targets:
+            periods.append(hparams.target_every)
+            rates.append(np.full(len(steps), hparams.tau))
+        return np.where(counts[:, None] % periods, -1, np.stack(rates, 1)).astype(np.float32)
+
+    def gradient(self, *tensors: tf.Tensor) -> Tensors:
+        """From a shard's columns: its part of every gradient and logged mean; and its errors."""
+        learned, rates, columns = self._unpacked(tensors)
+        rows, found = rows_of(dict(zip(self._columns, columns, strict=True))), []
+        for index, (name, goal) in enumerate(self._goals.items()):
+            idle = [tf.zeros(self.sizes[index]), tf.zeros(len(goal.logged)), rows.share]
+            descend = partial(self._descend, name, learned, rows)
+            found.append(_if_due(goal.every, rates[index], descend, idle))
+        gradients, logged, errors = zip(*found, strict=True)
+        dense = tf.concat(gradients + logged, 0)
+        if self._agent.blueprint.spec.train.shards != 1:
+            dense = tf.where(tf.abs(dense) < _NEGLIGIBLE, 0.0, dense)
+        return [dense, errors[0]]
+
+    def update(self, *tensors: tf.Tensor) -> Tensors:
+        """From the shards' total: all that is learned, after the step."""
+        learned, rates, (total,) = self._unpacked(tensors)
+        hparams, gradients = self._hparams, tf.split(total, self.sizes)
+
+        def change(
+            keys: list[str], every: int, rate: tf.Tensor, how: Callable[..., Tensors]
+        ) -> None:
+            held = [learned[key] for key in keys]
+            learned.update(zip(keys, _if_due(every, rate, lambda: how(*held), held), strict=True))
+
+        def followed(*targets: tf.Tensor) -> Tensors:
+            pairs = zip((learned[f"{name}.weights"] for name in self._goals), targets, strict=True)
+            return [
+                new if hparams.tau == 1 else old + rates[-1] * (new - old) for new, old in pairs
+            ]
+
+        for (name, goal), gradient, rate in zip(
+            self._goals.items(), gradients, rates, strict=False
+        ):
+            step = partial(adam.step, gradient=gradient, rate=rate, norm=hparams.max_grad_norm)
+            change([f"{name}.{part}" for part in self._parts[:3]], goal.every, rate, step)
+        if self._has_targets:
+            change([f"{n}.target" for n in self._goals], hparams.target_every, rates[-1], followed)
+        return list(learned.values())
+
+    def _descend(self, name: str, learned: Named, rows: Rows) -> Tensors:
+        goal, weights = self._goals[name], learned[f"{name}.weights"]
+        targets = self._bound(learned, "target") if self._has_targets else {}
+        terms = goal.terms(self._bound(learned, "weights"), targets, rows)
+        by_row = tf.stack([terms.loss, *(terms.logged[each] for each in goal.logged[1:])])
+        (gradient,) = tf.gradients(terms.loss, weights, rows.share)
+        errors = tf.zeros_like(rows.share) if terms.errors is None else terms.errors
+        return [gradient, tf.reduce_sum(by_row * rows.share, 1), errors]
+
+    def _unpacked(self, tensors: tuple[tf.Tensor, ...]) -> tuple[Named, Tensors, Tensors]:
+        rates, *rest = tensors[len(self._names) :]
+        return dict(zip(self._names, tensors, strict=False)), tf.unstack(rates), rest
+
+    def _bound(self, learned: Named, part: str) -> Bound:
+        networks = self._agent.networks.items()
+        return {name: network.bound(learned[f"{name}.{part}"]) for name, network in networks}
+
+
+def _if_due(every: int, rate: tf.Tensor, then: Callable[[], Tensors], idle: Tensors) -> Tensors:
+    return then() if every == 1 else tf.nest.flatten(tf.cond(rate >= 0, then, lambda: idle))

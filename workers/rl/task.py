@@ -1,0 +1,128 @@
+"""The reinforcement learning task: an algorithm, its simulators, and perhaps replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from orchestrator.core.algorithms import hparams_of
+from orchestrator.core.code import Load
+from orchestrator.core.errors import JobError
+from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.collective.tree import share
+from workers.data.order import Stream
+from workers.rl.agents import Agent
+from workers.rl.algorithms import a3c, cem, dqn, ppo, td3
+from workers.rl.descent import Descent
+from workers.rl.environments import Environments
+from workers.rl.export import standalone
+from workers.rl.inference import Inference
+from workers.rl.networks import Blueprint, ignored
+from workers.rl.off_policy import OffPolicy
+from workers.rl.on_policy import OnPolicy
+from workers.rl.orders import Trial
+from workers.rl.players import seed_of
+from workers.rl.plays import Interrupted, Simulators
+from workers.rl.scales import Scales
+from workers.rl.state import LearnerState
+from workers.services import Services
+from workers.task import Arrays, digest
+from workers.training.saving import saved_files, unsavable
+
+ALGORITHMS: dict[str, tuple[type[Agent], Callable[..., Any]]] = {  # each with its feed
+    "a3c": (a3c.A3C, OnPolicy),
+    "cem": (cem.CEM, cem.Generations),
+    "ddpg": (td3.TD3, OffPolicy),
+    "dqn": (dqn.DQN, OffPolicy),
+    "ppo": (ppo.PPO, OnPolicy),
+    "td3": (td3.TD3, OffPolicy),
+}
+ENDLESS = 10_000  # steps of an evaluation episode, where nothing else limits it
+HEAT = 20  # evaluation episodes that a learner plays at once, if it has no more environments
+
+
+class RlTask:
+    def __init__(
+        self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
+    ) -> None:
+        self._setup, spec = setup, setup.spec
+        assert spec.rl
+        note("building the networks")
+        environments, (kind, feed) = Environments(spec, load), ALGORITHMS[spec.rl.algorithm]
+        hparams = hparams_of(spec.rl.algorithm, spec.hparams)
+        keras.backend.clear_session(free_memory=False)  # so that layers get the same names
+        keras.utils.set_random_seed(spec.seed)
+        self._agent = kind(
+            Blueprint(spec, spec.rl, hparams, environments.observations, environments.actions, load)
+        )
+        self._inference = Inference(self._agent)
+        self._simulators = Simulators(services, self._inference, spec.cluster.simulators or 1)
+        self._longest = spec.eval.max_steps or environments.time_limit or ENDLESS
+
+        self.state = LearnerState(self._agent, Scales.initial(environments))
+        self.feed = feed(self._agent, self.state, self._simulators)
+        self.objective = (
+            Descent(self._agent, self.state, self.feed) if self._agent.goals else self.feed
+        )
+        self.sums = self.objective.tally.size
+
+    def facts(self) -> Facts:
+        if self._setup.purpose != "train":
+            return Facts(pace=self.feed.pace)
+        caveats = [] if self._inference.local else self._inference.graph.caveats()
+        if isinstance(self.objective, Descent):
+            caveats += self.objective.warm(self._setup.has_peers)
+        policy = self._agent.policy
+        return Facts(
+            pace=self.feed.pace,
+            metrics=list(self._scores(np.zeros(1))),
+            caveats=caveats,
+            warnings=[*ignored(policy), *unsavable(policy).values()],
+        )
+
+    def metrics(self, sums: Array) -> Metrics:
+        return {**self.objective.tally.means(sums), "env_steps": self._env_steps}
+
+    def evaluate(self, exchange: Exchange, interrupted: Callable[[], bool]) -> Score | None:
+        """Every evaluation of a run plays the same episodes, each to its end."""
+        spec, rl = self._setup.spec, self._agent.blueprint.rl
+        ours = share(spec.eval.episodes or 0, exchange.rank, exchange.size)
+        seeds = {episode: seed_of(spec.seed, Stream.TRIALS, episode, 0) for episode in ours}
+        normalizer = self.state.experience.scales.normalizer
+        trial = Trial(seeds, self._longest, normalizer, filmed=0 if self._setup.film else None)
+        try:
+            outcomes = self._simulators.trial(
+                exchange.rank, trial, self.state.weights, max(HEAT, rl.envs), interrupted
+            )
+            returns = [outcome.returns[0] for outcome in outcomes]
+        except Interrupted:
+            outcomes, returns = [], [np.nan]  # which no environment may return
+        if np.isnan(everyones := exchange.gather(np.array(returns, float))).any():
+            return None
+        return Score(
+            len(everyones), self._scores(everyones), outcomes[0].film if outcomes else None
+        )
+
+    def predict(self, start: int, stop: int) -> Arrays:
+        raise JobError("a policy predicts on no rows. Use `orch eval`, or `orch export`.")
+
+    def export(self, saved_model: bool) -> Saved:
+        model = standalone(self._agent, self.state.weights, self.state.experience.scales.normalizer)
+        return Saved(digest(model.get_weights()), saved_files(model, saved_model))
+
+    def _scores(self, returns: Array) -> Metrics:
+        return {
+            "return_mean": float(returns.mean()),
+            "return_max": float(returns.max()),
+            "episodes": len(returns),
+            "env_steps": self._env_steps,
+        }
+
+    @property
+    def _env_steps(self) -> int:
+        return int(self.feed.pace.units_at(self.state.experience.round * self.feed.pace.steps))

@@ -1,0 +1,78 @@
+"""A worker's calls on the actors that serve it, such as simulators and replay shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
+
+from orchestrator.core.errors import ActorLost, GroupBroken
+from orchestrator.core.roles import Actor, Seat
+
+_PATIENCE = 0.1  # seconds between looks at whether the wait is still wanted
+
+
+class Service:
+    """The actors of one role, as one generation knows them. Losing one breaks the group."""
+
+    def __init__(self, role: str, actors: Mapping[int, Actor], generation: int) -> None:
+        self.role, self.indices, self.generation = role, sorted(actors), generation
+        self.over = False
+        self._actors = actors
+
+    def call(self, index: int, method: str, *arguments: Any) -> Future[Any]:
+        return self._actors[index].call(method, *arguments)
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call on several at once, and wait for them all."""
+        calls = {index: self.call(index, method, *given) for index, given in arguments.items()}
+        answers: dict[int, Any] = {}
+        while calls:
+            answers |= self.answers(calls)
+        return {index: answers[index] for index in arguments}
+
+    def answers(self, calls: dict[int, Future[Any]]) -> dict[int, Any]:
+        """Take those that have ended out of `calls`. It waits a moment for one, and no longer."""
+        futures.wait(calls.values(), _PATIENCE, futures.FIRST_COMPLETED)
+        self.check()
+        ended = {}
+        for index in [index for index, call in calls.items() if call.done()]:
+            try:
+                ended[index] = calls.pop(index).result()
+            except ActorLost as loss:
+                raise GroupBroken(str(loss), lost=(self.role, index)) from None
+        return ended
+
+    def check(self) -> None:
+        if self.over:
+            raise GroupBroken("the group was aborted")
+
+
+class Services:
+    """Only `abort` and `caveats` may be used from the control thread."""
+
+    def __init__(self) -> None:
+        self.caveats: list[str] = []  # what they have said against reproducibility
+        self._roles: dict[str, Service] = {}
+
+    def __getitem__(self, role: str) -> Service:
+        return self._roles[role]
+
+    def join(self, seat: Seat) -> None:
+        self.leave()
+        self._roles = {
+            r: Service(r, actors, seat.generation) for r, actors in seat.services.items()
+        }
+
+    def leave(self) -> None:
+        for service in self._roles.values():
+            service.over = True
+
+    def abort(self, generation: int) -> None:
+        for service in self._roles.values():
+            service.over |= service.generation <= generation
+
+    def caveat(self, reason: str) -> None:
+        if reason not in self.caveats:
+            self.caveats = [*self.caveats, reason]
