@@ -6,7 +6,6 @@ call its two halves apart. Both ways run the same functions, kept whole, and get
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,12 +24,17 @@ from workers.rl.tally import Tally
 from workers.task import Stride
 from workers.training.graphs import Graph, Tensors
 
+# TensorFlow adds denormal numbers as 0, and NumPy doesn't. Sums of larger ones are never denormal.
+_NEGLIGIBLE = 2.0**-100
+_whole = partial(tf.function, autograph=False, experimental_attributes={"_noinline": True})
+
 
 class Descent:
     def __init__(self, agent: Agent, state: LearnerState, feed: Rounds) -> None:
         self._state, self._pace, self._example = state, feed.pace, feed.example()
         self._shards = agent.blueprint.spec.train.shards or 1
         self._step = Step(agent, list(self._example))
+        self._part, self._rest = _whole(self._partial), _whole(self._applied)
         state.learned = self._step.initial
         self.tally = Tally([*self._step.logged, *feed.LOGGED])
 
@@ -93,18 +97,14 @@ class Descent:
 
     @cached_property
     def _alone(self) -> Graph:
-        gradient, update, add = self._pieces
         *state, rates = self._signature
 
         def steps(*tensors: tf.Tensor) -> Tensors:
             def step(index: tf.Tensor, logs: Any, errors: Any, *learned: tf.Tensor) -> list[Any]:
                 rates, *batch = (tf.gather(each, index) for each in tensors[len(state) :])
-                shards = zip(*map(tf.unstack, batch), strict=True)
-                dense, erred = zip(*(gradient(*learned, rates, *s) for s in shards), strict=True)
-                total = tree_sum(range(self._shards), iter(dense), add=add)
-                logs = logs.write(index, total[-len(self._step.logged) :])
-                errors = errors.write(index, tf.stack(erred))
-                return [index + 1, logs, errors, *update(*learned, rates, total)]
+                shards = list(zip(*map(tf.unstack, batch), strict=True))
+                after, logged, erred = self._whole_step([*learned, rates], shards)
+                return [index + 1, logs.write(index, logged), errors.write(index, erred), *after]
 
             count = tf.shape(tensors[-1])[0]
             start = [0, tf.TensorArray(tf.float32, count), tf.TensorArray(tf.float32, count)]
@@ -117,22 +117,31 @@ class Descent:
         columns = [tf.TensorSpec((None, self._shards, *a.shape), a.dtype) for a in example]
         return Graph(steps, [*state, tf.TensorSpec((None, *rates.shape)), *columns])
 
+    def _whole_step(self, given: Tensors, shards: list[Any]) -> tuple[Tensors, Any, Any]:
+        if len(shards) == 1:  # so there is never another learner, and the halves may overlap
+            *gradients, logged, errors = self._step.gradient(*given, *shards[0])
+            return self._step.update(*given, *gradients), logged, errors[None]
+        dense, errors = zip(*(self._part(*given, *shard) for shard in shards), strict=True)
+        total = tree_sum(range(len(shards)), iter(dense), add=_whole(lambda a, b: a + b))
+        return self._rest(*given, total), total[-self._step.sizes[-1] :], tf.stack(errors)
+
     @cached_property
     def _first_half(self) -> Graph:
         columns = [tf.TensorSpec(array.shape, array.dtype) for array in self._example.values()]
-        return Graph(lambda *tensors: self._pieces[0](*tensors), self._signature + columns)
+        return Graph(lambda *tensors: self._part(*tensors), self._signature + columns)
 
     @cached_property
     def _second_half(self) -> Graph:
         total = tf.TensorSpec([sum(self._step.sizes)])
-        return Graph(lambda *tensors: self._pieces[1](*tensors), [*self._signature, total])
+        return Graph(lambda *tensors: self._rest(*tensors), [*self._signature, total])
 
-    @cached_property
-    def _pieces(self) -> list[Callable[..., Any]]:
-        """With one shard there is only ever one learner, so nothing needs keeping whole."""
-        pieces = [self._step.gradient, self._step.update, lambda left, right: left + right]
-        whole = partial(tf.function, autograph=False, experimental_attributes={"_noinline": True})
-        return [whole(piece) if self._shards > 1 else piece for piece in pieces]
+    def _partial(self, *tensors: tf.Tensor) -> Tensors:
+        *parts, errors = self._step.gradient(*tensors)
+        dense = tf.concat(parts, 0)
+        return [tf.where(tf.abs(dense) < _NEGLIGIBLE, 0.0, dense), errors]
+
+    def _applied(self, *tensors: tf.Tensor) -> Tensors:
+        return self._step.update(*tensors[:-1], *tf.split(tensors[-1], self._step.sizes)[:-1])
 
     @property
     def _signature(self) -> list[tf.TensorSpec]:

@@ -69,9 +69,7 @@ class Inference:
             return [call(list(tensors[-len(blank) :]))]
 
         blank = self._observations.blank(1)
-        signature = [
-            tf.TensorSpec(v.shape, v.dtype) for v in self._network.model.trainable_variables
-        ]
+        signature = [tf.TensorSpec(v.shape, v.dtype) for v in self._network.variables]
         return Graph(
             outputs, signature + [tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in blank]
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import keras
@@ -28,29 +29,29 @@ class Network:
 
     def __init__(self, inputs: Any, outputs: Any) -> None:
         self.model = keras.Model(inputs, outputs)
-        self._variables = self.model.trainable_variables
-        self._sizes = [math.prod(variable.shape) for variable in self._variables]
+        # Those of a round size come first: a slice that is aligned is not a copy.
+        self.variables = sorted(self.model.trainable_variables, key=lambda v: _size(v) % 16 > 0)
+        *starts, self.size = accumulate(map(_size, self.variables), initial=0)
+        self._starts = dict(zip(map(id, self.variables), starts, strict=True))
 
     def flat(self) -> Array:
-        return np.concatenate([variable.numpy().reshape(-1) for variable in self._variables])
+        return np.concatenate([variable.numpy().reshape(-1) for variable in self.variables])
 
     def value(self, variable: keras.Variable, flat: Array) -> Array:
-        index = next(i for i, each in enumerate(self._variables) if each is variable)
-        start = sum(self._sizes[:index])
-        return flat[start : start + self._sizes[index]].reshape(variable.shape)
+        start = self._starts[id(variable)]
+        return flat[start : start + _size(variable)].reshape(variable.shape)
 
     def assign(self, flat: Array) -> None:
-        for variable in self._variables:
+        for variable in self.variables:
             variable.assign(self.value(variable, flat))
 
     def pieces(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        pairs = zip(self._variables, tf.split(flat, self._sizes), strict=True)
-        return [tf.reshape(piece, variable.shape) for variable, piece in pairs]
+        slices = (tf.slice(flat, [self._starts[id(v)]], [_size(v)]) for v in self.variables)
+        return [tf.reshape(each, v.shape) for each, v in zip(slices, self.variables, strict=True)]
 
-    def bound(self, weights: Any, model: keras.Model | None = None) -> Callable[..., Any]:
-        """The model, or another that is made of its layers, with flat weights or their pieces."""
-        pieces = weights if isinstance(weights, list) else self.pieces(weights)
-        values = list(zip(self._variables, pieces, strict=True))
+    def bound(self, pieces: list[tf.Tensor], model: Any = None) -> Callable[..., Any]:
+        """The model with those weights; or another that is made of its layers."""
+        values = list(zip(self.variables, pieces, strict=True))
 
         def call(inputs: Any) -> Any:
             with keras.StatelessScope(values):
@@ -128,6 +129,10 @@ def ignored(model: keras.Model) -> list[str]:
         *(f"{name!r} in rl.network always runs as in inference." for name in found[:1]),
         *(f"the regularizer of {name!r} in rl.network is not applied." for name in penalised[:1]),
     ]
+
+
+def _size(variable: keras.Variable) -> int:
+    return math.prod(variable.shape)
 
 
 def _flat(x: Symbol) -> Symbol:

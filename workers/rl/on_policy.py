@@ -96,13 +96,13 @@ class OnPolicy(Rounds):
     @cached_property
     def critic(self) -> Graph:
         def assess(weights: tf.Tensor, *columns: tf.Tensor) -> Tensors:
-            now = {"model": self._agent.networks["model"].bound(weights)}
+            now = {"model": network.bound(network.pieces(weights))}
             values, log_probs, _ = self._agent.assess(
                 now, rows_of(dict(zip(names, columns, strict=True)))
             )
             return [tf.stack([values, log_probs], 1)]
 
-        example = self.example()
+        example, network = self.example(), self._agent.networks["model"]
         names = ["action", *(name for name in example if name.startswith("before"))]
         signature = [tf.TensorSpec((None, *example[n].shape[1:]), example[n].dtype) for n in names]
         return Graph(assess, [tf.TensorSpec(self._state.weights.shape), *signature])

@@ -20,8 +20,6 @@ from workers.task import Arrays
 from workers.training.graphs import Tensors
 
 Named = dict[str, tf.Tensor]
-# TensorFlow adds denormal numbers as 0, and NumPy doesn't. Sums of larger ones are never denormal.
-_NEGLIGIBLE = 2.0**-100
 
 
 class Step:
@@ -32,7 +30,7 @@ class Step:
         self._names = [f"{name}.{part}" for name in agent.goals for part in self._parts]
         goals = enumerate(agent.goals.values())
         self.logged = {name: index for index, goal in goals for name in goal.logged}  # by whom
-        self.sizes = [*(len(agent.networks[n].flat()) for n in agent.goals), len(self.logged)]
+        self.sizes = [*(agent.networks[n].size for n in agent.goals), len(self.logged)]
 
     @property
     def initial(self) -> Arrays:
@@ -54,7 +52,7 @@ class Step:
         return np.where(counts[:, None] % periods, -1, np.stack(rates, 1)).astype(np.float32)
 
     def gradient(self, *tensors: tf.Tensor) -> Tensors:
-        """From a shard's columns: its part of every gradient and logged mean; and its errors."""
+        """From a shard's columns: its part of each gradient and of the logged means; its errors."""
         learned, rates, columns = self._unpacked(tensors)
         rows, found = rows_of(dict(zip(self._columns, columns, strict=True))), []
         for index, (name, goal) in enumerate(self._goals.items()):
@@ -62,15 +60,11 @@ class Step:
             descend = partial(self._descend, name, learned, rows)
             found.append(_if_due(goal.every, rates[index], descend, idle))
         gradients, logged, errors = zip(*found, strict=True)
-        dense = tf.concat(gradients + logged, 0)
-        if self._agent.blueprint.spec.train.shards != 1:
-            dense = tf.where(tf.abs(dense) < _NEGLIGIBLE, 0.0, dense)
-        return [dense, errors[0]]
+        return [*gradients, tf.concat(logged, 0), errors[0]]
 
     def update(self, *tensors: tf.Tensor) -> Tensors:
-        """From the shards' total: all that is learned, after the step."""
-        learned, rates, (total,) = self._unpacked(tensors)
-        hparams, gradients = self._hparams, tf.split(total, self.sizes)
+        """From the gradients: all that is learned, after the step."""
+        hparams, (learned, rates, gradients) = self._hparams, self._unpacked(tensors)
 
         def change(
             keys: list[str], every: int, rate: tf.Tensor, how: Callable[..., Tensors]
@@ -94,11 +88,12 @@ class Step:
         return list(learned.values())
 
     def _descend(self, name: str, learned: Named, rows: Rows) -> Tensors:
-        goal, weights = self._goals[name], learned[f"{name}.weights"]
-        targets = self._bound(learned, "target") if self._has_targets else {}
-        terms = goal.terms(self._bound(learned, "weights"), targets, rows)
+        goal, pieces = self._goals[name], self._pieces(learned, "weights")
+        targets = self._bound(self._pieces(learned, "target")) if self._has_targets else {}
+        terms = goal.terms(self._bound(pieces), targets, rows)
         by_row = tf.stack([terms.loss, *(terms.logged[each] for each in goal.logged[1:])])
-        (gradient,) = tf.gradients(terms.loss, weights, rows.share)
+        slopes = tf.gradients(terms.loss, pieces[name], rows.share, unconnected_gradients="zero")
+        gradient = tf.concat([tf.reshape(each, [-1]) for each in slopes], 0)
         errors = tf.zeros_like(rows.share) if terms.errors is None else terms.errors
         return [gradient, tf.reduce_sum(by_row * rows.share, 1), errors]
 
@@ -106,9 +101,11 @@ class Step:
         rates, *rest = tensors[len(self._names) :]
         return dict(zip(self._names, tensors, strict=False)), tf.unstack(rates), rest
 
-    def _bound(self, learned: Named, part: str) -> Bound:
-        networks = self._agent.networks.items()
-        return {name: network.bound(learned[f"{name}.{part}"]) for name, network in networks}
+    def _pieces(self, learned: Named, part: str) -> dict[str, Tensors]:
+        return {n: net.pieces(learned[f"{n}.{part}"]) for n, net in self._agent.networks.items()}
+
+    def _bound(self, pieces: dict[str, Tensors]) -> Bound:
+        return {name: net.bound(pieces[name]) for name, net in self._agent.networks.items()}
 
 
 def _if_due(every: int, rate: tf.Tensor, then: Callable[[], Tensors], idle: Tensors) -> Tensors:
