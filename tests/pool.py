@@ -4,12 +4,14 @@ import itertools
 import os
 import uuid
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 from safetensors import numpy as safetensors
 
 from orchestrator.core.roles import RoleSpec, Seat, Setup
+from orchestrator.driver.plan import plan
 from orchestrator.runtime import processes
 from orchestrator.runtime.connect import connect
 
@@ -18,24 +20,37 @@ class Pool:
     def __init__(self, cluster, size):
         self.cluster = cluster
         self.actors = [cluster.launch(RoleSpec("worker", size), index) for index in range(size)]
-        self.group = []
+        self.group, self.services, self._launched = [], {}, {}
         self._numbers = itertools.count(1)
 
     def start(self, job, workers, files=None):
         """Build the job on that many workers, and seat them."""
-        self.group = self.actors[:workers]
-        self.facts = self.all("prepare", setup_of(job))[0]
+        self.group, setup = self.actors[:workers], setup_of(job)
+        self.services = {
+            role.name: {index: self._service(role, index) for index in range(role.count)}
+            for role in plan(job.spec, workers)[1:]
+        }
+        calls = [a.call("prepare", setup) for each in self.services.values() for a in each.values()]
+        self.facts = self.all("prepare", setup)[0]
+        for call in calls:
+            call.result(120)
         self.all("load", files)
         return self.seat(self.group)
 
     def seat(self, group):
         self.group, generation, address = group, next(self._numbers), self.cluster.rendezvous()
         seats = [
-            Seat(generation, r, len(group), address, "127.0.0.1", True) for r in range(len(group))
+            Seat(generation, rank, len(group), address, "127.0.0.1", True, self.services)
+            for rank in range(len(group))
         ]
         for call in [actor.call("assign", seat) for actor, seat in zip(group, seats, strict=True)]:
             call.result(120)
         return self
+
+    def _service(self, role, index):
+        if (role.name, index) not in self._launched:
+            self._launched[role.name, index] = self.cluster.launch(replace(role, at_start=1), index)
+        return self._launched[role.name, index]
 
     def all(self, method, *arguments):
         return [call.result(300) for call in [a.call(method, *arguments) for a in self.group]]

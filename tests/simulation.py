@@ -4,6 +4,7 @@ A fake's weights are a hash of every step that went into them, so a step that is
 twice, shows at the end.
 """
 
+import hashlib
 import json
 import random
 import zlib
@@ -73,14 +74,13 @@ class SlowWriter(Executor):
             future.set_exception(error)
 
 
-class FakeWorker:
+class FakeActor:
     """Each method that takes time is a generator, which the world steps."""
 
     def __init__(self, world, index):
         self.world, self.index = world, index
         self.alive, self.frozen, self.placed = True, False, False
-        self.step = self.weights = self.aborted = self.interrupted = 0
-        self.logged, self.seat, self.copy = [], None, None
+        self.step, self.logged, self.copy = 0, [], None
         self.lanes = {"main": [], "control": [], "transfer": []}
 
     @property
@@ -114,6 +114,71 @@ class FakeWorker:
 
     def delay(self, most=2):
         yield from range(self.world.random.randint(1, most))
+
+    def report(self):
+        return Report(self.index, self.step, "", list(self.logged), self.world.cut)
+
+    def poll(self, cursor):
+        self.logged = [entry for entry in self.logged if entry.step > cursor]
+        yield from ()
+        return self.report()
+
+    def stacks(self):
+        yield from ()
+        return f"the stack of {self.index}\n"
+
+
+class FakeService(FakeActor):
+    """A simulator; or a replay shard, which must be given every step once, and in order."""
+
+    def prepare(self, setup):
+        yield from self.delay(3)
+        self.steps = None
+        return Facts()
+
+    def advance(self, step):
+        assert self.steps is not None and len(self.steps) in (step, step + 1), (self.steps, step)
+        self.steps = [*self.steps[:step], step]
+
+    def clear(self):
+        yield from self.delay()
+        self.steps = []
+
+    def take(self, unit, segment):
+        yield from self.delay()
+        assert unit == self.index
+        self.steps += json.loads(segment)[1]
+
+    def save(self):
+        yield from self.delay()
+        self.copy = list(self.steps)
+
+    def collect(self, with_files):
+        pieces = (
+            json.dumps([self.index, part]).encode() for part in (self.copy[:5], self.copy[5:])
+        )
+        files = {hashlib.sha256(piece).hexdigest(): piece for piece in pieces}
+        yield from self.delay(3)
+        return Saved("", files, [(self.index, checksum) for checksum in files])
+
+
+class FakeWorker(FakeActor):
+    def __init__(self, world, index):
+        super().__init__(world, index)
+        self.weights = self.aborted = self.interrupted = 0
+        self.seat = None
+
+    def served(self, role):
+        """Wait for each actor of that role, and return them."""
+        for index, actor in (actors := self.seat.services.get(role, {})).items():
+            while actor.frozen or not actor.alive:
+                if self.aborted >= self.seat.generation:
+                    raise GroupBroken("the group was aborted", self.step)
+                if not actor.alive:
+                    raise GroupBroken("its process died", self.step, (role, index))
+                yield
+        assert actors or not self.world.spec.rl
+        return actors.values()
 
     def collective(self, value):
         """It ends at another time on each peer, so a fault can leave one a step behind."""
@@ -157,6 +222,11 @@ class FakeWorker:
             self.world.hook("step", self)
             while self.world.hung:
                 yield
+            if self.world.spec.rl:
+                yield from self.served("simulator")
+                yield from self.collective("rollouts")
+                for shard in (yield from self.served("replay")):
+                    shard.advance(self.step)
             peers = yield from self.collective((self.step, ticket <= self.interrupted))
             assert {step for step, _ in peers} == {self.step}
             self.world.applied.append(self.step)
@@ -171,6 +241,7 @@ class FakeWorker:
         yield
         while self.world.hung:
             yield
+        yield from self.served("simulator")
         flags = yield from self.collective(ticket <= self.interrupted)
         return (
             None if any(flags) else Score(10, {"loss": self.world.score(self.step, self.weights)})
@@ -190,14 +261,6 @@ class FakeWorker:
         yield from self.delay()
         return Saved(str(self.weights), {"model.keras": b"model"})
 
-    def report(self):
-        return Report(self.index, self.step, "", list(self.logged), self.world.cut)
-
-    def poll(self, cursor):
-        self.logged = [entry for entry in self.logged if entry.step > cursor]
-        yield from ()
-        return self.report()
-
     def interrupt(self, ticket):
         self.interrupted = ticket
         yield from ()
@@ -206,10 +269,6 @@ class FakeWorker:
         self.aborted = generation
         yield from ()
 
-    def stacks(self):
-        yield from ()
-        return f"the stack of {self.index}\n"
-
 
 class World:
     """The cluster, the clock and the supervisor."""
@@ -217,6 +276,8 @@ class World:
     def __init__(self, seed=0, room=99, **sections):
         settings = {"model": "m.py:f", "data": {"train": "t.csv", "eval": "e.csv"}}
         settings |= {"train": {"steps": 20, "log_every": 2}, "cluster": {"workers": 2}} | sections
+        if "rl" in sections:
+            settings = {"train": {"log_every": 2}} | sections
         self.spec, self.random, self.room = Spec.parse(settings), random.Random(seed), room
         self.folder = RunFolder(MemoryStore())
         self.folder.create("fake", self.spec, Code("/", "/", {}, []), {})
@@ -240,7 +301,7 @@ class World:
         self.driver = Driver(self.folder, self, roles, setup, lambda: self.now, self.writer)
 
     def launch(self, role, index):
-        self.workers.append(FakeWorker(self, index))
+        self.workers.append((FakeService if role.count else FakeWorker)(self, index))
         return self.workers[-1]
 
     def release(self, role, index):

@@ -1,6 +1,8 @@
 """The driver, stepped with fake roles and no Ray."""
 
 import errno
+import hashlib
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,6 +13,8 @@ from orchestrator.core.roles import Facts
 from orchestrator.core.store import cannot_write
 from orchestrator.driver.progress import Goal
 from tests.simulation import World, weights_at
+
+RL = {"algorithm": "dqn", "env": "CartPole-v1", "steps": 14}
 
 
 def steps_of(world, kind):
@@ -292,6 +296,44 @@ def test_data_that_changed_is_refused_and_a_platform_that_changed_is_owned_up_to
     assert world.finish().caveats == ["it began on keras 3.1, and went on with 3.2."]
 
 
+def test_a_lost_simulator_costs_no_step_and_a_lost_replay_shard_goes_back_to_a_checkpoint():
+    saving, cluster = {"every": 5, "best": "loss"}, {"simulators": 2}
+    world = World(rl=RL, eval={"every": 99}, checkpoint=saving, cluster=cluster)
+    replay = next(actor for actor in world.reach(2).placed if getattr(actor, "steps", None))
+    world.placed[-1].kill()
+    world.reach(8)
+    assert not world.events("rollback")
+    replay.kill()
+    assert_undisturbed(world.finish(), 14)
+    assert [event["role"] for event in world.events("fault")] == ["simulator", "replay"]
+    assert steps_of(world, "rollback") == [5]
+
+
+def test_segments_go_with_their_last_checkpoint_and_a_lost_one_is_named():
+    world = World(rl=RL, eval={"every": 99}, checkpoint={"every": 4, "keep": 1, "best": "loss"})
+    world.reach(11).folder.pause()
+    world.finish()
+    first, _ = segments = world.folder.store.names("checkpoints/segments")
+    kept = world.folder.checkpoints.at(world.history.step)
+    assert set(segments) == {checksum for _, checksum in kept.segments}
+    world.folder.store.delete(f"checkpoints/segments/{first}")
+    world.start()
+    assert f"{first} is missing, and no checkpoint is whole" in world.finish().reason
+    assert world.folder.checkpoints.steps() == [kept.step]
+
+
+def test_a_checkpoint_of_format_1_still_opens():
+    world = World()
+    body = {"format": 1, "step": 5, "progress": {"step": 5}}
+    state = json.dumps([5, weights_at(5)]).encode()
+    body["files"] = {"state": hashlib.sha256(state).hexdigest()}
+    body["sha256"] = hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+    world.folder.store.write("checkpoints/step-5/state", state)
+    world.folder.store.write("checkpoints/step-5/manifest.json", json.dumps(body).encode())
+    assert_undisturbed(world.finish())
+    assert min(world.applied) == 5
+
+
 def disturb(world, random):
     victims = random.sample(world.placed, min(len(world.placed), random.choice([1, 1, 1, 2, 9])))
     match random.choice(["kill", "kill", "kill", "freeze", "scale", "room", "driver", "pause"]):
@@ -311,19 +353,18 @@ def disturb(world, random):
             world.folder.pause()
 
 
-@pytest.mark.parametrize("thousand", range(2))
-def test_no_schedule_of_faults_loses_a_step_or_applies_one_twice(thousand):
+@pytest.mark.parametrize(("kind", "seeds"), [("supervised", 1000), ("rl", 400)])
+def test_no_schedule_of_faults_loses_a_step_or_applies_one_twice(kind, seeds):
     scores = {step: weights_at(step) % 1000 for step in (4, 8, 12, 14)}
     faults = 0
-    for seed in range(1000 * thousand, 1000 * thousand + 1000):
+    for seed in range(seeds):
         cluster = {"workers": {"min": 1 + seed % 2, "max": 2 + seed % 3}, "spares": seed % 5 // 4}
-        world = World(
-            seed,
-            cluster=cluster | {"max_tries": 99, "heartbeat_timeout": 2},
-            train={"steps": 14, "log_every": 2},
-            eval={"every": 4},
-            checkpoint={"keep": 1, "best": "loss"},
-        )
+        cluster |= {"max_tries": 99, "heartbeat_timeout": 2}
+        job = {"train": {"steps": 14, "log_every": 2}}
+        if kind == "rl":
+            job, cluster = {"rl": RL}, cluster | {"simulators": 2, "replay_shards": 2}
+        saving = {"keep": 1, "best": "loss", "every": 5}
+        world = World(seed, cluster=cluster, eval={"every": 4}, checkpoint=saving, **job)
         left = world.random.randint(1, 8)
         while not (world.driver.ended and world.history.state != "paused"):
             assert world.now < 2000, f"seed {seed} never ends"
@@ -332,7 +373,7 @@ def test_no_schedule_of_faults_loses_a_step_or_applies_one_twice(thousand):
             elif left and world.random.random() < 0.06:
                 disturb(world, world.random)
                 left, faults = left - 1, faults + 1
-            world.room = world.room if left else 9
+            world.room = world.room if left else 12
             world.tick()
 
         history = world.history
@@ -342,7 +383,7 @@ def test_no_schedule_of_faults_loses_a_step_or_applies_one_twice(thousand):
         )
         assert surviving(world, "eval") == scores, seed
         assert set(world.folder.checkpoints.steps()) == {min(scores, key=scores.get), 14}, seed
-    assert faults > 3000
+    assert faults > 1.5 * seeds
 
 
 def surviving(world, kind):

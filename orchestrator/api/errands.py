@@ -40,7 +40,8 @@ def evaluate(
     if data is None and not folder.spec().has_eval:
         raise JobError("the job has no evaluation rows. Give a file with --data.")
     rows = None if data is None else _source(folder, data, folder.spec().data.targets)
-    workers = min(workers, folder.spec().train.shards or 1)
+    episodes = playing.get("episodes", folder.spec().eval.episodes)
+    workers = min(workers, folder.spec().train.shards or 1, episodes or workers)
     given = {"rows": rows, "gif": gif and str(_local(gif)), **playing}
     return _send(folder, "evaluate", which, workers, find_cluster(address), **given)
 

@@ -85,7 +85,8 @@ class PPO(OnPolicy):
 class A3C(OnPolicy):
     RL = OnPolicy.RL | {"mode": "async"}
 
-    entropy_weight: Weight = 0.01
+    lr: Positive = 3e-3
+    entropy_weight: Weight = 0.001
     rho_clip: Positive = 1.0
     trace_clip: Positive = 1.0
 

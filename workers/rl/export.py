@@ -18,13 +18,19 @@ def standalone(agent: Agent, weights: Array, normalizer: Normalizer) -> keras.Mo
     agent.networks[agent.actor].assign(weights)
     history = (observations.history,) if observations.history > 1 else ()
     inputs = [
-        keras.Input((*history, *p.shape), dtype=p.dtype, name=p.name) for p in observations.parts
+        keras.Input((*history, *p.shape), dtype=p.dtype, name=_name(p)) for p in observations.parts
     ]
     outputs = agent.policy(
         [_encoded(p, x, normalizer) for p, x in zip(observations.parts, inputs, strict=True)]
     )
     outputs = outputs if actions.discrete else _scaled(outputs, actions)
     return keras.Model(observations.nested(inputs), outputs, name="policy")
+
+
+def _name(part: Part) -> str:
+    """Keras wants the inputs in a dict named as their keys."""
+    key = str(part.path[0]) if len(part.path) == 1 else ""
+    return key if key.isidentifier() else part.name
 
 
 def _encoded(part: Part, x: Symbol, normalizer: Normalizer) -> Symbol:

@@ -77,6 +77,8 @@ class RlTask:
         caveats = [] if self._inference.local else self._inference.graph.caveats()
         if isinstance(self.objective, Descent):
             caveats += self.objective.warm(self._setup.has_peers)
+        if self._agent.blueprint.rl.mode == "async":
+            caveats.append("in async mode, what is learned depends on timing. Set rl.mode to sync.")
         policy = self._agent.policy
         return Facts(
             pace=self.feed.pace,
