@@ -1,9 +1,9 @@
 """Count orch's environment steps a second against Stable-Baselines3's, on the same cores.
 
-Both get the same networks and hyperparameters, which are Stable-Baselines3's defaults but for the
-number of environments. They take turns in fresh processes, and neither evaluates. The peer runs on
-one thread and on all, and its better figure counts. It needs PyTorch, so it has a Python of its
-own: `uv venv peer && uv pip install -p peer stable-baselines3==2.9.2`.
+Both get the same networks and hyperparameters: Stable-Baselines3's defaults, but for the number of
+environments and the length of a round. They take turns in fresh processes, and neither evaluates.
+The peer runs on one thread and on all, and its better figure counts. It needs PyTorch, so it has a
+Python of its own: `uv venv peer && uv pip install -p peer stable-baselines3==2.9.2`.
 """
 
 import json
@@ -43,12 +43,16 @@ MATCHES = {
          "target_every": 2500, "replay_size": 1_000_000},
         {"train_freq": 25, "gradient_steps": 50, "learning_starts": 200},
     ),
-    "td3": Match(
-        "Pendulum-v1", 4, (300, 1_800), 256,
-        {"hidden": [400, 300], "rollout_steps": 25, "updates_per_step": 1, "warm_up": 100,
-         "max_grad_norm": 0},
-        {"train_freq": 25, "gradient_steps": 100, "learning_starts": 100},
-    ),
+    **{
+        f"td3-{hidden[0]}": Match(
+            "Pendulum-v1", 4, (300, 1_800), 256,
+            {"hidden": hidden, "rollout_steps": 25, "updates_per_step": 1, "warm_up": 100,
+             "max_grad_norm": 0},
+            {"train_freq": 25, "gradient_steps": 100, "learning_starts": 100,
+             "policy_kwargs": {"net_arch": hidden}},
+        )
+        for hidden in ([256, 256], [400, 300])  # orch's default, and the peer's
+    },
 }  # fmt: skip
 
 
@@ -56,7 +60,7 @@ def peer(python: str, name: str, threads: int) -> tuple[float, float]:
     """Steps a second, and the seconds of start-up."""
     match = MATCHES[name]
     settings = match.theirs | {"batch_size": match.batch_size}
-    given = json.dumps([name, match.env, match.envs, match.span, threads, settings])
+    given = json.dumps([name[:3], match.env, match.envs, match.span, threads, settings])
     script = Path(__file__).with_name("sb3_peer.py")
     return tuple(json.loads(subprocess.check_output([python, script, given])))
 
@@ -65,7 +69,7 @@ def submit(name: str) -> tuple[float, float]:
     match = MATCHES[name]
     first, last = match.span
     job = orch.Job(
-        rl={"algorithm": name, "env": match.env, "envs": match.envs, "steps": last}
+        rl={"algorithm": name[:3], "env": match.env, "envs": match.envs, "steps": last}
         | {"normalize_observations": False, "normalize_rewards": False},
         hparams=match.ours,
         train={"batch_size": match.batch_size},

@@ -70,12 +70,12 @@ def test_continuous_actions_are_learned_and_the_saved_policy_scores_the_same(
 @pytest.mark.parametrize("cut", [True, False])
 def test_values_go_on_past_a_time_limit_and_not_past_an_end(train, cut):
     """Each step pays 1, and gamma is 1/2. For ever, that is worth 2; for one step, 1."""
-    rl, wanted = {"env_kwargs": {"lengths": [1], "cut": cut}}, 2 if cut else 1
+    rl = {"env_kwargs": {"lengths": [1], "cut": cut}, "normalize_rewards": False}
+    wanted = 2 if cut else 1
     hparams = {"gamma": 0.5, "hidden": [4], "lr": 0.02}
     run = train("dqn", "Still", 2000, rl, hparams=hparams | {"target_every": 10})
     assert run.result.metrics["train"]["q_mean"] == pytest.approx(wanted, abs=0.02)
     hparams |= {"hidden": [], "rollout_steps": 16, "epochs": 30}
-    rl |= {"normalize_rewards": False}
     run = train("ppo", "Still", 2000, rl, hparams=hparams, train={"batch_size": 128})
     biases = state_of(run)["model.weights"]  # its normalised observation is 0
     assert biases[-1] == pytest.approx(wanted, abs=0.02)

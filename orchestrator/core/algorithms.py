@@ -126,10 +126,10 @@ class OffPolicy(Gradients):
 
 class DQN(OffPolicy):
     ACTIONS = (DISCRETE,)
-    RL = {"envs": 8}
+    RL = {"envs": 8, "normalize_observations": True, "normalize_rewards": True}
 
     hidden: list[Annotated[Count, Field(le=65536)]] = [128, 128]
-    n_step: Annotated[Count, Field(le=1000)] = 3
+    n_step: Annotated[Count, Field(le=1000)] = 5
     replay_size: Count = 100_000
     updates_per_step: Positive = 0.25
     tau: Part = 1.0

@@ -115,7 +115,8 @@ class Actions:
                 "Discrete, or a Box of floats.",
                 "rl.env",
             )
-        self.dtype, self.shape = ("int32", ()) if self.discrete else ("float32", (self.size,))
+        self.dtype = "int32" if self.discrete else "float32"
+        self.shape: tuple[int, ...] = () if self.discrete else (self.size,)
 
     def for_environment(self, actions: Array) -> list[Any]:
         if self.discrete:
@@ -128,7 +129,7 @@ class Actions:
 
 
 def _parts(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[Part]:
-    shape: tuple[int, ...] = tuple(map(int, space.shape or ()))
+    shape = tuple(map(int, space.shape or ()))
     if isinstance(space, spaces.Dict | spaces.Tuple):
         inner = space.spaces
         for key, each in inner.items() if isinstance(inner, Mapping) else enumerate(inner):
