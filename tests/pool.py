@@ -79,7 +79,16 @@ class Pool:
 
 
 def setup_of(job):
-    return Setup(job.spec.replace("train", threads=1), job.validate(), uuid.uuid4().hex, cores=1)
+    spec = job.spec.replace("train", threads=1)
+    return Setup(spec, job.validate(), uuid.uuid4().hex, cores=1, folder="/no/such/run")
+
+
+def collected(keeper):
+    """A keeper's checkpoint, as it comes from a node that doesn't see the run's folder."""
+    files = {}
+    while (saved := keeper.collect(True)).more:
+        files |= saved.files
+    return replace(saved, files=files)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from orchestrator.core.errors import GroupBroken, RunFailed
 from tests.agents import job_of
-from tests.pool import setup_of
+from tests.pool import collected, setup_of
 from workers.rl import acting
 from workers.rl.orders import Roll, Trial
 from workers.rl.replay import Reading, Rings
@@ -129,6 +129,19 @@ def test_an_environment_that_does_not_repeat_itself_is_owned_up_to():
     assert result.rollouts[0].slots["age"][1:].tolist() == [0, 1, 2]
 
 
+def test_environments_that_share_a_global_generator_are_owned_up_to():
+    with prepared(Simulator, "Sharing") as simulator:
+        assert "self.np_random" in simulator.facts.caveats[0]
+
+
+def test_a_simulator_lets_go_of_environments_that_have_moved():
+    with prepared(Simulator) as simulator:
+        roll(simulator, dict.fromkeys(range(4), Position()), 1)
+        for _ in range(2):
+            simulator.start(2, (0, "roll"), Roll({1: Position()}, 1, 0, acting.Uniform(), {}), None)
+        assert list(simulator._lanes) == [1]
+
+
 @pytest.mark.parametrize(
     ("mishap", "said"),
     [
@@ -164,7 +177,7 @@ def test_replay_ignores_a_repeat_saves_only_what_is_new_and_comes_back_whole():
             totals = shard.advance(*given)
             assert shard.advance(*given) == totals
             shard.save()
-            saved = shard.collect(True)
+            saved = collected(shard)
             assert len(saved.files) == 2 and len(saved.segments) <= 8
             files |= saved.files
         draws = np.zeros(99, int), np.linspace(0, totals[0][0], 99)

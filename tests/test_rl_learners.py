@@ -71,3 +71,9 @@ def test_async_learners_stay_as_one_and_simulators_stay_close_behind(pool, algor
     lags = [entry.metrics["policy_lag"] for entry in report.logged]
     assert len(lags) == 10 and 0 < max(lags) <= 3
     assert pool.state()["round"] == 10  # which also checks that the learners agree
+
+
+def test_a_long_warm_up_can_be_interrupted(pool):
+    job = job_of("dqn", "CartPole-v1", 10**9, hparams={"warm_up": 10**8}, train={"shards": 2})
+    pool.start(job, 2).group[1].call("interrupt", 10**6).result(60)
+    assert [report.step for report in pool.all("run", 50, 10**6)] == [0, 0]

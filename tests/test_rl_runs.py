@@ -73,7 +73,8 @@ def test_values_go_on_past_a_time_limit_and_not_past_an_end(train, cut):
     rl = {"env_kwargs": {"lengths": [1], "cut": cut}, "normalize_rewards": False}
     wanted = 2 if cut else 1
     hparams = {"gamma": 0.5, "hidden": [4], "lr": 0.02}
-    run = train("dqn", "Still", 2000, rl, hparams=hparams | {"target_every": 10})
+    raw = rl | {"normalize_observations": False}
+    run = train("dqn", "Still", 2000, raw, hparams=hparams | {"target_every": 10})
     assert run.result.metrics["train"]["q_mean"] == pytest.approx(wanted, abs=0.02)
     hparams |= {"hidden": [], "rollout_steps": 16, "epochs": 30}
     run = train("ppo", "Still", 2000, rl, hparams=hparams, train={"batch_size": 128})
@@ -157,6 +158,29 @@ def test_a_loss_that_blows_up_fails_the_run(train):
         train("a3c", "Counter", 200, {"env_kwargs": {"pay": 1e30}, "normalize_rewards": False})
 
 
+def test_a_dry_run_warns_of_what_a_network_does_in_vain():
+    job = job_of("dqn", "FrozenLake-v1", 1000, {"network": f"{TOYS}:doubtful"})
+    first, second = rehearse(job)["warnings"]
+    assert "as in inference" in first and "one-hot" in second
+
+
+def test_an_evaluation_goes_by_a_time_limit_wrapper(train):
+    limit = [{"TimeLimit": {"max_episode_steps": 10_001}}]
+    rl = {"env_kwargs": {"lengths": [0], "pay": 1}, "wrappers": limit}
+    assert scores_of(train("a3c", "Counter", 1, rl, eval={"episodes": 1})) == [10_001]
+
+
+def test_replay_that_cannot_fit_is_refused_with_its_size(train):
+    with pytest.raises(orch.JobError, match=r"replay_size: full replay takes 60,5\d\d\.\d GiB"):
+        train("dqn", "CartPole-v1", 1000, hparams={"replay_size": 10**12})
+
+
+def test_a_solved_run_is_not_extended_in_vain(train):
+    run = train("a3c", "CartPole-v1", 200, {"stop_at_return": 1})
+    with pytest.raises(orch.JobError, match=r"stopped at step 1, by rl\.stop_at_return"):
+        orch.resume(run.output, {"rl.steps": 900})
+
+
 def test_the_atari_example_rehearses():
     changes = {"eval.episodes": 1, "eval.max_steps": 5, "rl.envs": 2, "cluster.simulators": 1}
     job = orch.Job.from_yaml(TOYS.parents[1] / "examples/atari", changes)
@@ -169,7 +193,13 @@ def test_the_atari_example_rehearses():
         ("dqn", "Pendulum-v1", {}, r"dqn can't choose continuous.* Use a3c, ppo, ddpg, td3 or cem"),
         ("td3", "CartPole-v1", {}, r"td3 can't choose discrete.* Use dqn, a3c, ppo or cem"),
         ("ppo", "Cartpole-v1", {}, "no environment 'Cartpole-v1'. Did you mean 'CartPole-v1'"),
-        ("pop", "CartPole-v1", {}, "no algorithm 'pop'.*'ppo'"),
+        ("pop", "CartPole-v1", {}, "no algorithm 'pop'. Choose from: dqn, a3c, ppo"),
+        ("ppo", "CartPole-v1", {"rl": {"gamma": 1}}, "Did you mean 'hparams.gamma'"),
+        ("ppo", "CartPole-v1", {"hparams": {"n_steps": 1}}, "'hparams.rollout_steps'"),
+        ("ppo", "CartPole-v1", {"rl": {"wrappers": ["NormalizeReward"]}}, "rl.normalize_rewards"),
+        ("ppo", "CartPole-v1", {"rl": {"wrappers": ["ClipAction"]}}, "rl.wrappers: ClipAction"),
+        ("ppo", f"{TOYS}:Mine-v0", {}, "toys:ID"),
+        ("dqn", "CartPole-v1", {"hparams": {"priority_beta": 1}}, "hparams.prioritized"),
         ("ppo", "CartPole-v1", {"rl": {"env_kwargs": {"g": 1}}}, "rl.env_kwargs.*'g'"),
         ("ppo", "CartPole-v1", {"rl": {"wrappers": ["Timelimit"]}}, "Did you mean 'TimeLimit'"),
         ("ppo", "CartPole-v1", {"rl": {"wrappers": ["TimeLimit"]}}, "max_episode_steps"),

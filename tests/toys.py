@@ -103,6 +103,15 @@ class Restless(Counter):
         return np.float32([time.perf_counter() % 1, 0]), *super().step(action)[1:]
 
 
+class Sharing(Counter):
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return np.float32([np.random.rand(), 0]), *super().step(action)[1:]
+
+
 def paced(env):
     """The tests slow it down with a file, which changes no number; or break it."""
 
@@ -114,6 +123,13 @@ def paced(env):
         return observation
 
     return gym.wrappers.TransformObservation(env, observe, env.observation_space)
+
+
+def doubtful(hp, space):
+    import keras
+
+    steps = keras.layers.Embedding(2, 2), keras.layers.Dropout(0.1)
+    return keras.Sequential([keras.Input(space.shape), *steps])
 
 
 def network(hparams, observation_space):

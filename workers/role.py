@@ -16,6 +16,7 @@ from orchestrator.core.roles import Report, Setup
 class BaseRole:
     def __init__(self) -> None:
         self.step = 0
+        self.stuck_after = 0.0  # seconds with no heartbeat, after which its stacks go to its log
         self._activity = ""
         self._cleanup = ExitStack()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -11,6 +12,11 @@ from orchestrator.core.errors import ActorLost, GroupBroken
 from orchestrator.core.roles import Actor, Seat
 
 _PATIENCE = 0.1  # seconds between looks at whether the wait is still wanted
+_USABLE = 0.9  # of a node's memory
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB"
 
 
 class Service:
@@ -32,9 +38,9 @@ class Service:
             answers |= self.answers(calls)
         return {index: answers[index] for index in arguments}
 
-    def answers(self, calls: dict[int, Future[Any]]) -> dict[int, Any]:
-        """Take those that have ended out of `calls`. It waits a moment for one, and no longer."""
-        futures.wait(calls.values(), _PATIENCE, futures.FIRST_COMPLETED)
+    def answers(self, calls: dict[int, Future[Any]], *others: Future[Any]) -> dict[int, Any]:
+        """Take those that have ended out of `calls`. It waits a moment for one, or for `others`."""
+        futures.wait([*calls.values(), *others], _PATIENCE, futures.FIRST_COMPLETED)
         self.check()
         ended = {}
         for index in [index for index, call in calls.items() if call.done()]:
@@ -44,6 +50,16 @@ class Service:
                 raise GroupBroken(str(loss), lost=(self.role, index)) from None
         return ended
 
+    def overfull(self, needs: Mapping[int, float]) -> str | None:
+        """Says so, if some node can't hold the bytes that its keepers need."""
+        by_node: dict[tuple[str, int], float] = defaultdict(float)
+        for index, node in self.ask("node", dict.fromkeys(needs, ())).items():
+            by_node[node] += needs[index]
+        for (name, memory), needed in by_node.items():
+            if needed > _USABLE * memory:
+                return f"The node {name} would need {gib(needed)}, and has {gib(memory)}."
+        return None
+
     def check(self) -> None:
         if self.over:
             raise GroupBroken("the group was aborted")
@@ -52,7 +68,9 @@ class Service:
 class Services:
     """Only `abort` and `caveats` may be used from the control thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.note = note  # says what a long exchange with them is at
+        self.interrupted: Callable[[], bool] = bool  # and asks whether to break it off
         self.caveats: list[str] = []  # what they have said against reproducibility
         self._roles: dict[str, Service] = {}
 

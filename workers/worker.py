@@ -28,7 +28,7 @@ class Worker(BaseRole):
     def __init__(self) -> None:
         super().__init__()
         self._group = Group()
-        self._services = Services()
+        self._services = Services(self._note)
         self._interrupted = 0
         self._logged: deque[Logged] = deque()
         self._copy: Arrays = {}
@@ -38,6 +38,7 @@ class Worker(BaseRole):
     @explained
     def run(self, until: int, ticket: int) -> Report:
         feed, objective, exchange = self._task.feed, self._task.objective, self._exchange
+        self._services.interrupted = lambda: ticket <= self._interrupted
         with closing(feed.stream(range(self.step, until), exchange)) as coming:
             for batches in coming:
                 stride = objective.learn(self.step, batches, exchange, ticket <= self._interrupted)

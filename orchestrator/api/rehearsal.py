@@ -17,7 +17,7 @@ from orchestrator.runtime.inline import InlineCluster
 
 
 def rehearse(job: Job) -> dict[str, Any]:
-    """Returns the run's status, or raises as `Run.wait` does."""
+    """Returns the run's status with its `warnings`, or raises as `Run.wait` does."""
     with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
         short = copy.copy(job)
         if job.spec.rl:  # one round, with no warm-up
@@ -27,7 +27,8 @@ def rehearse(job: Job) -> dict[str, Any]:
             short.spec = job.spec.replace("train", steps=1, epochs=None)
         run = run_inline(short, scratch)
         run.wait()
-        return run.status() | {"output": None, "checkpoints": [], "best": None}
+        said = [event["message"] for event in run.events() if event["event"] == "warning"]
+        return run.status() | {"output": None, "checkpoints": [], "best": None, "warnings": said}
 
 
 def run_inline(job: Job, output: str, **train: Any) -> Run:

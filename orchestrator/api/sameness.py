@@ -53,6 +53,12 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
     if last < (saved := max(folder.checkpoints.steps(), default=0)):
         raise JobError(f"the run is at step {saved}, so it can't be cut to {last} steps.")
+    extended = history.state == "succeeded" and last != history.plan.get("steps")
+    if extended and (end := folder.checkpoints.latest(lambda *_: None)) and end.progress["stopped"]:
+        raise JobError(
+            f"the run stopped at step {end.step}, by rl.stop_at_return or train.early_stopping, "
+            "and a longer one would too. Submit it anew, without that."
+        )
     _check_files(folder, spec)
     return spec
 

@@ -43,6 +43,10 @@ def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, 
 def _entry(folder: Path, reference: str, key: str) -> Path | None:
     """The file that a reference starts in, or None for an installed module."""
     where = reference.rpartition(":")[0]
+    if where.endswith(".py") and not is_function(reference):
+        raise JobError(
+            f"write FILE:FUNCTION; or for an id, the module's name: {Path(where).stem}:ID.", key
+        )
     if where.endswith(".py"):
         if not os.path.isfile(where):
             raise JobError(no_such_path(where), key)

@@ -65,6 +65,8 @@ def validate(job_file: str, overrides: tuple[str, ...], as_json: bool) -> None:
     else:
         shipped = "".join(f"\n#   {name} ({size:,} bytes)" for name, size in code.items())
         show(f"{jobfile.dump(values)}# Code that would be shipped:{shipped or ' none'}")
+        if code:
+            say("None of that code has run. `orch submit --dry-run` tries it.")
 
 
 @click.command()
@@ -126,6 +128,8 @@ def _rehearse(job: orch.Job, as_json: bool) -> None:
         status = rehearse(job)
     if as_json:
         show_json(status)
+    for warning in status["warnings"]:
+        say(f"warning: {warning}")
     say(output.describe_status(status))
 
 

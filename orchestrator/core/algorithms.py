@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.errors import JobError, listed
 from orchestrator.core.sections import Count, Flag, Section, Whole, checked
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -19,6 +19,15 @@ Values = dict[str, Any]
 Rules = list[tuple[object, str, str]]  # (is it broken, the key to blame, the message)
 
 DISCRETE, BOUNDED, UNBOUNDED = "discrete", "continuous", "unbounded continuous"
+
+_ALIASES = {  # what other libraries call our keys
+    "batch_size": "train.batch_size", "total_timesteps": "rl.steps", "n_envs": "rl.envs",
+    "learning_rate": "hparams.lr", "n_steps": "hparams.rollout_steps", "n_epochs": "hparams.epochs",
+    "train_freq": "hparams.rollout_steps", "ent_coef": "hparams.entropy_weight",
+    "vf_coef": "hparams.value_weight", "clip_range": "hparams.clip", "net_arch": "hparams.hidden",
+    "buffer_size": "hparams.replay_size", "learning_starts": "hparams.warm_up",
+    "gradient_steps": "hparams.updates_per_step", "target_update_interval": "hparams.target_every",
+}  # fmt: skip
 
 
 class Hparams(Section):
@@ -114,7 +123,12 @@ class OffPolicy(Gradients):
         rl, shards = job["rl"], job["cluster"]["replay_shards"]
         # At worst every step of a rollout ends an episode, and so brings two frames.
         least = rl["envs"] * 2 * (self.rollout_steps + rl.get("history", 1) + 1)
+        tuned = (self.priority_alpha, self.priority_beta) != (0.6, 0.4)
         return [
+            (tuned and not self.prioritized, "hparams.prioritized",
+             "priority_alpha and priority_beta only act if this is true."),
+            (self.updates_per_step * rl["envs"] * self.rollout_steps < 1, "hparams.rollout_steps",
+             "a round must have an update. Raise this, or hparams.updates_per_step."),
             (self.warm_up >= rl["steps"], "hparams.warm_up",
              f"this leaves none of rl.steps ({rl['steps']}) to learn in."),
             (self.replay_size < least, "hparams.replay_size",
@@ -225,17 +239,25 @@ def hparams_of(algorithm: str, hparams: Values) -> Any:
     return kind.model_validate({name: hparams[name] for name in kind.model_fields})
 
 
+def check_placed(rl: Any) -> None:
+    known = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
+    if isinstance(rl, dict) and (name := next(filter(known.__contains__, rl), None)):
+        raise JobError(f"unknown key. Did you mean 'hparams.{name}'?", f"rl.{name}")
+
+
 def with_defaults(job: Values) -> Values:
     """An RL job's settings, with all that its algorithm decides filled in, and checked."""
     name = job["rl"]["algorithm"]
     if name not in ALGORITHMS:
         raise JobError(
-            f"there is no algorithm {name!r}. {nearest(name, ALGORITHMS)}", "rl.algorithm"
+            f"there is no algorithm {name!r}. Choose from: {listed(ALGORITHMS)}.", "rl.algorithm"
         )
     kind = ALGORITHMS[name]
     rl, given = kind.RL | job["rl"], job.get("hparams", {})
-    if "batch_size" in given:
-        raise JobError("unknown key. Did you mean 'train.batch_size'?", "hparams.batch_size")
+    for alias in filter(given.__contains__, _ALIASES):
+        section, _, ours = _ALIASES[alias].partition(".")
+        if section != "hparams" or ours in kind.model_fields:
+            raise JobError(f"unknown key. Did you mean {_ALIASES[alias]!r}?", f"hparams.{alias}")
     others = {k: v for k, v in given.items() if rl.get("network") and _is_foreign(k, kind)}
     own = {k: v for k, v in given.items() if k not in others and v is not None}
     hparams = checked(kind, kind.defaults(rl, own) | own, "hparams.")

@@ -57,7 +57,12 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Writing a step again is safe: its files are the same, so only the manifest changes."""
-        folder = self.folder(checkpoint.step)
+        folder, stored = self.folder(checkpoint.step), self._store.names(SEGMENTS)
+        if lacking := {checksum for _, checksum in checkpoint.segments}.difference(stored):
+            raise OrchError(
+                f"{SEGMENTS}/{min(lacking)} is missing. It was deleted, or a node has a copy of "
+                "the run's folder at the same path, and wrote there."
+            )
         for name, data in checkpoint.files.items():
             self._store.write(f"{folder}/{name}", data)
         files = {name: _sha256(data) for name, data in checkpoint.files.items()}

@@ -68,8 +68,8 @@ def describe(event: Event) -> str | None:
         case {"event": "eval", "step": step, "rows": rows, "metrics": metrics}:
             return f"eval at step {step}  {format_metrics(metrics)}  ({rows:,} rows)"
         case {"event": "plan", "steps": steps, "env_steps": played, "pace": {"steps": each}}:
-            rounds = f"{steps // each:,} round{_s(steps // each)} of {each:,} step{_s(each)}"
-            return f"{played:,} environment steps, in {rounds}"
+            rounds = f"{steps // each:,} whole round{_s(steps // each)}"
+            return f"{played:,} environment steps and {steps:,} optimizer steps, in {rounds}"
         case {"event": "plan", "steps": steps, "rows": rows, "shards": shards}:
             return f"{steps:,} steps over {rows:,} rows, each in {shards} shard{_s(shards)}"
         case {"event": "regroup", "step": step, "workers": workers}:

@@ -14,6 +14,14 @@ def cores() -> int:
     return allowed if quota == "max" else min(allowed, math.ceil(int(quota) / int(period)))
 
 
+def memory() -> int:
+    """The bytes that this machine has, within its container's limit."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    return total if allowed == "max" else min(total, int(allowed))
+
+
 def processor() -> dict[str, str]:
     """The first processor's entry in /proc/cpuinfo."""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]

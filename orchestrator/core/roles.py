@@ -50,6 +50,7 @@ class Setup:
     purpose: Purpose = "train"
     rows: list[str] | None = None  # to evaluate or predict on, in place of the job's own
     summary: Files | None = None  # of the training rows, which are then not needed
+    folder: str = ""  # the run's, which an actor on another node may not see
     film: bool = False  # an evaluation also draws its first episode
 
 
@@ -133,8 +134,9 @@ class Score:
 @dataclass(frozen=True)
 class Saved:
     digest: str
-    files: Files  # with segments: those that no earlier checkpoint has, by their SHA-256
+    files: Files  # of a keeper: new segments that it can't write itself, by their SHA-256
     segments: list[Segment] = field(default_factory=list)
+    more: bool = False  # these are only some of the files, so collect again
 
 
 class Role(Protocol):

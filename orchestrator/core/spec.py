@@ -169,6 +169,7 @@ class Spec(Section):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check settings whole. The `JobError` carries the key at fault."""
+        algorithms.check_placed(values.get("rl"))
         spec = checked(cls, values)
         _check_kind(spec)
         if spec.rl:

@@ -128,12 +128,13 @@ class Driver:
         return ready[: self._target]
 
     def _view(self) -> policy.View:
+        is_late = self._clock() - self._saved_at >= self._spec.checkpoint.interval
         return policy.View(
             self._schedule,
             self._progress,
             saved=self._saver.newest,
             writing=self._saver.busy,
-            overdue=self._clock() - self._saved_at >= self._spec.checkpoint.interval,
+            overdue=is_late and self.recorder.step > 0,
             has_state=self._has_state,
             grouped={*self._group, *self._seated} == {*self._chosen(), *self._services.ready},
             enough=len(self._chosen()) >= self._needed and self._services.enough,
@@ -336,6 +337,7 @@ class Driver:
             self.recorder.step = max(self.recorder.step, report.step)
         if member.has_state:
             self.recorder.log(report.logged)
+            self.recorder.caveats(*report.caveats)
 
     def on_ready(self, member: Member, facts: Facts) -> None:
         if member.crew is self._crew:

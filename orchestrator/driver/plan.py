@@ -29,7 +29,8 @@ def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **errand: Any) -> Se
     sources = {key: getattr(spec.data, key) for key in ("train", "eval")}
     located = {key: list(map(folder.locate, names)) for key, names in sources.items() if names}
     cores = cores_per_worker(spec, embedded)
-    return Setup(spec.replace("data", **located), folder.code(), uuid.uuid4().hex, cores, **errand)
+    spec = spec.replace("data", **located)
+    return Setup(spec, folder.code(), uuid.uuid4().hex, cores, folder=folder.location, **errand)
 
 
 def cores_per_worker(spec: Spec, embedded: bool) -> int:

@@ -57,7 +57,7 @@ class View:
     progress: Progress
     saved: Progress  # of the newest checkpoint, even one that is still being written
     writing: bool
-    overdue: bool  # `checkpoint.interval` has passed
+    overdue: bool  # `checkpoint.interval` has passed, and there is something to save
     has_state: bool  # some worker holds the run's state, and so do the keepers
     grouped: bool  # the group is whole, and is the one that is wanted
     enough: bool  # actors of every role are ready, to train with

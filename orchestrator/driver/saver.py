@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.core.checkpoints import Checkpoint, Checkpoints
-from orchestrator.core.errors import RunFailed
+from orchestrator.core.errors import ActorLost, RunFailed
 from orchestrator.core.roles import Files, Saved
 from orchestrator.driver.crew import Member
 from orchestrator.driver.progress import Progress
@@ -29,7 +29,7 @@ class Saver:
         self._writer, self._on_saved = writer, on_saved
         self._collecting: dict[Member, Future[Any]] = {}
         self._kept: dict[Member, Future[Any]] = {}
-        self._writing: Future[None] | None = None
+        self._writing: Future[bool] | None = None
 
     @property
     def holders(self) -> list[Member]:
@@ -52,8 +52,8 @@ class Saver:
     def tick(self) -> None:
         if self._writing is not None and self._writing.done():
             written, self._writing = self._writing, None
-            written.result()
-            self._on_saved(self.newest)
+            if written.result():
+                self._on_saved(self.newest)
         asked = self._collecting | self._kept
         if self._collecting and all(member.lost or call.done() for member, call in asked.items()):
             self._gather()
@@ -69,7 +69,8 @@ class Saver:
                 "hardware differs or is faulty, or the optimizer is not deterministic."
             )
         if files := all(kept) and next((copy.files for copy in copies if copy.files), None):
-            self._writing = self._writer.submit(self._write, self.newest, files, kept)
+            parts = dict(zip(self._kept, kept, strict=True))
+            self._writing = self._writer.submit(self._write, self.newest, files, parts)
         elif all(kept):
             self._ask(survivors)
         if not self._collecting:
@@ -78,9 +79,18 @@ class Saver:
     def _ask(self, holders: list[Member]) -> None:
         self._collecting = {m: m.actor.call("collect", m is holders[0]) for m in holders}
 
-    def _write(self, progress: Progress, files: Files, kept: list[Saved]) -> None:
-        for part in kept:
-            self._checkpoints.write_segments(part.files)
-        segments = [segment for part in kept for segment in part.segments]
+    def _write(self, progress: Progress, files: Files, kept: dict[Member, Saved]) -> bool:
+        """False if a keeper is lost on the way. Only a segment or two of each is ever here."""
+        segments = []
+        while kept:
+            calls = {m: m.actor.call("collect", True) for m, part in kept.items() if part.more}
+            for part in kept.values():
+                self._checkpoints.write_segments(part.files)
+                segments += part.segments
+            try:
+                kept = {keeper: call.result() for keeper, call in calls.items()}
+            except ActorLost:
+                return False
         self._checkpoints.write(Checkpoint(progress.step, asdict(progress), files, segments))
         self._checkpoints.prune(self._keep, progress.best["step"] if progress.best else None)
+        return True

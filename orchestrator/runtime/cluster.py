@@ -45,6 +45,8 @@ class Host:
         self._role = named(role)()
 
     def call(self, method: str, *arguments: Any) -> Any:
+        if method == "poll" and self._role.stuck_after:
+            faulthandler.dump_traceback_later(self._role.stuck_after)  # unless another comes first
         try:
             result = getattr(self._role, method)(*arguments)
         except (OrchError, GroupBroken) as error:
@@ -123,7 +125,8 @@ class RayCluster:
         key = role.name, 0 if together else index
         if key not in self._groups:
             self._groups[key] = ray.util.placement_group(
-                [bundle] * (role.at_start if together else 1)
+                [bundle] * (role.at_start if together else 1),
+                "SPREAD" if role.keeps_state else "PACK",  # for their nodes' memory
             )
         handle = self._host.options(
             num_cpus=bundle["CPU"],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 
@@ -66,18 +67,18 @@ class _Pump:
         self._plays, self._homes, self._newest = plays, homes, (order, weights)
         self._positions, self._room = dict(order.positions), sum(map(len, homes.values()))
         self._done: queue.SimpleQueue[Rolled | BaseException] = queue.SimpleQueue()
-        self._wanted = threading.Event()
+        self._wanted: Future[None] = Future()  # it ends when there is room again
         threading.Thread(target=self._run, name="rollouts", daemon=True).start()
 
     def take(self, count: int, order: Roll, weights: Array) -> list[Rolled]:
         self._newest, taken = (order, weights), list[Rolled]()
         while len(taken) < count:
             self._plays.service.check()
-            with suppress(queue.Empty):
+            with suppress(queue.Empty, InvalidStateError):
                 if isinstance(result := self._done.get(timeout=_PATIENCE), BaseException):
                     raise result
                 taken.append(result)
-                self._wanted.set()
+                self._wanted.set_result(None)
         return taken
 
     def _run(self) -> None:
@@ -88,16 +89,13 @@ class _Pump:
             self._done.put(error)
 
     def _turn(self) -> None:
-        self._wanted.clear()
+        self._wanted = Future()
         if self._done.qsize() < self._room:
             order, weights = self._newest
             order = replace(order, positions=self._positions)
             for index in self._homes.keys() - self._plays.calls.keys():
                 self._plays.start(index, _narrowed(order, self._homes[index]), weights)
-        if not self._plays.calls:
-            self._wanted.wait(_PATIENCE)
-            return
-        for result in _singly(self._plays.serve().values()):
+        for result in _singly(self._plays.serve(self._wanted).values()):
             self._positions[result.rollouts[0].env] = result.rollouts[0].end
             self._done.put(result)
 

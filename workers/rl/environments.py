@@ -6,11 +6,12 @@ import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from orchestrator.core.algorithms import ALGORITHMS
 from orchestrator.core.code import Code, Load
@@ -31,9 +32,11 @@ class Environments:
         self.rl: Rl = spec.rl
         self.seed, self._load = spec.seed, load
         with closing(self.make()) as env:
+            _check_made(env)
             self.observations = Observations(env.observation_space, self.rl.history)
             self.actions = Actions(env.action_space)
-            self.time_limit: int | None = env.spec.max_episode_steps if env.spec else None
+            limits = [x._max_episode_steps for x in _chain(env) if isinstance(x, TimeLimit)]
+            self.time_limit: int | None = min(limits, default=None)
         if self.actions.kind not in ALGORITHMS[self.rl.algorithm].ACTIONS:
             *some, last = (name for name, a in ALGORITHMS.items() if self.actions.kind in a.ACTIONS)
             raise JobError(
@@ -87,13 +90,40 @@ def check(spec: Spec, code: Code) -> None:
             raise JobError(f"it can't be made: {type(error).__name__}: {error}", "rl.env") from None
 
 
+def _chain(env: Env) -> Iterator[Env]:
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from _chain(env.env)
+
+
+def _check_made(env: Env) -> None:
+    if not all(hasattr(env, space) for space in ("observation_space", "action_space")):
+        raise JobError("set self.observation_space and self.action_space in __init__.", "rl.env")
+    if not inspect.signature(env.unwrapped.reset).parameters:
+        raise JobError("its reset must take `seed` and `options`, as in Gymnasium.", "rl.env")
+    for kind, key in (NormalizeObservation, "observations"), (NormalizeReward, "rewards"):
+        if any(isinstance(each, kind) for each in _chain(env)):
+            raise JobError(
+                f"{kind.__name__} keeps statistics that no checkpoint, evaluation or export "
+                f"would have. Drop that wrapper, and set rl.normalize_{key}.",
+                "rl.env",
+            )
+
+
 def _called(function: Callable[..., Any], given: list[Env], named: dict[str, Any], key: str) -> Env:
     try:
         inspect.signature(function).bind(*given, **named)
     except TypeError as error:
         raise JobError(f"{function.__name__} can't be called so: {error}.", key) from None
-    if not isinstance(env := function(*given, **named), gym.Env):
-        raise JobError(f"it must return one gymnasium.Env, but it returned {env!r:.60}.", key)
+    try:
+        env = function(*given, **named)
+    except Exception as error:
+        if not getattr(function, "__module__", "").startswith("gymnasium."):
+            raise  # with the user's own traceback
+        raise JobError(f"{function.__name__} refuses: {error}", key) from None
+    if not isinstance(env, gym.Env):
+        many = " For several, set rl.envs." * isinstance(env, gym.vector.VectorEnv)
+        raise JobError(f"it must return one gymnasium.Env, but it returned {env!r:.60}.{many}", key)
     return env
 
 

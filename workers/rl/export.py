@@ -30,7 +30,7 @@ def standalone(agent: Agent, weights: Array, normalizer: Normalizer) -> keras.Mo
 def _name(part: Part) -> str:
     """Keras wants the inputs in a dict named as their keys."""
     key = str(part.path[0]) if len(part.path) == 1 else ""
-    return key if key.isidentifier() else part.name
+    return key if key and "/" not in key else part.name
 
 
 def _encoded(part: Part, x: Symbol, normalizer: Normalizer) -> Symbol:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +21,6 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.spec import Rl, Spec
 from orchestrator.core.tables.arrays import Array
 from workers.rl.spaces import IMAGE_SIDE, Actions, Observations, Part
-from workers.training.model import call_with_hparams
 
 Symbol: TypeAlias = keras.KerasTensor
 
@@ -98,13 +99,35 @@ class Blueprint:
         return x
 
     def _users(self, reference: str, seen: list[Symbol]) -> Symbol:
-        boxes = [spaces.Box(-np.inf, np.inf, x.shape[1:]) for x in seen]
+        bounds = [
+            (-np.inf, np.inf) if p.kind == "numbers" else (0, 1) for p in self.observations.parts
+        ]
+        boxes = [spaces.Box(a, b, x.shape[1:]) for (a, b), x in zip(bounds, seen, strict=True)]
         space = self.observations.nested(boxes, spaces.Dict, spaces.Tuple)
-        model = call_with_hparams(self.load(reference), self.spec, observation_space=space)
+        build, given = (
+            self.load(reference),
+            {"hparams": self.spec.hparams, "observation_space": space},
+        )
+        names = list(inspect.signature(build).parameters)
+        named = {name: copy.deepcopy(given[name]) for name in names if name in given}
+        unnamed = list(copy.deepcopy(given).values()) if len(named) < len(names[:2]) else []
+        try:
+            call = inspect.signature(build).bind(*unnamed, **({} if unnamed else named))
+        except TypeError:
+            message = "the function must take (hparams, observation_space). orch adds the heads."
+            raise JobError(message, "rl.network") from None
+        try:
+            model = build(*call.args, **call.kwargs)
+            features = (
+                model(self.observations.nested(seen)) if isinstance(model, keras.Layer) else None
+            )
+        except Exception as error:
+            error.add_note(f"rl.network is given observations as they are encoded: {space}")
+            raise
         if not isinstance(model, keras.Layer):
             message = f"the function must return a keras.Model, but it returned {model!r:.60}."
             raise JobError(message, "rl.network")
-        if not isinstance(features := model(self.observations.nested(seen)), keras.KerasTensor):
+        if not isinstance(features, keras.KerasTensor):
             message = "the model must return one tensor of features. The algorithm adds its heads."
             raise JobError(message, "rl.network")
         return features
@@ -119,16 +142,31 @@ def dense(x: Symbol, size: int, activation: Any = None, gain: float | None = Non
     return layers.Dense(size, activation, kernel_initializer=initializer, dtype="float32")(x)
 
 
-def ignored(model: keras.Model) -> list[str]:
-    """Warnings of what in a user's network has no effect. Acting and learning must agree, so it is
-    always called with `training=False`."""
-    idle = (layers.BatchNormalization, layers.Dropout, layers.GaussianNoise, layers.GaussianDropout)
-    found = [x.name for x in model._flatten_layers() if isinstance(x, idle) and x.trainable]
-    penalised = [variable.path for variable in model.trainable_variables if variable.regularizer]
-    return [
-        *(f"{name!r} in rl.network always runs as in inference." for name in found[:1]),
-        *(f"the regularizer of {name!r} in rl.network is not applied." for name in penalised[:1]),
-    ]
+def misfits(model: keras.Model, parts: list[Part]) -> list[str]:
+    """Warnings of what in a user's network won't do as it seems to."""
+    inner = [layer for layer in model._flatten_layers() if layer not in model.layers]
+    noisy = (
+        layers.BatchNormalization,
+        layers.Dropout,
+        layers.GaussianNoise,
+        layers.GaussianDropout,
+    )
+    kinds = {"whole" if part.whole else part.kind for part in parts}
+    checks = {
+        "always runs as in inference, for acting and learning must agree. Drop it, or use "
+        "LayerNormalization.": lambda x: isinstance(x, noisy) and x.trainable,
+        "has a regularizer, which is not applied.": lambda x: any(
+            variable.regularizer for variable in x._trainable_variables
+        ),
+        "scales what is already from 0 to 1.": lambda x: (
+            isinstance(x, layers.Rescaling) and "image" in kinds and np.max(x.scale) < 0.01
+        ),
+        "is given classes one-hot. Use a Dense layer in its place.": lambda x: (
+            isinstance(x, layers.Embedding) and "classes" in kinds and "whole" not in kinds
+        ),
+    }
+    found = {text: next(filter(check, inner), None) for text, check in checks.items()}
+    return [f"{layer.name!r} in rl.network {text}" for text, layer in found.items() if layer]
 
 
 def _size(variable: keras.Variable) -> int:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.core.errors import JobError
 from orchestrator.core.roles import Pace
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange
@@ -19,9 +20,10 @@ from workers.rl.acting import Uniform
 from workers.rl.agents import Agent, annealed
 from workers.rl.plays import Simulators
 from workers.rl.replay import draws, importance, priorities
-from workers.rl.rollouts import Rollout
+from workers.rl.rollouts import Rollout, slot_type
 from workers.rl.rounds import Lesson, Rounds
 from workers.rl.state import Experience, LearnerState
+from workers.services import gib
 from workers.task import Arrays
 
 
@@ -30,10 +32,8 @@ class OffPolicy(Rounds):
 
     def __init__(self, agent: Agent, state: LearnerState, simulators: Simulators) -> None:
         super().__init__(agent, state, simulators)
-        self._services, self._shards = (
-            simulators.services,
-            self._blueprint.spec.cluster.replay_shards or 1,
-        )
+        self._services, self._has_room = simulators.services, False
+        self._shards = self._blueprint.spec.cluster.replay_shards or 1
         self._warm_up = -(-self._hparams.warm_up // self._units)  # rounds of acting at random
         steps = max(1, round(self._hparams.updates_per_step * self._units))
         self.pace = Pace(steps, self._units, self._warm_up * self._units)
@@ -41,8 +41,15 @@ class OffPolicy(Rounds):
     def example(self) -> Arrays:
         return self._blank(["before", "after"], ["reward", "discount", "importance"])
 
-    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson:
+    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson | None:
+        self._has_room = self._has_room or self._check_room()
         for turn in range(self._warm_up if before.round == 0 else 0):
+            # It may be long. Nothing of it is committed, so after a break it starts again.
+            if exchange.gather(np.array([int(self._services.interrupted())])).any():
+                return None
+            self._services.note(
+                f"filling replay: {turn * self._units:,} of {self.pace.lead:,} steps"
+            )
             before, rollouts = self._collect(before, exchange, Uniform())
             self._advance(turn, before, rollouts, exchange)
         after, rollouts = self._collect(before, exchange)
@@ -62,6 +69,20 @@ class OffPolicy(Rounds):
         fill = min(1, sizes.sum() / self._hparams.replay_size)
         samples = self._samples(after, rollouts) | {"replay_fill": fill}
         return Lesson(self._chunks(envs, offsets, places, after, exchange), conclude, samples)
+
+    def _check_room(self) -> bool:
+        blueprint, size = self._blueprint, self._hparams.replay_size
+        each = slot_type(blueprint.observations, blueprint.actions).itemsize
+        # A sum tree takes up to 32 bytes a frame, and a checkpoint copies the frames that are new.
+        total = size * (each + 32) + min(size, blueprint.spec.checkpoint.every or size) * each
+        needs = dict.fromkeys(range(self._shards), total / self._shards)
+        if problem := self._services["replay"].overfull(needs):
+            raise JobError(
+                f"full replay takes {gib(total)}, at {each:,} bytes a frame. {problem} Lower this, "
+                "or spread replay over more nodes with cluster.replay_shards.",
+                "hparams.replay_size",
+            )
+        return True
 
     def _advance(
         self, turn: int, now: Experience, rollouts: list[Rollout], exchange: Exchange

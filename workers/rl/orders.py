@@ -54,7 +54,6 @@ class Outcome:
     """Of one contestant."""
 
     returns: list[float] = field(default_factory=list)  # of whole episodes; or of the one cut
-    steps: int = 0
     frames: Stacks = field(
         default_factory=list
     )  # with `again`: all that it saw, for the normaliser

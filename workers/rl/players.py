@@ -28,6 +28,7 @@ TOO_LONG = (
     "an episode was too long to play again after a fault or a pause, so a new one began. Add a "
     "TimeLimit to rl.wrappers."
 )
+_OLD = " Is it written for the old gym? See Gymnasium's migration guide."
 
 
 def seed_of(seed: int, stream: Stream, first: int, second: int) -> int:
@@ -54,7 +55,7 @@ class Player:
         self.name, self.seed, self.age, self.total = name, seed, 0, 0.0
         result = self._call(lambda: self._env.reset(seed=seed))
         if not isinstance(result, tuple) or len(result) != 2:
-            raise RunFailed(f"{self} must return (observation, info), not {result!r:.60}.")
+            raise RunFailed(f"{self} must return (observation, info), not {result!r:.60}.{_OLD}")
         self.frames.extend([self._frame(result[0])] * self._observations.history)
 
     def step(self, action: Any) -> tuple[float, bool, bool]:
@@ -63,10 +64,13 @@ class Player:
         result = self._call(self._env.step, action)
         try:
             observation, reward, terminated, truncated, _ = result
-            reward = reward if type(reward) is float else float(np.asarray(reward).item())
         except (TypeError, ValueError):
             wanted = "(observation, reward, terminated, truncated, info)"
-            raise RunFailed(f"{self} must return {wanted}, not {result!r:.100}.") from None
+            raise RunFailed(f"{self} must return {wanted}, not {result!r:.100}.{_OLD}") from None
+        try:
+            reward = reward if type(reward) is float else float(np.asarray(reward).item())
+        except (TypeError, ValueError):
+            raise RunFailed(f"{self} returned a reward of {reward!r:.60}, not a number.") from None
         if not math.isfinite(reward):
             raise RunFailed(f"{self} returned a reward of {_spelt(reward)}, for action {action}.")
         self.frames.append(self._frame(observation))
@@ -104,7 +108,10 @@ class Player:
 
     def _misfit(self, observation: Any) -> RunFailed:
         space = self._observations.space
-        return RunFailed(f"{self} returned {observation!r:.100}, which is not in {space!s:.200}.")
+        shape = f" of shape {observation.shape}" if isinstance(observation, np.ndarray) else ""
+        return RunFailed(
+            f"{self} returned {observation!r:.100}{shape}, which is not in {space!s:.200}."
+        )
 
 
 class Lane:
@@ -179,23 +186,26 @@ class Lane:
 
 
 def repeats_itself(environments: Environments, watchdog: Watchdog, steps: int = 30) -> bool:
-    """Is an episode the same in a new environment as in one that has been used?"""
+    """Is an episode the same in a new environment as in a used one, with another beside it?"""
     actions = environments.actions
     draws = np.random.default_rng(0).random((steps, *actions.shape))
     chosen = (draws * actions.size if actions.discrete else 2 * draws - 1).astype(actions.dtype)
 
-    def episode(player: Player, seed: int) -> list[Any]:
-        player.begin("an environment on trial", seed)
+    def episode(player: Player, seed: int, beside: Player | None = None) -> list[Any]:
+        player.begin("a new environment", seed)
         seen: list[Any] = []
         for given in actions.for_environment(chosen):
+            if beside:  # a generator that they share, such as NumPy's global one, now shows
+                beside.begin("a new environment", 2)
             seen += [[array.tobytes() for array in player.frames[-1]], result := player.step(given)]
             if result[2]:
                 break
+            beside = None
         return seen
 
     used, new = Player(environments, watchdog), Player(environments, watchdog)
     episode(used, 1)
-    same = episode(used, 0) == episode(new, 0)
+    same = episode(new, 0) == episode(used, 0, beside=new)
     used.close()
     new.close()
     return same

@@ -53,9 +53,9 @@ class Plays:
             results |= self._answer(answers, self._inference.exact)
         return results
 
-    def serve(self) -> dict[int, Any]:
+    def serve(self, waking: Future[None]) -> dict[int, Any]:
         """The results that are in by now. Whoever asks is answered at once."""
-        return self._answer(self.service.answers(self.calls), self._inference.quick)
+        return self._answer(self.service.answers(self.calls, waking), self._inference.quick)
 
     def _answer(self, answers: dict[int, Any], infer: Callable[..., Array]) -> dict[int, Any]:
         if asked := {index: each for index, each in answers.items() if isinstance(each, Question)}:

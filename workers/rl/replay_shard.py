@@ -6,23 +6,22 @@ A checkpoint gets, for each ring, a segment of the slots that are new and one of
 
 from __future__ import annotations
 
-import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import psutil
 import pyarrow as pa
 from safetensors import numpy as safetensors
 
 from orchestrator.core.algorithms import hparams_of
-from orchestrator.core.errors import GroupBroken, JobError
-from orchestrator.core.roles import Facts, Files, Saved, Setup
+from orchestrator.core.errors import GroupBroken
+from orchestrator.core.roles import Facts, Setup
 from orchestrator.core.tables.arrays import Array
 from workers.failures import explained
+from workers.keeper import BaseKeeper, Piece, piece
 from workers.rl.replay import Reading, Rings
-from workers.role import BaseRole
 from workers.task import Arrays
 
 SEGMENT_BYTES = 64 << 20  # at most, before compression
@@ -36,16 +35,15 @@ class _Ledger:
     stored: list[tuple[int, str]] = field(default_factory=list)  # each segment's end and checksum
 
 
-class ReplayShard(BaseRole):
+class ReplayShard(BaseKeeper):
     @explained
     def prepare(self, setup: Setup) -> Facts:
-        rl = setup.spec.rl
+        self._setup, rl = setup, setup.spec.rl
         assert rl
         hparams = hparams_of(rl.algorithm, setup.spec.hparams)
         self._shards, self._envs = setup.spec.cluster.replay_shards or 1, rl.envs
         self._capacity = -(-hparams.replay_size // rl.envs)
         self._reading = Reading(rl.history, hparams.n_step, hparams.gamma)
-        self._most = 2 * rl.steps // rl.envs  # slots that a ring may come to be given, or so
         self.clear()
         return Facts()
 
@@ -85,7 +83,6 @@ class ReplayShard(BaseRole):
     def clear(self) -> None:
         self._rings: Rings | None = None
         self._ledgers: dict[int, _Ledger] = {}
-        self._copies: dict[int, list[Arrays]] = {}
 
     @explained
     def take(self, unit: int, segment: bytes) -> None:
@@ -95,29 +92,26 @@ class ReplayShard(BaseRole):
             slots = _slots_of(arrays)
             rings = self._rings or self._allocate(slots.dtype)
             rings.write(ring, int(arrays["end"]) - len(slots), slots)
-            ledger.stored.append((int(arrays["end"]), _checksum(segment)))
+            ledger.stored.append((int(arrays["end"]), piece(unit, segment)[1]))
             return
         ledger.turn, priorities = int(arrays["turn"]), arrays["priorities"]
         if self._rings:
             places = np.arange(len(priorities))
             self._rings.priorities.set(np.full_like(places, ring), places, priorities)
 
-    @explained
-    def save(self) -> None:
-        self._copies = {env: self._copy(env, ledger) for env, ledger in self._ledgers.items()}
+    def _snapshot(self) -> Iterator[Piece]:
+        return self._pieces({env: self._copy(env, each) for env, each in self._ledgers.items()})
 
-    @explained
-    def collect(self, with_files: bool) -> Saved:
-        files: Files = {}
-        segments = []
-        for env in sorted(copies := self._copies):
-            *pieces, rest = copies.pop(env)
+    def _pieces(self, copies: dict[int, list[Arrays]]) -> Iterator[Piece]:
+        for env in sorted(copies):
+            *news, rest = copies.pop(env)
             ledger, oldest = self._ledgers[env], int(rest["head"]) - self._capacity
             ledger.stored = [(end, checksum) for end, checksum in ledger.stored if end > oldest]
-            ledger.stored += [(int(piece["end"]), _file(piece, files)) for piece in pieces]
-            segments += [(env, checksum) for _, checksum in ledger.stored]
-            segments.append((env, _file(rest, files)))
-        return Saved("", files, segments)
+            yield from [(env, checksum, None) for _, checksum in ledger.stored]
+            for arrays in news:
+                yield (new := piece(env, _segment(arrays)))
+                ledger.stored.append((int(arrays["end"]), new[1]))
+            yield piece(env, _segment(rest))
 
     def _copy(self, env: int, ledger: _Ledger) -> list[Arrays]:
         pieces, head, priorities = [], 0, np.zeros(0)
@@ -126,26 +120,14 @@ class ReplayShard(BaseRole):
             start = max(head - rings.capacity, *(end for end, _ in ledger.stored), 0)
             slots, most = rings.read(ring, start), max(1, SEGMENT_BYTES // rings.slots.itemsize)
             for at in range(0, len(slots), most):
-                pieces.append(_arrays_of(piece := slots[at : at + most], start + at + len(piece)))
+                pieces.append(_arrays_of(part := slots[at : at + most], start + at + len(part)))
             priorities = rings.priorities.get(ring, np.arange(min(head, rings.capacity)))
         rest = {"turn": np.array(ledger.turn), "head": np.array(head), "priorities": priorities}
         return [*pieces, rest]
 
     def _allocate(self, slot: np.dtype[Any]) -> Rings:
-        count = -(-self._envs // self._shards)
-        needed = count * min(self._capacity, self._most) * slot.itemsize
-        try:
-            if needed < (has := psutil.virtual_memory().total):
-                self._rings = Rings(count, self._capacity, slot, self._reading)
-                return self._rings
-        except MemoryError:
-            needed = count * self._capacity * slot.itemsize
-        raise JobError(
-            f"a full replay shard would take {needed / 2**30:.1f} GiB, at {slot.itemsize:,} bytes "
-            f"a frame, and its node has {has / 2**30:.1f}. Lower this, or spread replay over more "
-            "nodes with cluster.replay_shards.",
-            "hparams.replay_size",
-        )
+        self._rings = Rings(-(-self._envs // self._shards), self._capacity, slot, self._reading)
+        return self._rings
 
 
 def _arrays_of(slots: Array, end: int) -> Arrays:
@@ -162,12 +144,6 @@ def _slots_of(arrays: Arrays) -> Array:
     return slots
 
 
-def _file(arrays: Arrays, files: Files) -> str:
+def _segment(arrays: Arrays) -> bytes:
     plain = safetensors.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
-    segment = pa.compress(plain, "zstd", asbytes=True)
-    files[checksum := _checksum(segment)] = segment
-    return checksum
-
-
-def _checksum(segment: bytes) -> str:
-    return hashlib.sha256(segment).hexdigest()
+    return bytes(pa.compress(plain, "zstd", asbytes=True))

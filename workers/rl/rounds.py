@@ -56,7 +56,9 @@ class Rounds:
 
     def stream(self, steps: range, exchange: Exchange) -> Generator[Lesson, None, None]:
         for _ in steps[:: self.pace.steps]:
-            yield self._lesson(self._state.experience, exchange)
+            if (lesson := self._lesson(self._state.experience, exchange)) is None:
+                return
+            yield lesson
 
     def commit(self, feedback: Experience) -> None:
         self._state.experience = replace(feedback, round=feedback.round + 1)
@@ -65,7 +67,8 @@ class Rounds:
         """One shard's columns for one step, for tracing."""
         raise NotImplementedError
 
-    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson:
+    def _lesson(self, before: Experience, exchange: Exchange) -> Lesson | None:
+        """None if it was interrupted."""
         raise NotImplementedError
 
     def _collect(
@@ -90,10 +93,9 @@ class Rounds:
 
     def _samples(self, experience: Experience, rollouts: list[Rollout]) -> dict[str, Any]:
         returns = np.concatenate([each.returns for each in rollouts])
-        return {
-            "return_mean": returns,
-            "policy_lag": [experience.round - r.round for r in rollouts],
-        }
+        lags = [experience.round - each.round for each in rollouts]
+        can_lag = self._rl.mode == "async" or self._rl.weights_every > 1
+        return {"return_mean": returns, "policy_lag": lags * can_lag}
 
     @cached_property
     def _spans(self) -> list[slice]:

@@ -31,9 +31,9 @@ class Scales:
     @classmethod
     def initial(cls, environments: Environments) -> Scales:
         rl, parts = environments.rl, environments.observations.parts
-        shapes = {
-            p.name: p.shape for p in parts if p.kind == "numbers" and rl.normalize_observations
-        }
+        # A user's network may look integers up, so it gets them as they are.
+        numbers = [p for p in parts if p.kind == "numbers" and not (p.whole and rl.network)]
+        shapes = {part.name: part.shape for part in numbers if rl.normalize_observations}
         shapes |= {RETURN: ()} if rl.normalize_rewards else {}
         return cls({n: np.stack([np.zeros(s), np.zeros(s), np.ones(s)]) for n, s in shapes.items()})
 

@@ -8,7 +8,7 @@ the simulator answers from a small policy's layers, or else passes the question 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,7 @@ class Simulator(BaseRole):
         self._watchdog = Watchdog(spec.rl.env_timeout)
         self._cleanup.callback(self._watchdog.close)
         self._lanes: dict[int, Lane] = {}
+        self._ordered: set[int] = set()  # environments, in this generation
         self._idle: list[Player] = []
         self._plays: dict[Caller, Play] = {}
         self._policies: dict[Caller, Policy] = {}
@@ -52,6 +53,8 @@ class Simulator(BaseRole):
         self._environments = self._watchdog.run(lambda: Environments(spec, load))
         probe = partial(repeats_itself, self._environments, self._watchdog)
         is_exact = setup.purpose != "train" or self._watchdog.run(probe)
+        # An environment that hangs with Python's lock held stops the watchdog too.
+        self.stuck_after = 0.9 * spec.cluster.heartbeat_timeout
         return Facts(caveats=[] if is_exact else [UNREPEATABLE])
 
     @explained
@@ -83,6 +86,7 @@ class Simulator(BaseRole):
             raise GroupBroken("the group has changed")
         if generation > self._generation:
             self._generation, self._plays, self._policies = generation, {}, {}
+            self._ordered = set()
 
     def _go_on(self, caller: Caller, outputs: Any) -> Any:
         play, policy = self._plays[caller], self._policies[caller]
@@ -96,13 +100,11 @@ class Simulator(BaseRole):
         return question
 
     def _roll(self, order: Roll) -> Play:
-        actions, seed, explore = (
-            self._environments.actions,
-            self._setup.spec.seed,
-            order.exploration,
-        )
+        actions, explore = self._environments.actions, order.exploration
+        seed = self._setup.spec.seed
         for env in order.positions.keys() - self._lanes.keys():
             self._lanes[env] = Lane(env, self._environments, self._watchdog)
+        self._let_go(order.positions)
         lanes, envs = [self._lanes[env] for env in order.positions], np.array([*order.positions])
         problems = [lane.start(order.positions[lane.env]) for lane in lanes]
         randoms = (generator(seed, Stream.ACTIONS, e, p.time) for e, p in order.positions.items())
@@ -118,6 +120,13 @@ class Simulator(BaseRole):
             for lane, action, given, log_prob in moves:
                 lane.step(action, given, log_prob)
         return Rolled([lane.rollout(order.round) for lane in lanes], [*filter(None, problems)])
+
+    def _let_go(self, ordered: Iterable[int]) -> None:
+        """Once an environment is ordered twice, those that this group has left out have moved."""
+        if self._ordered.intersection(ordered):
+            for env in self._lanes.keys() - self._ordered.union(ordered):
+                self._lanes.pop(env).player.close()
+        self._ordered.update(ordered)
 
     def _try(self, order: Trial) -> Play:
         """Each plays its own episode to the end, so short ones count for no more than long ones."""
@@ -139,7 +148,6 @@ class Simulator(BaseRole):
             )
             chosen = actions.for_environment(acting.greedy(outputs, actions))
             for (unit, player), action in zip([*playing.items()], chosen, strict=True):
-                outcomes[unit].steps += 1
                 if order.again and order.normalizer:
                     seen[unit].append(player.frames[-1])
                 if player.step(action)[2]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -31,10 +31,8 @@ class Part:
     shape: tuple[int, ...]
     first: int = 0  # class
     size: int = 0  # the number of classes; or for bytes and images, the largest value
-
-    @property
-    def name(self) -> str:
-        return "_".join(["observation", *map(str, self.path)]).replace("/", "_")
+    whole: bool = False  # numbers that are integers, such as tokens
+    name: str = ""
 
     @property
     def dtype(self) -> str:
@@ -44,7 +42,12 @@ class Part:
 class Observations:
     def __init__(self, space: spaces.Space[Any], history: int) -> None:
         self.space, self.history = space, history
-        self.parts = list(_parts(space, ()))
+        self.parts: list[Part] = []
+        for part in _parts(space, ()):
+            name = "_".join(["observation", *map(str, part.path)]).replace("/", "_")
+            while name in {each.name for each in self.parts}:
+                name += "_"
+            self.parts.append(replace(part, name=name))
         self._layout = [(part.path, part.dtype, part.shape) for part in self.parts]
 
     @property
@@ -122,7 +125,7 @@ class Actions:
         if self.discrete:
             return list((actions + self._first).tolist())
         scaled = np.minimum(np.maximum(self.centre + self.radius * actions, self.low), self.high)
-        return list(scaled.astype(self.space.dtype).reshape(-1, *(self.space.shape or ())))
+        return [row.reshape(self.space.shape) for row in scaled.astype(self.space.dtype)]
 
     def blank(self, rows: int) -> Array:
         return np.zeros((rows, *self.shape), self.dtype)
@@ -146,7 +149,7 @@ def _parts(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[Pa
             path, "image" if is_image else "bytes", shape, size=max(1, int(space.high.max()))
         )
     elif isinstance(space, spaces.Box):
-        yield Part(path, "numbers", shape)
+        yield Part(path, "numbers", shape, whole=np.issubdtype(space.dtype, np.integer))
     else:
         raise JobError(
             f"a policy can't observe {space}. Wrap the environment so that it gives Box or "

@@ -22,7 +22,7 @@ from workers.rl.descent import Descent
 from workers.rl.environments import Environments
 from workers.rl.export import standalone
 from workers.rl.inference import Inference
-from workers.rl.networks import Blueprint, ignored
+from workers.rl.networks import Blueprint, misfits
 from workers.rl.off_policy import OffPolicy
 from workers.rl.on_policy import OnPolicy
 from workers.rl.orders import Trial
@@ -62,7 +62,7 @@ class RlTask:
         )
         self._inference = Inference(self._agent)
         self._simulators = Simulators(services, self._inference, spec.cluster.simulators or 1)
-        self._longest = spec.eval.max_steps or environments.time_limit or ENDLESS
+        self._longest = spec.eval.max_steps or environments.time_limit
 
         self.state = LearnerState(self._agent, Scales.initial(environments))
         self.feed = feed(self._agent, self.state, self._simulators)
@@ -79,12 +79,17 @@ class RlTask:
             caveats += self.objective.warm(self._setup.has_peers)
         if self._agent.blueprint.rl.mode == "async":
             caveats.append("in async mode, what is learned depends on timing. Set rl.mode to sync.")
-        policy = self._agent.policy
+        policy, parts = self._agent.policy, self._agent.blueprint.observations.parts
+        endless = (
+            f"the environment has no TimeLimit, so an evaluation cuts episodes at {ENDLESS:,} "
+            "steps. Set eval.max_steps to choose."
+        )
+        warnings = [*misfits(policy, parts), *unsavable(policy).values()]
         return Facts(
             pace=self.feed.pace,
             metrics=list(self._scores(np.zeros(1))),
             caveats=caveats,
-            warnings=[*ignored(policy), *unsavable(policy).values()],
+            warnings=warnings + [endless] * (not self._longest),
         )
 
     def metrics(self, sums: Array) -> Metrics:
@@ -96,7 +101,9 @@ class RlTask:
         ours = share(spec.eval.episodes or 0, exchange.rank, exchange.size)
         seeds = {episode: seed_of(spec.seed, Stream.TRIALS, episode, 0) for episode in ours}
         normalizer = self.state.experience.scales.normalizer
-        trial = Trial(seeds, self._longest, normalizer, filmed=0 if self._setup.film else None)
+        trial = Trial(
+            seeds, self._longest or ENDLESS, normalizer, filmed=0 if self._setup.film else None
+        )
         try:
             outcomes = self._simulators.trial(
                 exchange.rank, trial, self.state.weights, max(HEAT, rl.envs), interrupted

@@ -72,7 +72,9 @@ class Generations:
                 exchange.rank, trial, self._candidate, self._blueprint.rl.envs
             )
             seen = {
-                part.name: np.concatenate([outcome.frames[index] for outcome in outcomes])
+                part.name: np.concatenate(
+                    [np.zeros((0, *part.shape), part.dtype), *(o.frames[index] for o in outcomes)]
+                )
                 for index, part in enumerate(parts)
                 if part.name in normalizer
             }
