@@ -1,16 +1,13 @@
 """RL jobs for the tests, and plain loops to check them against."""
 
 from collections import deque
-from contextlib import closing
 from pathlib import Path
 
 import keras
 import numpy as np
 
 import orchestrator as orch
-from orchestrator.driver.driver import Driver
-from orchestrator.driver.plan import plan, setup_of
-from orchestrator.runtime.inline import InlineCluster
+from orchestrator.api.rehearsal import drive_inline
 from tests.commands import events_of
 from workers.data.order import Stream
 from workers.rl.players import seed_of
@@ -34,16 +31,12 @@ def policy_of(run):
     return keras.saving.load_model(f"{run.folder.location}/model.keras")
 
 
-def go_on(run, step, **cluster):
+def go_on(run, step, section="cluster", **changes):
     """Take an inline run to its end again, from that checkpoint, with new actors."""
     folder = run.folder
     for later in [each for each in folder.checkpoints.steps() if each > step]:
         folder.checkpoints.set_aside(later)
-    spec = folder.spec().replace("cluster", **cluster)
-    folder.begin()
-    with closing(InlineCluster()) as actors:
-        Driver(folder, actors, plan(spec, 1), setup_of(folder, spec, embedded=True)).run()
-    return run.wait()
+    return drive_inline(folder, folder.spec().replace(section, **changes)).wait()
 
 
 def play(policy, env, episodes, history=1):

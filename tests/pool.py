@@ -55,6 +55,9 @@ class Pool:
     def all(self, method, *arguments):
         return [call.result(300) for call in [a.call(method, *arguments) for a in self.group]]
 
+    def ticket(self):
+        return next(self._numbers)
+
     def run(self, until):
         return self.all("run", until, next(self._numbers))[0]
 

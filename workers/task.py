@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from orchestrator.core.roles import Facts, Metrics, Saved, Score
+from orchestrator.core.roles import Facts, Logged, Metrics, Saved, Score
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange
 
@@ -27,6 +27,7 @@ class Stride:
     sums: Array  # what it adds to the metric sums
     interrupted: bool  # some worker was asked to stop
     feedback: Any = None  # for the feed
+    logged: list[Logged] | None = None  # where others take steps too: all that they have logged
 
 
 class Feed(Protocol[Given]):
@@ -66,6 +67,9 @@ class Task(Protocol[Batches]):
 
     def facts(self) -> Facts: ...
 
+    def settle(self, step: int) -> int:
+        """Bring any state that is kept elsewhere level with this worker's. Returns the step."""
+
     def metrics(self, sums: Array) -> Metrics: ...
 
     def evaluate(self, exchange: Exchange, interrupted: Callable[[], bool]) -> Score | None: ...
@@ -73,6 +77,11 @@ class Task(Protocol[Batches]):
     def predict(self, start: int, stop: int) -> Arrays: ...
 
     def export(self, saved_model: bool) -> Saved: ...
+
+
+class Assembling(Protocol):
+    def take(self, unit: int, segment: bytes) -> None:
+        """A checkpoint's segments come one by one, before `export`."""
 
 
 def digest(arrays: Iterable[Array]) -> str:

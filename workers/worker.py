@@ -6,7 +6,7 @@ import time
 from collections import deque
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from safetensors import numpy as safetensors
@@ -18,7 +18,7 @@ from workers.collective.group import Group
 from workers.failures import explained
 from workers.role import BaseRole
 from workers.services import Services
-from workers.task import Arrays, Stride, Task, digest
+from workers.task import Arrays, Assembling, Stride, Task, digest
 from workers.training import device
 
 STATE = "state.safetensors"
@@ -47,12 +47,15 @@ class Worker(BaseRole):
                 self._advance(stride)
                 if stride.interrupted:
                     break
+        self.step = self._task.settle(self.step)
         return self._report()
 
     def _advance(self, stride: Stride) -> None:
         step, every = self.step + stride.steps, self._setup.spec.train.log_every
         self._sums += stride.sums
-        if step // every > self.step // every or step == self._last_step:
+        if stride.logged is not None:
+            self._logged.extend(stride.logged)
+        elif step // every > self.step // every or step == self._last_step:
             self._logged.append(Logged(step, time.time(), self._task.metrics(self._sums)))
             self._sums[:] = 0
         self.step = step
@@ -68,6 +71,10 @@ class Worker(BaseRole):
             from workers.rl.task import RlTask
 
             self._task = RlTask(setup, load, self._services, self._note)
+        elif spec.ps:
+            from workers.ps.task import PsTask
+
+            self._task = PsTask(setup, load, self._services, self._note)
         else:
             from workers.training.supervised import SupervisedTask
 
@@ -112,6 +119,7 @@ class Worker(BaseRole):
             theirs = self._exchange.spread(ours, ahead)  # it arrives whole or not at all
             if steps[seat.rank] < steps[ahead]:
                 self._restore(safetensors.load(theirs))
+        self.step = self._task.settle(self.step)
         return self.step
 
     @explained
@@ -146,6 +154,10 @@ class Worker(BaseRole):
     @explained
     def predict(self, start: int, stop: int) -> Arrays:
         return self._task.predict(start, stop)
+
+    @explained
+    def take(self, unit: int, segment: bytes) -> None:
+        cast(Assembling, self._task).take(unit, segment)
 
     @explained
     def export(self, saved_model: bool) -> Saved:

@@ -67,6 +67,14 @@ def predict(
     return _send(folder, "predict", which, workers, find_cluster(address), **given)
 
 
+def export_embeddings(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
+    if not folder.spec().ps:
+        raise JobError("only a job with a ps section keeps its tables apart. Export the model.")
+    if (path := _local(output)).is_file():
+        raise JobError(f"{output} is a file. Name a folder, which gets a file for each table.")
+    return _send(folder, "embeddings", which, 1, None, output=str(path))
+
+
 def export(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
     path = _local(output)
     if path.suffix in (".h5", ".hdf5", ".onnx", ".tflite", ".pb"):

@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import tempfile
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from orchestrator.api.job import Job
 from orchestrator.api.launch import create
 from orchestrator.api.run import Run
 from orchestrator.core.folder import RunFolder
+from orchestrator.core.spec import Spec
 from orchestrator.driver.driver import Driver
 from orchestrator.driver.plan import plan, setup_of, with_arithmetic
+from orchestrator.runtime.errand import export_apart
 from orchestrator.runtime.inline import InlineCluster
 
 
@@ -37,7 +40,13 @@ def run_inline(job: Job, output: str, **train: Any) -> Run:
     spec = with_arithmetic(job.spec, embedded=True).replace("train", **train)
     spec = spec.replace("cluster", workers=1, spares=0)
     create(folder, "dry-run", job, spec, code)
+    return drive_inline(folder, spec)
+
+
+def drive_inline(folder: RunFolder, spec: Spec) -> Run:
     folder.begin()
+    setup = setup_of(folder, spec, embedded=True)
+    exporter = partial(export_apart, folder, here=True) if spec.ps else None
     with closing(InlineCluster()) as cluster:
-        Driver(folder, cluster, plan(spec, 1), setup_of(folder, spec, embedded=True)).run()
+        Driver(folder, cluster, plan(spec, 1), setup, exporter=exporter).run()
     return Run(folder)

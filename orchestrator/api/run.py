@@ -39,7 +39,12 @@ class Result:
 
         folder = self.run.folder
         if self.state != "succeeded" or (data := folder.store.read(MODEL)) is None:
-            raise JobError(f"the run has no final model ({self.state}). Use `run.export(path)`.")
+            why = (
+                "its tables were too large"
+                if self.state == "succeeded" and folder.spec().ps
+                else self.state
+            )
+            raise JobError(f"the run has no final model ({why}). Use `run.export`.")
         setup = setup_of(folder, folder.spec(), embedded=True, summary=folder.summary())
         return named("load_model")(data, setup)
 
@@ -189,11 +194,25 @@ class Run:
 
         return errands.predict(self.folder, data, output, keep, checkpoint, workers, address)
 
-    def export(self, output: Location, *, checkpoint: Which = "latest") -> dict[str, Any]:
-        """Write a `.keras` file; or for a path with no such ending, a SavedModel."""
+    def export(
+        self,
+        output: Location | None = None,
+        *,
+        checkpoint: Which = "latest",
+        embeddings: Location | None = None,
+    ) -> dict[str, Any]:
+        """Write a `.keras` file; or for a path with no such ending, a SavedModel.
+
+        `embeddings` is a folder, which gets a Parquet file for each table on the shards.
+        """
         from orchestrator.api import errands
 
-        return errands.export(self.folder, output, checkpoint)
+        if output is None and embeddings is None:
+            raise JobError("say where to write: -o PATH for the model, or --embeddings DIR.")
+        done = {} if output is None else errands.export(self.folder, output, checkpoint)
+        if embeddings is not None:  # of the same step, even if the run has moved on
+            done |= errands.export_embeddings(self.folder, embeddings, done.get("step", checkpoint))
+        return done
 
 
 def get_run(run: Location) -> Run:

@@ -47,7 +47,7 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
         free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
-            f"stopped. Only cluster.*{free} can."
+            f"stopped. Only cluster.*{', ps.shards' if spec.ps else ''}{free} can."
         )
     pace = Pace(**history.plan.get("pace", {}))
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
@@ -71,9 +71,13 @@ def _checked(settings: Settings) -> Spec:
 
 
 def _changed(before: Spec, after: Spec) -> list[str]:
-    """The keys that differ, but for the cluster's, which never touch the result."""
+    """The keys that differ, but for the cluster's and `ps.shards`, which never touch the result."""
     old, new = (dict(_flat(spec.values() | {"cluster": None})) for spec in (before, after))
-    return [key for key in {**old, **new} if repr(old.get(key)) != repr(new.get(key))]
+    return [
+        key
+        for key in {**old, **new}
+        if key != "ps.shards" and repr(old.get(key)) != repr(new.get(key))
+    ]
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -30,7 +30,7 @@ detach_option = click.option("--detach", is_flag=True, help="Return at once, and
 @click.argument("template")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def init(template: str, folder: Path) -> None:
-    """Write a job that is ready to run. TEMPLATE: digits, fashion_mnist, cartpole or atari."""
+    """Write a job that is ready to run: digits, fashion_mnist, movielens, cartpole or atari."""
     package = Path(orch.__file__).parent  # a wheel has them inside, a checkout beside
     templates = next(filter(Path.is_dir, [package / "templates", package.parent / "examples"]))
     names = sorted(path.parent.name for path in templates.glob("*/job.yaml"))

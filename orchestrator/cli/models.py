@@ -55,13 +55,15 @@ def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> 
 
 @click.command()
 @run_argument
-@click.option("-o", "--output", required=True, metavar="PATH", help="NAME.keras, or a folder.")
+@click.option("-o", "--output", metavar="PATH", help="NAME.keras, or a folder.")
+@click.option("--embeddings", metavar="DIR", help="Stream the shards' tables to Parquet files.")
 @checkpoint_option
 @json_option
-def export(run: Run, output: str, checkpoint: str, as_json: bool) -> None:
+def export(run: Run, as_json: bool, **options: Any) -> None:
     """Write a .keras file or a SavedModel, which loads without orch."""
-    done = run.export(output, checkpoint=checkpoint)
-    say(f"Wrote {short(done['output'])}, from step {done['step']}.")
+    done = run.export(**options)
+    for path in filter(None, map(done.get, ["output", "embeddings"])):
+        say(f"Wrote {short(path)}, from step {done['step']}.")
     if as_json:
         show_json(done)
 

@@ -36,6 +36,11 @@ class Checkpoint:
     files: Files
     segments: list[Segment] = field(default_factory=list)
 
+    @property
+    def digest(self) -> str:
+        files = {name: _sha256(data) for name, data in self.files.items()}
+        return _checksum({"files": files, "segments": sorted(self.segments)})
+
 
 class Checkpoints:
     def __init__(self, store: Store) -> None:

@@ -22,6 +22,12 @@ def memory() -> int:
     return total if allowed == "max" else min(total, int(allowed))
 
 
+def free_memory() -> int:
+    import psutil
+
+    return min(memory(), int(psutil.virtual_memory().available))
+
+
 def processor() -> dict[str, str]:
     """The first processor's entry in /proc/cpuinfo."""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]

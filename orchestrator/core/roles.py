@@ -87,6 +87,7 @@ class Facts:
     caveats: list[str] = field(default_factory=list)  # why the run is not reproducible
     warnings: list[str] = field(default_factory=list)
     pace: Pace = Pace()
+    too_large: str = ""  # why an export can't assemble the model
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,9 @@ class Learner(Role, Protocol):
 
     def collect(self, with_files: bool) -> Saved:
         """The digest, and the files if they are wanted, of the last copy."""
+
+    def take(self, unit: int, segment: bytes) -> None:
+        """To export a model with tables: the checkpoint's segments, one by one."""
 
     def export(self, saved_model: bool) -> Saved:
         """The model as users load it, and the digest of its weights."""

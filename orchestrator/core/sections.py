@@ -19,7 +19,7 @@ from pydantic import (
 from orchestrator.core.errors import JobError, nearest
 
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"ps", "sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
+_NOT_YET = {"sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
             "train.early_stopping.restore_best"}  # fmt: skip
 
 
@@ -63,6 +63,13 @@ def _wrapper(value: Any) -> Any:
     return {name: {} if arguments is None else arguments for name, arguments in value.items()}
 
 
+def _named(value: Any) -> Any:
+    value = {"name": value} if isinstance(value, str) else value
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("Input should be a name, or a mapping with `name` and its arguments")
+    return value
+
+
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
@@ -74,6 +81,7 @@ Mode = Literal["min", "max"]
 Words = Annotated[str, BeforeValidator(_text)]  # which may be none
 Bytes = Annotated[Count, BeforeValidator(_bytes)]
 Plain = Annotated[Any, AfterValidator(_plain)]
+Named = Annotated[dict[str, Plain], BeforeValidator(_named)]
 Wrapper = Annotated[dict[Text, dict[str, Plain]], BeforeValidator(_wrapper)]
 
 

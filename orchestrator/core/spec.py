@@ -17,6 +17,7 @@ from orchestrator.core.sections import (
     Few,
     Flag,
     Mode,
+    Named,
     Plain,
     Seconds,
     Section,
@@ -28,7 +29,7 @@ from orchestrator.core.sections import (
     checked,
 )
 
-_SUPERVISED = ("model", "data", "train.epochs", "train.steps")
+_SUPERVISED = ("model", "data", "ps", "train.epochs", "train.steps")
 _RL = ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
        "cluster.replay_shards")  # fmt: skip
 
@@ -124,6 +125,14 @@ class Environment(Section):
     secrets: list[Text] = []
 
 
+class Ps(Section):
+    shards: Few = 1
+    mode: Literal["sync", "async"] = "sync"
+    tables: Texts | None = None
+    optimizer: Named | None = None
+    max_staleness: Whole | None = None
+
+
 class Rl(Section):
     """`Spec.parse` fills in the defaults that depend on the algorithm."""
 
@@ -159,6 +168,7 @@ class Spec(Section):
     hparams: dict[str, Plain] = {}
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     data: Data = Data()
+    ps: Ps | None = None
     rl: Rl | None = None
     train: Train = Train()
     eval: Eval = Eval()
@@ -211,7 +221,11 @@ def _check_kind(spec: Spec) -> None:
     given = spec.model_dump(exclude_unset=True)
     keys = {*given, *(f"{a}.{b}" for a, part in given.items() if type(part) is dict for b in part)}
     if spec.rl and (key := next(filter(keys.__contains__, _SUPERVISED), None)):
-        instead = {"model": "Name a network in rl.network", "data": "Its data comes from rl.env"}
+        instead = {
+            "model": "Name a network in rl.network",
+            "data": "Its data comes from rl.env",
+            "ps": "Its learners keep whole networks",
+        }
         advice = instead.get(key, "Its length is rl.steps")
         raise JobError(f"a job with an rl section doesn't take this key. {advice}.", key)
     if not spec.rl and (key := next(filter(keys.__contains__, _RL), None)):
@@ -233,6 +247,8 @@ def _rules(spec: Spec) -> list[tuple[object, str, str]]:
         (train.early_stopping and not spec.has_eval, "train.early_stopping", no_eval),
         (spec.checkpoint.best and not spec.has_eval, "checkpoint.best", no_eval),
         (spec.eval.every and not spec.has_eval, "eval.every", no_eval),
+        (spec.ps and spec.ps.mode == "sync" and spec.ps.max_staleness is not None,
+         "ps.max_staleness", "nothing is stale in sync mode. Set ps.mode to async."),
         (spec.eval.sidecar, "eval.sidecar", "this version has no sidecar. Set it to false."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",
          "this is the direction of checkpoint.best, which is not set."),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -44,13 +44,17 @@ class Driver:
         setup: Setup,
         clock: Callable[[], float] = time.monotonic,
         writer: Executor | None = None,
+        exporter: Callable[[int], dict[str, Any]] | None = None,
     ) -> None:
+        """An `exporter` makes the model from that step's checkpoint, where no worker may."""
         self.ended = False
         self.recorder = Recorder(folder, clock)
         self._folder, self._cluster, self._spec, self._clock = folder, cluster, setup.spec, clock
         self._crew, *others = (Crew(cluster, role, setup, self, clock) for role in roles)
         self._services = Services(others)
-        writer = writer or ThreadPoolExecutor(1, "checkpoint")
+        self._writer = writer = writer or ThreadPoolExecutor(1, "checkpoint")
+        self._exporter = exporter
+        self._exporting: Future[dict[str, Any]] | None = None
         keep = setup.spec.checkpoint.keep
         self._saver = Saver(folder.checkpoints, keep, writer, self._on_saved)
         self._repeats = Repeats(setup.spec.cluster.max_tries)
@@ -161,6 +165,11 @@ class Driver:
                 self._start(decision, self._group, "evaluate", self._ticket)
             case policy.Save():
                 self._start(decision, self._group + self._services.keepers, "save")
+            case policy.Export() if self._exporter:
+                step = self._progress.step
+                self._exporting = self._exporting or self._writer.submit(self._exporter, step)
+                if self._exporting.done():
+                    self._on_exported(**self._exporting.result())
             case policy.Export():
                 self._start(decision, self._group[:1], "export", False)
             case policy.End(state):
@@ -298,10 +307,13 @@ class Driver:
                 self._saved_at = self._clock()
             case policy.Export():
                 self._folder.store.write(MODEL, result.files[MODEL])
-                self.recorder.record(
-                    "export", step=self._progress.step, weights_sha256=result.digest
-                )
-                self._exported = True
+                self._on_exported(result.digest)
+
+    def _on_exported(self, weights_sha256: str, note: str = "", **_: Any) -> None:
+        if note:
+            self.recorder.record("warning", message=note)
+        self.recorder.record("export", step=self._progress.step, weights_sha256=weights_sha256)
+        self._exported = True
 
     def _reach(self, step: int) -> None:
         self._progress, self.recorder.step = replace(self._progress, step=step), step

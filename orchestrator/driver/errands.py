@@ -9,8 +9,9 @@ from concurrent.futures import Future
 from itertools import cycle
 from typing import Any
 
+from orchestrator.core.checkpoints import Checkpoint, Checkpoints
 from orchestrator.core.errors import ActorLost, GroupBroken, RunFailed
-from orchestrator.core.roles import Cluster, Files, RoleSpec, Saved, Score, Seat, Setup
+from orchestrator.core.roles import Cluster, RoleSpec, Saved, Score, Seat, Setup
 from orchestrator.driver.crew import WARM_UP_SILENCE
 
 _BATCHES_PER_CALL = 32
@@ -19,7 +20,7 @@ _BATCHES_PER_CALL = 32
 class Errand:
     """Short, and free to repeat, so a lost worker simply fails it."""
 
-    def __init__(self, cluster: Cluster, roles: list[RoleSpec], setup: Setup, state: Files) -> None:
+    def __init__(self, cluster: Cluster, roles: list[RoleSpec], setup: Setup) -> None:
         self._cluster, self._setup = cluster, setup
         role, *others = roles
         self._actors = [cluster.launch(role, index) for index in range(role.at_start)]
@@ -36,22 +37,24 @@ class Errand:
             cluster.wait(waiting, 1)
         self._polls, self._polled = polls, time.monotonic()
         self._nodes = [report.node for report in self._results(polls)][: role.at_start]
-        self._facts = self._results([actor.call("prepare", setup) for actor in self._all])[0]
-        self._on_all("load", state)
+        self.facts = self._results([actor.call("prepare", setup) for actor in self._all])[0]
+
+    def load(self, checkpoint: Checkpoint, store: Checkpoints) -> None:
+        """Tables go to the shards; or in an export, to the one worker."""
+        self._on_all("load", checkpoint.files)
+        takers = list(self._services.get("ps", {}).values()) or self._actors
+        for unit, checksum in checkpoint.segments if self._setup.spec.ps else []:
+            self._results([takers[unit % len(takers)].call("take", unit, store.segment(checksum))])
 
     def evaluate(self) -> Score:
-        size, rendezvous = len(self._actors), self._cluster.rendezvous()
-        seats = [
-            Seat(1, rank, size, rendezvous, node, True, self._services)
-            for rank, node in enumerate(self._nodes)
-        ]
-        self._results([a.call("assign", seat) for a, seat in zip(self._actors, seats, strict=True)])
+        self._seat(together=True)
         score: Score = self._on_all("evaluate", 1)[0]
         return score
 
     def predict(self) -> Iterator[dict[str, Any]]:
         """The outputs, in the order of the rows. Each worker always has a call in hand."""
-        rows, stride = self._facts.rows, self._setup.spec.train.batch_size * _BATCHES_PER_CALL
+        self._seat(together=False)
+        rows, stride = self.facts.rows, self._setup.spec.train.batch_size * _BATCHES_PER_CALL
         calls: deque[Future[Any]] = deque()
         for start, actor in zip(range(0, rows, stride), cycle(self._actors)):
             calls.append(actor.call("predict", start, min(start + stride, rows)))
@@ -63,6 +66,14 @@ class Errand:
     def export(self, saved_model: bool) -> Saved:
         saved: Saved = self._results([self._actors[0].call("export", saved_model)])[0]
         return saved
+
+    def _seat(self, together: bool) -> None:
+        size, rendezvous = len(self._actors) if together else 1, self._cluster.rendezvous()
+        seats = [
+            Seat(1, rank % size, size, rendezvous, node, True, self._services)
+            for rank, node in enumerate(self._nodes)
+        ]
+        self._results([a.call("assign", seat) for a, seat in zip(self._actors, seats, strict=True)])
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
         return self._results([actor.call(method, *arguments) for actor in self._actors])

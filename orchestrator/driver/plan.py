@@ -18,6 +18,8 @@ def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec
     cluster = spec.cluster
     memory = cluster.memory_per_worker or 0
     roles = [RoleSpec("worker", at_start, cluster.cpus_per_worker, cluster.gpus_per_worker, memory)]
+    if spec.ps and purpose != "export":
+        roles.append(RoleSpec("ps", spec.ps.shards, count=spec.ps.shards, keeps_state=True))
     if (shards := cluster.replay_shards) and purpose == "train":
         roles.append(RoleSpec("replay", shards, count=shards, keeps_state=True))
     if cluster.simulators and purpose != "export":

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from orchestrator.driver.driver import Driver
 from orchestrator.driver.plan import plan, setup_of
 from orchestrator.runtime import processes
 from orchestrator.runtime.connect import connect
+from orchestrator.runtime.errand import export_apart
 
 
 def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, again: bool) -> None:
@@ -27,7 +29,8 @@ def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, a
             if not again:
                 cluster.check_room(roles)
             folder.write_spec(spec)
-            driver = Driver(folder, cluster, roles, setup)
+            exporter = partial(export_apart, folder) if spec.ps else None
+            driver = Driver(folder, cluster, roles, setup, exporter=exporter)
             driver.recorder.record(
                 "actor", role="driver", index=0, pid=os.getpid(), node=cluster.node
             )

@@ -5,10 +5,12 @@ from typing import Any
 
 _NAMES = {
     "worker": "workers.worker:Worker",
+    "ps": "workers.ps.shard:Shard",
     "simulator": "workers.rl.simulator:Simulator",
     "replay": "workers.rl.replay_shard:ReplayShard",
     "check_environment": "workers.rl.environments:check",
     "check_machine": "workers.doctor:checks",
+    "write_embeddings": "workers.ps.parquet:write",
     "load_model": "workers.training.saving:load_saved",
 }
 

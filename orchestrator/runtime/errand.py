@@ -17,6 +17,7 @@ from orchestrator.core.tables import predictions
 from orchestrator.driver.errands import Errand
 from orchestrator.driver.plan import plan, setup_of
 from orchestrator.runtime import processes
+from orchestrator.runtime.classes import named
 from orchestrator.runtime.connect import connect
 from orchestrator.runtime.inline import InlineCluster
 
@@ -36,6 +37,14 @@ def send(**request: Any) -> dict[str, Any]:
     return result
 
 
+def export_apart(folder: RunFolder, step: int, here: bool = False) -> dict[str, Any]:
+    """Give a run with tables its model, in a process that is neither a worker nor the driver."""
+    request = {"purpose": "export", "output": None, "workers": 1, "address": None}
+    if here:
+        return perform(folder, folder.checkpoints.at(step), request | {"scratch": ""})
+    return send(**request, location=folder.location, checkpoint=str(step))
+
+
 def choose(checkpoints: Checkpoints, which: str, warnings: list[str]) -> Checkpoint:
     if which.isdecimal():
         return checkpoints.at(int(which))
@@ -51,6 +60,10 @@ def choose(checkpoints: Checkpoints, which: str, warnings: list[str]) -> Checkpo
 
 def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) -> dict[str, Any]:
     purpose, address, scratch = request["purpose"], request["address"], Path(request["scratch"])
+    if purpose == "embeddings":
+        segments = ((unit, folder.checkpoints.segment(each)) for unit, each in checkpoint.segments)
+        files = named("write_embeddings")(segments, Path(request["output"]))
+        return {"step": checkpoint.step, "embeddings": request["output"], "tables": files}
     spec = folder.spec().replace("cluster", workers=request["workers"], spares=0)
     if purpose == "export":
         spec = spec.replace("cluster", gpus_per_worker=0)
@@ -65,17 +78,29 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
 
     # With one actor of each role, Ray would only add its start-up.
     alone = not address and all(max(role.at_start, role.count) == 1 for role in roles)
+    alone &= not any(role.keeps_state for role in roles)
     place: AbstractContextManager[Any]
     place = closing(InlineCluster()) if alone else connect(address, scratch, scratch)
     with place as cluster:
         if not alone:
             cluster.check_room(roles)
-        errand = Errand(cluster, roles, setup, checkpoint.files)
+        errand = Errand(cluster, roles, setup)
+        if errand.facts.too_large and request["output"]:
+            raise JobError(errand.facts.too_large)
+        if errand.facts.too_large:
+            return {
+                "weights_sha256": checkpoint.digest,
+                "note": f"no {MODEL}: {errand.facts.too_large}",
+            }
+        errand.load(checkpoint, folder.checkpoints)
         if purpose == "evaluate":
             score = errand.evaluate()
             if gif and score.film:
                 DiskStore(os.path.dirname(gif)).write(os.path.basename(gif), score.film)
             return {"step": checkpoint.step, "rows": score.rows, "metrics": finite(score.metrics)}
+        if not request["output"]:
+            folder.store.write(MODEL, (saved := errand.export(False)).files[MODEL])
+            return {"weights_sha256": saved.digest}
         output = Path(request["output"])
         done = _export(errand, output) if purpose == "export" else _predict(errand, output, request)
         return {"step": checkpoint.step, "output": str(output), **done}

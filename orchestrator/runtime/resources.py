@@ -35,7 +35,7 @@ def check_room(each: Resources, workers: int, nodes: Nodes, role: str = "worker"
         f"({workers} x {describe(asked)}), but available are {describe(total)}"
         + (f", at most {describe(largest)} on one node" if largest != total else "")
         + ". Ask for less, or use a larger cluster.",
-        "cluster.replay_shards" if role == "replay" else f"cluster.{key}",
+        {"replay": "cluster.replay_shards", "ps": "ps.shards"}.get(role, f"cluster.{key}"),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ class Batch:
     rows: int
     step_rows: int  # over all of the step's shards
     key: Array  # int64[2], from which the layers draw their randomness
+    looked_up: Sequence[Array] = ()  # rows of tables that are kept elsewhere
 
 
 class RowFeed:
@@ -47,6 +48,9 @@ class RowFeed:
         training: bool,
     ) -> None:
         self.rows = data.rows
+        # In async mode a worker takes whole batches, so the shards only limit their number.
+        is_whole = training and spec.ps and spec.ps.mode == "async"
+        self.shards = 1 if is_whole else spec.train.shards or 1
         self.steps_per_epoch = -(-self.rows // spec.train.batch_size)
         self._data, self._spec, self._training = data, spec, training
         self._transform, self._encode = transform, encode
@@ -66,7 +70,7 @@ class RowFeed:
         size, seed = self._spec.train.batch_size, self._spec.seed
         whole = range(self.rows)[index * size : (index + 1) * size]
         # A short last batch goes to fewer shards, so that batch norm still sees enough rows.
-        used = -(-(self._spec.train.shards or 1) * len(whole) // min(size, self.rows))
+        used = -(-self.shards * len(whole) // min(size, self.rows))
         part = share(len(whole), shard, used) if shard < used else range(0)
         key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
         if not part:

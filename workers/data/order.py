@@ -31,6 +31,7 @@ class Stream(IntEnum):
     NOISE = 12
     POPULATION = 13
     GENERATIONS = 14
+    TABLES = 15
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:

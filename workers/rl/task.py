@@ -92,6 +92,9 @@ class RlTask:
             warnings=warnings + [endless] * (not self._longest),
         )
 
+    def settle(self, step: int) -> int:
+        return step
+
     def metrics(self, sums: Array) -> Metrics:
         return {**self.objective.tally.means(sums), "env_steps": self._env_steps}
 

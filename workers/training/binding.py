@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from orchestrator.core.errors import JobError
 from orchestrator.core.spec import Data
+from orchestrator.core.tables.arrays import Array
 from workers.data.blocks import Columns
 from workers.training.slots import output_names, targets, ways_in
 
@@ -33,6 +36,16 @@ class Binding:
 
     def encode_inputs(self, columns: Columns) -> Columns:
         return _encoded(self._x, columns)
+
+    def holding(self, arrays: Sequence[Array], value: int) -> list[str]:
+        """The input columns in which a batch has that whole number."""
+        found: list[str] = []
+        for slot, array in zip(keras.tree.flatten(self._x), arrays, strict=False):
+            if array.dtype.kind in "iuf":
+                has = (np.trunc(array) == value).reshape(len(array), -1).any(0)
+                apart = len(has) == len(slot.columns)
+                found += compress(slot.columns, has) if apart else slot.columns * bool(has.any())
+        return found
 
     def pack(self, arrays: Sequence[Any]) -> tuple[Any, Any, Any]:
         """(x, y, sample weight), with None for what the arrays don't reach."""

@@ -13,7 +13,7 @@ import tensorflow as tf
 from orchestrator.core.tables.arrays import Array
 from workers.data.feed import Batch
 from workers.training.binding import Binding, training_flag
-from workers.training.graphs import Lanes, ShardFunction, Tensors
+from workers.training.graphs import Lanes, OverShards, ShardFunction, Tensors
 from workers.training.losses import Terms, number_of_terms
 from workers.training.metrics import MetricSums
 from workers.training.scope import ShardScope
@@ -62,7 +62,7 @@ class Compiled:
         added = self.metrics.added_in(done.scope, "float64")
         return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
 
-    def function(self, function: Callable[..., Tensors]) -> ShardFunction:
+    def function(self, function: Callable[..., Tensors]) -> OverShards:
         return ShardFunction(function, list(self._usual), self._lanes, self.model.run_eagerly)
 
 

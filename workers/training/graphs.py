@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ from workers.data.feed import Batch
 
 Tensors = list[tf.Tensor]
 Shape = tuple[int | None, ...]
+Extras = Callable[[Batch], list[Array]]
 
 _RANDOM = re.compile(r"Random|Stateful\w*(Normal|Uniform)|TruncatedNormal|Multinomial|RngRead")
 _WRITE = re.compile(r"Assign\w*VariableOp|ResourceScatter")
@@ -67,8 +68,15 @@ class Lanes:
             yield running.popleft().result()
 
 
+class OverShards(Protocol):
+    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
+        """The outputs for each batch, or None for one with no rows."""
+
+    def caveats(self) -> list[str]: ...
+
+
 class ShardFunction:
-    """`function(*extras, *batch.arrays)` for batches of any shape.
+    """`function(*batch.looked_up, *extras, *batch.arrays)` for batches of any shape.
 
     Every shard runs alone in its graph, so no optimisation across shards can move its bits. Those
     of the usual shape get a graph of their own, which is faster; the rest share a looser one.
@@ -80,26 +88,24 @@ class ShardFunction:
         self._function, self._usual, self._lanes, self._eager = function, usual, lanes, eager
         self._graphs: dict[Any, Graph] = {}
 
-    def map(
-        self, batches: Sequence[Batch], extras: Callable[[Batch], list[Array]]
-    ) -> Iterator[Tensors | None]:
-        """The outputs for each batch, or None for one with no rows."""
-        calls = [self._bind(extras(batch), batch.arrays) for batch in batches if batch.rows]
+    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
+        calls = [self._bind(extras(batch), batch) for batch in batches if batch.rows]
         results = (call() for call in calls) if self._eager else self._lanes.run(calls)
         return (next(results) if batch.rows else None for batch in batches)
 
     def caveats(self) -> list[str]:
         return [caveat for graph in self._graphs.values() for caveat in graph.caveats()]
 
-    def _bind(self, extras: list[Array], arrays: list[Array]) -> Callable[[], Tensors]:
+    def _bind(self, extras: list[Array], batch: Batch) -> Callable[[], Tensors]:
         """Any tracing happens here, in the calling thread: Keras is not thread-safe."""
-        inputs = extras + arrays
+        inputs = [*batch.looked_up, *extras, *batch.arrays]
         if self._eager:
             return lambda: self._function(*map(tf.convert_to_tensor, inputs))
-        shapes: list[Shape] = [array.shape for array in arrays]
+        shapes: list[Shape] = [array.shape for array in batch.arrays]
         if shapes != self._usual[: len(shapes)]:
             shapes = list(map(_loosened, shapes, self._usual))
-        shapes = [*(extra.shape for extra in extras), *shapes]
+        looked_up = ((None, rows.shape[1]) for rows in batch.looked_up)
+        shapes = [*looked_up, *(extra.shape for extra in extras), *shapes]
         key = tuple(zip(shapes, (array.dtype for array in inputs), strict=True))
         if key not in self._graphs:
             signature = [tf.TensorSpec(s, tf.string if d == np.object_ else d) for s, d in key]

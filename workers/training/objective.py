@@ -25,10 +25,10 @@ class KerasObjective:
         """Traces both halves, on the first batch. No state changes."""
         self._compiled, self._model = compiled, compiled.model
         self._scaled = isinstance(self._model.optimizer, keras.optimizers.LossScaleOptimizer)
-        self._layout: Layout
+        self.layout: Layout
         self._forward = Forward(compiled, True, self._differentiate)
         (self.example,) = self.compute([first], lambda counts: counts)
-        self._update = Graph(self._optimize, self._layout.signature())
+        self._update = Graph(self._optimize, self.layout.signature())
 
     def learn(self, step: int, batches: list[Batch], exchange: Exchange, interrupt: bool) -> Stride:
         partials = self.compute(batches, exchange.gather)
@@ -37,11 +37,16 @@ class KerasObjective:
 
     def compute(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Partial]:
         """Pure. `gather` turns a row for each of these shards into a row for every shard."""
-        return (self._layout.partial(packed) for packed in self._forward.map(batches, gather))
+        return (self.layout.partial(packed) for packed in self._forward.map(batches, gather))
 
     def apply(self, step: int, total: Partial) -> Array:
         """Returns what the step adds to the metric sums."""
-        sums: Array = on_host(total.dense[: self._layout.metrics]).astype(np.float64)
+        sums = self.sums_of(step, total)
+        self.update(total)
+        return sums
+
+    def sums_of(self, step: int, total: Partial) -> Array:
+        sums: Array = on_host(total.dense[: self.layout.metrics]).astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
             if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
@@ -51,7 +56,6 @@ class KerasObjective:
                     "labels out of range, in the data. Earlier checkpoints are kept."
                 )
             sums[:] = 0
-        self.update(total)
         return sums
 
     def update(self, total: Partial) -> None:
@@ -65,15 +69,15 @@ class KerasObjective:
         weights, dtype = self._model.trainable_weights, self._compiled.dtype
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
         gradients = {id(w): g for w, g in zip(weights, found, strict=True) if g is not None}
-        if not hasattr(self, "_layout"):
-            self._layout = self._lay_out(done, gradients)
+        if not hasattr(self, "layout"):
+            self.layout = self._lay_out(done, gradients)
         changes = [
             done.scope.change_of(v, dtype)
             * (1 if v.aggregation == "sum" else tf.cast(done.row_share, dtype))
-            for v in self._layout.changed
+            for v in self.layout.changed
         ]
         sums = self._compiled.metrics.added_in(done.scope, dtype)
-        return self._layout.pack(sums, changes, gradients)
+        return self.layout.pack(sums, changes, gradients)
 
     def _lay_out(self, done: Pass, gradients: dict[int, Any]) -> Layout:
         if not gradients:
@@ -92,14 +96,14 @@ class KerasObjective:
 
     def _optimize(self, flat: tf.Tensor, *sparse: tf.Tensor) -> Tensors:
         """Unscaling, clipping, weight decay and averaging all happen in the optimizer's `apply`."""
-        sums, changes, gradients = self._layout.unpack(flat, sparse)
-        for variable, change in zip(self._layout.changed, changes, strict=True):
+        sums, changes, gradients = self.layout.unpack(flat, sparse)
+        for variable, change in zip(self.layout.changed, changes, strict=True):
             if self._scaled:
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
             _add(variable, change)
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
         self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
-        for table in self._layout.sparse:
+        for table in self.layout.sparse:
             # After a scatter, TensorFlow would copy the whole table at every read.
             tf.raw_ops.DisableCopyOnRead(resource=table.value.handle)
         return [sums[0]]

@@ -22,10 +22,10 @@ from workers.data.feed import Batch, RowFeed, prefetched
 from workers.data.prepare import Preparer
 from workers.data.sources import Sources
 from workers.data.summary import Summary
-from workers.task import digest
+from workers.task import Feed, Objective, digest
 from workers.training import probes
 from workers.training.forward import Compiled, Forward
-from workers.training.graphs import Lanes, ShardFunction, Tensors
+from workers.training.graphs import Lanes, OverShards, Tensors
 from workers.training.model import bound_model, call_with_hparams, takes_data
 from workers.training.objective import KerasObjective
 from workers.training.saving import saved_files, unsavable
@@ -69,8 +69,8 @@ class SupervisedTask:
             self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
         results = self.metrics(np.zeros(self.sums))
         return Facts(
-            steps_per_epoch=self.feed.steps_per_epoch,
-            rows=self.feed.rows,
+            steps_per_epoch=self._rows.steps_per_epoch,
+            rows=self._rows.rows,
             metrics=[name for name, value in results.items() if not isinstance(value, list)],
             sources=self._sources.stamps,
             summary=self._summary.to_files(),
@@ -80,18 +80,34 @@ class SupervisedTask:
 
     # Training
 
+    @property
+    def feed(self) -> Feed[list[Batch]]:
+        return self._rows
+
+    @property
+    def objective(self) -> Objective[list[Batch]]:
+        return self._descent
+
+    def settle(self, step: int) -> int:
+        return step
+
     @cached_property
-    def feed(self) -> RowFeed:
+    def _rows(self) -> RowFeed:
         return self._feed(self._sources.train, self._compiled.binding.encode, training=True)
 
     @cached_property
-    def objective(self) -> KerasObjective:
+    def _descent(self) -> KerasObjective:
         """Warm: both of its halves have run, so that the first real step is as quick as any."""
-        objective = KerasObjective(self._compiled, self.feed.batch(0, self._shards[-1]))
-        before = self.state.get()
-        objective.update(objective.example)
+        objective, before = KerasObjective(self._compiled, self._first()), self.state.get()
+        self._warm(objective)
         self.state.set(before)
         return objective
+
+    def _warm(self, objective: KerasObjective) -> None:
+        objective.update(objective.example)
+
+    def _first(self) -> Batch:
+        return self._rows.batch(0, self._rows.shards - 1)
 
     def metrics(self, sums: Array) -> Metrics:
         return self._compiled.metrics.results(sums)
@@ -140,7 +156,7 @@ class SupervisedTask:
         return Forward(self._compiled, False, self._compiled.sums)
 
     @cached_property
-    def _predicting(self) -> ShardFunction:
+    def _predicting(self) -> OverShards:
         def outputs(key: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
             with ShardScope(key, []):
                 predicted = self._model.predict_step((self._compiled.binding.pack(arrays)[0],))
@@ -183,7 +199,7 @@ class SupervisedTask:
     def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
         return [feed.batch(step, shard) for shard in self._shards]
 
-    def _compile(self, load: Load) -> Compiled:
+    def _compile(self, load: Load, kind: Callable[..., Compiled] = Compiled) -> Compiled:
         spec = self._spec
         with _locating(lambda: self._sources.train):
             model, binding, example = bound_model(spec, load, self._summary)
@@ -192,15 +208,15 @@ class SupervisedTask:
         # Twice the cores keeps them busy while Python hands out shards. A GPU takes one at a time.
         lanes = 2 * max(1, self._setup.cores // (spec.train.threads or 1))
         lanes = 1 if spec.cluster.gpus_per_worker else lanes
-        return Compiled(model, binding, arrays, rows, Lanes(lanes))
+        return kind(model, binding, arrays, rows, Lanes(lanes))
 
     def _caveats(self) -> list[str]:
         found = []
-        if not probes.is_repeatable(lambda: self.feed.batch(0, self._shards[-1])):
+        if not probes.is_repeatable(self._first):
             found.append("data.transform has randomness of its own. Draw from the rng it is given.")
-        elif probes.draws_globally(lambda: self.objective):
+        elif probes.draws_globally(lambda: self._descent):
             found.append("the model draws from random, np.random or tf.random. Use keras.random.")
-        return found + self.objective.caveats()
+        return found + self._descent.caveats()
 
     def _warnings(self) -> list[str]:
         found = list(unsavable(self._model).values())
@@ -209,7 +225,7 @@ class SupervisedTask:
                 f"{listed(names)}: not a mean over rows, and computed on each shard's rows alone. "
                 "For the value that `fit` gives, set train.shards to 1."
             )
-        if self.objective.drew_in_loop:
+        if self._descent.drew_in_loop:
             found.append("a layer draws random numbers in a loop, and gets the same at each turn.")
         return found
 

@@ -4,15 +4,8 @@ import numpy as np
 import pytest
 
 from tests.agents import TOYS, job_of
-from tests.pool import pool_of
 
 SMALL = {"hidden": [16, 16], "warm_up": 100, "rollout_steps": 10, "updates_per_step": 0.1}
-
-
-@pytest.fixture(scope="module")
-def pool(horovod):
-    with pool_of(3) as pool:
-        yield pool
 
 
 @pytest.mark.parametrize(
@@ -52,7 +45,7 @@ def test_any_number_of_learners_and_simulators_reach_the_same_state(
     pool.start(job(2), 3).run(2 * steps)
     pool.seat(pool.actors[:2]).run(4 * steps)
     np.testing.assert_equal(pool.state(), wanted)
-    assert pool.seat(pool.actors).evaluate() == pool.seat(pool.actors[:1]).evaluate() == score
+    assert pool.seat(pool.actors[:3]).evaluate() == pool.seat(pool.actors[:1]).evaluate() == score
 
 
 @pytest.mark.parametrize(("algorithm", "hparams"), [("a3c", {}), ("dqn", SMALL)])
@@ -75,5 +68,5 @@ def test_async_learners_stay_as_one_and_simulators_stay_close_behind(pool, algor
 
 def test_a_long_warm_up_can_be_interrupted(pool):
     job = job_of("dqn", "CartPole-v1", 10**9, hparams={"warm_up": 10**8}, train={"shards": 2})
-    pool.start(job, 2).group[1].call("interrupt", 10**6).result(60)
-    assert [report.step for report in pool.all("run", 50, 10**6)] == [0, 0]
+    pool.start(job, 2).group[1].call("interrupt", ticket := pool.ticket()).result(60)
+    assert [report.step for report in pool.all("run", 50, ticket)] == [0, 0]

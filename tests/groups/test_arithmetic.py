@@ -10,16 +10,9 @@ from keras import layers
 import orchestrator as orch
 from tests import cases
 from tests.cases import BATCH, CASES
-from tests.pool import pool_of
 
 FILE = Path(cases.__file__)
 STEPS = 20
-
-
-@pytest.fixture(scope="module")
-def pool(horovod):
-    with pool_of(4) as pool:
-        yield pool
 
 
 def job_of(model, rows=f"{FILE}:rows", hparams=None, shards=3, batch_size=BATCH, **data):

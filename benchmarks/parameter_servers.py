@@ -1,0 +1,164 @@
+"""Measure runs whose table is on two parameter-server shards. Batches have 256 rows of 10 ids."""
+
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import click
+import numpy as np
+import psutil
+
+import orchestrator as orch
+
+MODEL = Path(__file__).with_name("big_table.py")
+BATCH, FOR_EVER = 256, 10**9
+
+
+def job_of(
+    table: int, steps: int = FOR_EVER, workers: int = 1, every: int = FOR_EVER, **more
+) -> orch.Job:
+    return orch.Job(
+        model=f"{MODEL}:build",
+        hparams={"table": table, **more.get("hparams", {})},
+        data={"train": f"{MODEL}:rows", "label": "y"},
+        train={"batch_size": more.get("batch_size", BATCH), "steps": steps, "log_every": 10},
+        checkpoint={"every": every, "keep": 1},
+        cluster={"workers": workers},
+        ps={"shards": 2, "mode": more.get("mode", "sync")},
+    )
+
+
+@contextmanager
+def training(job: orch.Job) -> Iterator[orch.Run]:
+    with tempfile.TemporaryDirectory() as folder:
+        run = orch.submit(job, folder)
+        try:
+            while (status := run.status())["step"] < 50:
+                assert status["state"] != "failed", status["reason"]
+                time.sleep(0.5)
+            yield run
+        finally:
+            run.cancel(now=True)
+            run.wait()
+
+
+def pace(run: orch.Run, seconds: float, slowed: psutil.Process | None = None) -> float:
+    """Milliseconds a step. A `slowed` process is stopped for 20 ms in every 25."""
+    start = time.time()
+    while time.time() < start + seconds:
+        if slowed:
+            slowed.suspend()
+            time.sleep(0.02)
+            slowed.resume()
+        time.sleep(0.005 if slowed else 0.5)
+    first, *_, last = (e for e in run.events() if e["event"] == "step" and e["time"] > start)
+    return 1000 * (last["time"] - first["time"]) / (last["step"] - first["step"])
+
+
+def fit(table: int) -> float:
+    import big_table
+    import keras
+
+    model, rows, times = big_table.build({"table": table}), big_table.rows({"table": table}), []
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: times.append(time.time()))
+    model.fit(rows["ids"], rows["y"], BATCH, steps_per_epoch=25, verbose=0, callbacks=[clock])
+    return 1000 * (times[-1] - times[4]) / 20
+
+
+def peak(pid: int) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def ratios(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.option("--rounds", default=3, show_default=True)
+def speed(rounds: int) -> None:
+    """A step with Adam and one worker: `fit` at 2M rows, and orch at 2M and 20M, in turns."""
+    turns = []
+    for _ in range(rounds):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            turns.append([process.submit(fit, 2_000_000).result()])
+        for table in 2_000_000, 20_000_000:
+            with training(job_of(table)) as run:
+                turns[-1].append(pace(run, 12))
+    print("ms a step: fit {:.0f}, 2M {:.1f}, 20M {:.1f}".format(*np.median(turns, 0)))
+    print("fit over orch:", ratios([theirs / small for theirs, small, _ in turns]))
+    print("20M over 2M:", ratios([large / small for _, small, large in turns]))
+
+
+@main.command()
+def memory() -> None:
+    """Each process's peak, with 20M rows, Adam and two workers, through a checkpoint."""
+    with training(job_of(20_000_000, workers=2, every=500)) as run:
+        start = next(e["time"] for e in _until(run, "step") if e["step"] >= 500)
+        took = next(_until(run, "checkpoint"))["time"] - start
+        for actor in run.status()["actors"]:
+            print(f"{actor['role']} {actor['index']}: {peak(actor['pid']):,.0f} MB")
+    print(f"the checkpoint took {took:.0f} s")
+
+
+@main.command()
+@click.option("--rounds", default=3, show_default=True)
+def straggler(rounds: int) -> None:
+    """Examples a second in both modes, with one of two workers at a fifth of its speed."""
+    rates = defaultdict(list)
+    for mode in ["sync", "async"] * rounds:
+        job = job_of(2_000_000, workers=2, mode=mode)
+        with training(job) as run:
+            pid = next(a["pid"] for a in run.status()["actors"] if a["role"] == "worker")
+            rates[mode].append(
+                [1000 * BATCH / pace(run, 10, p) for p in (None, psutil.Process(pid))]
+            )
+    for mode, found in rates.items():
+        print(mode, "undisturbed {:,.0f}, slowed {:,.0f}".format(*np.median(found, 0)))
+    print(
+        "slowed, async over sync:",
+        ratios([a[1] / s[1] for s, a in zip(*rates.values(), strict=True)]),
+    )
+
+
+@main.command()
+@click.option("--steps", default=100_000, show_default=True)
+def flat(steps: int) -> None:
+    """Each process's memory in each fifth of a long run, with 2M rows and ten checkpoints."""
+    sizes = defaultdict(list)
+    with training(job_of(2_000_000, every=steps // 10, batch_size=32)) as run:
+        while (status := run.status())["step"] < steps:
+            for actor in status["actors"]:
+                with suppress(psutil.NoSuchProcess):
+                    own = psutil.Process(actor["pid"]).memory_info()
+                    sizes[f"{actor['role']} {actor['index']}"].append(own.rss - own.shared)
+            time.sleep(5)
+    for name, found in sizes.items():
+        print(
+            f"{name:10}",
+            *(f"{np.median(part) / 1e6:6.0f}" for part in np.array_split(found, 5)),
+            "MB",
+        )
+
+
+def _until(run: orch.Run, kind: str) -> Iterator[dict]:
+    """The run's events of that kind, again and again."""
+    while (status := run.status())["state"] != "failed":
+        yield from (event for event in run.events() if event["event"] == kind)
+        time.sleep(1)
+    raise SystemExit(status["reason"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""A worker's calls on the shards: ids go to their owners, and rows come back in order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.tables.arrays import Array
+from workers.ps.catalog import Catalog
+from workers.ps.shard import Gradients, Terms
+from workers.services import Services, gib
+
+
+class Client:
+    def __init__(self, services: Services, catalog: Catalog, shards: int) -> None:
+        self._services, self._catalog, self._shards = services, catalog, shards
+        self._owners = range(min(shards, catalog.units))
+        self._has_room = False
+
+    def join(self, step: int, initial: Gradients) -> int:
+        """Returns the step of the first shard, which in async mode the others take."""
+        self._has_room = self._has_room or self._check_room()
+
+        def join(owners: range, step: int) -> int:
+            calls = {i: (i, self._catalog, step, self._part(initial, i)) for i in owners}
+            return int(self._ask("join", calls)[0])
+
+        reached = join(self._owners, step)
+        return reached if reached == step else join(self._owners, reached)
+
+    def pull(self, ids: list[Array], *when: Any) -> tuple[int, list[Array]]:
+        """The oldest step among the shards, and a row for each id of each table."""
+        owners = [self._owner(each) for each in ids]
+        masks = {index: [each == index for each in owners] for index in self._owners}
+        calls = {
+            index: ([each[mask] for each, mask in zip(ids, theirs, strict=True)], *when)
+            for index, theirs in masks.items()
+        }
+        answers, tables = self._ask("pull", calls), self._catalog.tables
+        rows = [np.empty((len(i), t.width), np.float32) for i, t in zip(ids, tables, strict=True)]
+        for index, (_, found) in answers.items():
+            for whole, mask, part in zip(rows, masks[index], found, strict=True):
+                whole[mask] = part
+        return min(step for step, _ in answers.values()), rows
+
+    def stage(self, shards: dict[int, Gradients]) -> None:
+        calls = {
+            index: ({shard: self._part(each, index) for shard, each in shards.items()},)
+            for index in self._owners
+        }
+        self._ask("stage", calls)
+
+    def norms(self, step: int) -> Array:
+        """Of each table's gradient. Units are added in their order, whoever keeps them."""
+        by_unit = sum(self._ask("squares", dict.fromkeys(self._owners, (step,))).values())
+        return np.asarray(np.sqrt(np.sum(by_unit, 1)))
+
+    def push(self, gradients: Gradients, terms: Terms) -> None:
+        self._ask("push", {index: (self._part(gradients, index), terms) for index in self._owners})
+
+    def ledger(self, method: str, *arguments: Any) -> Any:
+        return self._ask("ledger", {0: (method, *arguments)})[0]
+
+    def _ask(self, method: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        service = self._services["ps"]
+        return service.ask(method, {i: (service.generation, *given) for i, given in calls.items()})
+
+    def _owner(self, ids: Array) -> Array:
+        return np.asarray(ids % self._catalog.units % self._shards)
+
+    def _part(self, gradients: Gradients, index: int) -> Gradients:
+        masks = {table: self._owner(ids) == index for table, (ids, _) in gradients.items()}
+        return {t: (ids[masks[t]], rows[masks[t]]) for t, (ids, rows) in gradients.items()}
+
+    def _check_room(self) -> bool:
+        tables, units = self._catalog.tables, self._catalog.units
+        total = sum(table.nbytes for table in tables)
+        needs = {i: total * len(range(i, units, self._shards)) / units for i in self._owners}
+        if problem := self._services["ps"].overfull(needs):
+            largest = sorted(tables, key=lambda table: -table.nbytes)[:5]
+            sizes = "; ".join(f"{t.name}, {t.rows:,} x {t.width}: {gib(t.nbytes)}" for t in largest)
+            raise JobError(
+                f"the tables take {gib(total)} with the optimizer's slots ({sizes}). {problem} Use "
+                "more shards on more nodes, smaller tables, or an optimizer with fewer slots.",
+                "ps.shards",
+            )
+        return True

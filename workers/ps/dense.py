@@ -1,0 +1,94 @@
+"""In async mode, a model's other variables as tables.
+
+Those that follow one rule lie end to end, in rows that are dealt out like any table's. So each
+shard gets the same share of them, however their sizes differ. A worker's own are its cache.
+"""
+
+from __future__ import annotations
+
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Partial
+from workers.collective.tree import on_host
+from workers.ps.catalog import Start, Table
+from workers.ps.describe import Optimizing
+from workers.ps.optimizers import Rule
+from workers.ps.shard import Gradients
+from workers.training.graphs import Graph, Tensors
+from workers.training.layout import Layout
+
+WIDTH = 256
+
+
+class Dense:
+    def __init__(self, layout: Layout, stubs: list[keras.Variable], optimizing: Optimizing) -> None:
+        self._layout, self._first = layout, len(stubs)
+        self._sparse = [v for v in layout.sparse if not any(v is stub for stub in stubs)]
+        self._variables = [*layout.changed, *layout.dense, *self._sparse]
+        for variable in self._variables:
+            is_both = variable.trainable and any(variable is each for each in layout.changed)
+            if variable.constraint or is_both or variable.dtype.endswith("float64"):
+                raise JobError(
+                    f"shards can't keep {variable.path}: it is float64, constrained, "
+                    "or rewritten by its layer. Use sync.",
+                    "ps.mode",
+                )
+        rules = [
+            optimizing.rule(v, is_table=False) if v.trainable else Rule("add")
+            for v in self._variables
+        ]
+        distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+        self._groups = [[i for i, rule in enumerate(rules) if rule == each] for each in distinct]
+        self.tables = [
+            Table(
+                f"dense.{index}", -(-sum(self._sizes(group)) // WIDTH), WIDTH, Start(), rule, False
+            )
+            for index, (group, rule) in enumerate(zip(self._groups, distinct, strict=True))
+        ]
+        self.ids = [np.arange(table.rows) for table in self.tables]
+        self.assign = Graph(self._assign, [tf.TensorSpec([t.rows, WIDTH]) for t in self.tables])
+
+    def values(self) -> Gradients:
+        return self.as_rows([variable.numpy() for variable in self._variables])
+
+    def parts(self, total: Partial) -> list[Array]:
+        """Each variable's change or gradient, from a step's total without the tables'."""
+        parts = np.split(np.array(on_host(total.dense)), np.cumsum(self._layout.sizes))[1:-1]
+        for variable, ids, rows in zip(
+            self._sparse, total.sparse[::2], total.sparse[1::2], strict=True
+        ):
+            parts.append(np.zeros(variable.shape, np.float32))
+            np.add.at(parts[-1], ids, rows)
+        return parts
+
+    def gradients(self, parts: list[Array]) -> list[Array]:
+        return parts[len(self._layout.changed) :]
+
+    def as_rows(self, parts: list[Array]) -> Gradients:
+        found = {}
+        for index, (group, ids) in enumerate(zip(self._groups, self.ids, strict=True)):
+            flat = np.concatenate(
+                [np.ravel(parts[i]) for i in group], dtype=np.float32, casting="unsafe"
+            )
+            found[self._first + index] = (
+                ids,
+                np.pad(flat, (0, -len(flat) % WIDTH)).reshape(-1, WIDTH),
+            )
+        return found
+
+    def _assign(self, *tables: tf.Tensor) -> Tensors:
+        for group, rows in zip(self._groups, tables, strict=True):
+            pieces = tf.split(tf.reshape(rows, [-1]), [*self._sizes(group), -1])
+            for index, piece in zip(group, pieces, strict=False):
+                variable = self._variables[index]
+                variable.assign(tf.cast(tf.reshape(piece, variable.shape), variable.dtype))
+        return [tf.zeros(())]
+
+    def _sizes(self, group: list[int]) -> list[int]:
+        return [math.prod(self._variables[index].shape) for index in group]

@@ -1,0 +1,136 @@
+"""From Keras's initializers and optimizers to what a shard, which has no Keras, can follow."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import initializers, optimizers
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.tables.arrays import Array
+from workers.ps.catalog import Start
+from workers.ps.hollow import Hollow, refusal
+from workers.ps.optimizers import Rule
+
+_TRUNCATED = 0.87962566103423978  # the deviation of a standard normal that is cut at 2
+_KINDS = {
+    optimizers.SGD: ("momentum", ["momentum", "nesterov"]),
+    optimizers.Adagrad: ("adagrad", ["initial_accumulator_value", "epsilon"]),
+    optimizers.Adam: ("adam", ["beta_1", "beta_2", "epsilon"]),
+    optimizers.AdamW: ("adam", ["beta_1", "beta_2", "epsilon"]),
+    optimizers.Ftrl: ("ftrl", ["initial_accumulator_value", "learning_rate_power", "beta",
+                               "l1_regularization_strength", "l2_regularization_strength",
+                               "l2_shrinkage_regularization_strength"]),
+}  # fmt: skip
+_SUPPORTED = "SGD (with or without momentum), Adagrad, Adam, AdamW or Ftrl"
+
+
+def start_of(layer: Hollow) -> Start:
+    given: Any = layer.embeddings_initializer
+    seed = own if isinstance(own := getattr(given, "_init_seed", None), int) else 0
+    kind = type(given) if type(given).__module__.startswith("keras.") else None
+    if kind in (initializers.Zeros, initializers.Ones):
+        return Start("constant", float(kind is initializers.Ones))
+    if kind is initializers.Constant and np.ndim(given.value) == 0:
+        return Start("constant", float(given.value))
+    if kind is initializers.RandomUniform:
+        return Start(
+            "uniform", (given.maxval + given.minval) / 2, (given.maxval - given.minval) / 2, seed
+        )
+    if kind in (initializers.RandomNormal, initializers.TruncatedNormal):
+        return Start(
+            "normal" if kind is initializers.RandomNormal else "truncated",
+            given.mean,
+            given.stddev,
+            seed,
+        )
+    if kind and isinstance(given, initializers.VarianceScaling):
+        fans = {"fan_in": layer.input_dim, "fan_out": layer.output_dim}
+        deviation = math.sqrt(given.scale / fans.get(given.mode, sum(fans.values()) / 2))
+        if given.distribution == "uniform":
+            return Start("uniform", 0, deviation * math.sqrt(3), seed)
+        if given.distribution == "truncated_normal":
+            return Start("truncated", 0, deviation / _TRUNCATED, seed)
+        return Start("normal", 0, deviation, seed)
+    name = getattr(given, "__name__", type(given).__name__)
+    raise refusal(
+        layer,
+        f"they can't follow its initializer, {name}. Use a single constant, or a uniform, normal, "
+        "truncated normal, Glorot or He initializer.",
+    )
+
+
+class Optimizing:
+    """A compiled model's optimizer, and the one that the job may name for its tables."""
+
+    def __init__(self, compiled: keras.Optimizer, named: dict[str, Any] | None) -> None:
+        self._compiled, self._own = compiled, getattr(compiled, "inner_optimizer", compiled)
+        self._tables = _named(named) if named else self._own
+        self._rate = self._tables if named and "learning_rate" in named else self._own
+        self.is_scaled = self._own is not compiled
+        self.needs_norms = self.is_scaled or any(
+            getattr(self._own, name)
+            for name in ("clipnorm", "global_clipnorm", "loss_scale_factor")
+        )
+        for option in "use_ema", "gradient_accumulation_steps":
+            if getattr(self._own, option):
+                message = f"shards don't support the optimizer's {option}. Leave it out."
+                raise JobError(message, "ps")
+
+    def rule(self, variable: keras.Variable, is_table: bool) -> Rule:
+        optimizer = self._tables if is_table else self._own
+        if type(optimizer) not in _KINDS or getattr(optimizer, "amsgrad", False):
+            name = type(optimizer).__name__ + " with amsgrad" * (type(optimizer) in _KINDS)
+            other = ", or name one for the tables alone in ps.optimizer" * is_table
+            raise JobError(f"shards can't run {name}. Compile with {_SUPPORTED}{other}.", "ps")
+        kind, names = _KINDS[type(optimizer)]
+        settings = {name: float(getattr(optimizer, name)) for name in names}
+        if kind == "momentum" and not settings["momentum"]:
+            kind, settings = "sgd", {}
+        is_exempt = optimizer.built and not optimizer._use_weight_decay(variable)
+        decay = 0 if is_exempt else optimizer.weight_decay or 0
+        return Rule(kind, settings, float(decay), float(self._own.clipvalue or 0))
+
+    @property
+    def iterations(self) -> int:
+        return int(self._own.iterations.numpy())
+
+    def rate(self, iterations: int, is_table: bool) -> float:
+        rate = (self._rate if is_table else self._own)._learning_rate
+        if isinstance(rate, optimizers.schedules.LearningRateSchedule):
+            return float(rate(iterations))
+        return float(rate() if callable(rate) else rate.numpy())
+
+    def factors(self, norms: Array) -> Array:
+        """What unscales and clips each gradient, given the norms of all. NaN skips the step."""
+        scale = self._own.loss_scale_factor or 1
+        scale = float(self._compiled.dynamic_scale.numpy()) if self.is_scaled else scale
+        if self.is_scaled and not np.isfinite(norms).all():
+            return np.full(len(norms), np.nan)
+        if bound := self._own.global_clipnorm:
+            norms = np.full(len(norms), np.sqrt(np.square(norms).sum()))
+        if bound := bound or self._own.clipnorm:
+            return np.asarray(bound / np.maximum(norms, bound * scale))
+        return np.full(len(norms), 1 / scale)
+
+
+def _named(named: dict[str, Any]) -> keras.Optimizer:
+    settings, kinds = dict(named), {kind.__name__.lower(): kind for kind in _KINDS}
+    if (kind := kinds.get(str(settings.pop("name")).lower())) is None:
+        raise JobError(f"shards can't run {named['name']}. Use {_SUPPORTED}.", "ps.optimizer")
+    known = ["learning_rate", "weight_decay", *_KINDS[kind][1]]
+    if unknown := settings.keys() - known:
+        message = f"{kind.__name__} takes no {min(unknown)!r} here. It takes: {', '.join(known)}."
+        raise JobError(message, "ps.optimizer")
+    try:
+        if isinstance(rate := settings.get("learning_rate"), dict):
+            ((name, config),) = rate.items()
+            settings["learning_rate"] = getattr(optimizers.schedules, name)(**config)
+        elif rate is not None:
+            settings["learning_rate"] = float(rate)
+        return kind(**settings)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise JobError(f"Keras refuses it: {error}", "ps.optimizer") from None

@@ -1,0 +1,123 @@
+"""Embedding layers with no table: their rows are given to the graph from outside.
+
+Each keeps a stub of one row. So a model's variables stand in the same order as with whole tables,
+and the tape finds a lookup's gradient as the stub's, as (ids, rows).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn
+
+import keras
+import tensorflow as tf
+from keras.layers import Embedding
+
+from orchestrator.core.errors import JobError
+
+_EXACT = {"float16": 2**11, "bfloat16": 2**8, "float32": 2**24}  # whole numbers, up to these
+
+
+def refusal(layer: Embedding, why: str) -> JobError:
+    return JobError(
+        f"the table {layer.name!r} can't move to the shards: {why} Or keep it on the workers, by "
+        "naming only the others in ps.tables.",
+        "ps",
+    )
+
+
+@dataclass
+class Lookups:
+    """Those of one pass through a model, in their order. With no rows given, they all find 0."""
+
+    active: ClassVar[Lookups | None] = None  # only the thread that traces ever calls a model
+    given: list[tf.Tensor] = field(default_factory=list)  # a row for each id of each lookup
+    made: list[tuple[Hollow, tf.Tensor]] = field(default_factory=list)  # the layer, and its ids
+
+    def __enter__(self) -> Lookups:
+        Lookups.active, self.graph = self, tf.compat.v1.get_default_graph()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Lookups.active = None
+
+    def rows(self, layer: Hollow, ids: tf.Tensor) -> tf.Tensor | None:
+        if tf.compat.v1.get_default_graph() is not self.graph:
+            raise refusal(
+                layer, "it is looked up inside a loop or a branch. Look it up before that."
+            )
+        self.made.append((layer, ids))
+        return self.given[len(self.made) - 1] if self.given else None
+
+
+class Hollow(Embedding):
+    @property
+    def stub(self) -> keras.Variable:
+        return self._embeddings
+
+    @property
+    def embeddings(self) -> NoReturn:
+        raise refusal(self, "the model reads it whole, as with tied weights. Use a second matrix.")
+
+    def set_weights(self, weights: Any) -> NoReturn:
+        raise refusal(self, "it is given weights, and shards start from an initializer. Drop them.")
+
+    load_own_variables = set_weights
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if self.input_dim - 1 > _EXACT.get(inputs.dtype.name, self.input_dim):
+            raise JobError(
+                f"{self.name!r} is given its ids as {inputs.dtype.name}, which can't tell "
+                f'{self.input_dim:,} apart. Use keras.Input(..., dtype="int64").',
+                "model",
+            )
+        ids = tf.reshape(tf.cast(inputs, tf.int64), [-1])
+        shape = tf.concat([tf.shape(inputs), [self.output_dim]], 0)
+        given = Lookups.active.rows(self, ids) if Lookups.active else None
+
+        @tf.custom_gradient
+        def looked_up(stub: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            def gradient(upstream: tf.Tensor) -> tf.IndexedSlices:
+                return tf.IndexedSlices(
+                    tf.reshape(upstream, [-1, self.output_dim]), ids, tf.shape(stub)
+                )
+
+            return tf.zeros(shape) if given is None else tf.reshape(given, shape), gradient
+
+        rows = looked_up(tf.convert_to_tensor(self.stub.value))
+        return tf.cast(tf.ensure_shape(rows, [*inputs.shape, self.output_dim]), self.compute_dtype)
+
+
+@contextmanager
+def hollowed(names: list[str] | None) -> Iterator[None]:
+    """Embedding layers that are made in here are built hollow, whenever that happens.
+
+    With no `names` that is all of them, but for subclasses.
+    """
+    whole = Embedding.build
+
+    def build(layer: Embedding, input_shape: Any = None) -> None:
+        is_plain = type(layer) is Embedding
+        if layer.built or not (layer.name in names if names else is_plain):
+            whole(layer, input_shape)
+            return
+        if why := "it is a subclass, with code of its own." if not is_plain else _unfit(layer):
+            raise refusal(layer, why)
+        layer._embeddings = layer.add_weight((1, layer.output_dim), "zeros", name="embeddings")
+        layer.built, layer.__class__ = True, Hollow
+
+    Embedding.build = build
+    try:
+        yield
+    finally:
+        Embedding.build = whole
+
+
+def _unfit(layer: Embedding) -> str | None:
+    if layer.embeddings_regularizer:
+        return "its regularizer reads every row. Use activity_regularizer, or weight_decay."
+    if layer.embeddings_constraint or layer.lora_rank or layer.quantization_mode:
+        return "it has a constraint, LoRA or quantization. Drop that."
+    return None if layer.variable_dtype == "float32" else "shards keep only float32."

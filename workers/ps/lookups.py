@@ -1,0 +1,87 @@
+"""Running a shard's graph in two passes: one to learn its ids, and one with their rows.
+
+Ids may be computed in the model, by slicing or hashing. So the first pass is the same function,
+which TensorFlow prunes to what the ids need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.tables.arrays import Array
+from workers.collective.tree import on_host
+from workers.data.feed import Batch
+from workers.ps.hollow import Hollow, Lookups, refusal
+from workers.training.graphs import Extras, OverShards, Tensors
+
+Pull = Callable[[list[Array]], list[Array]]  # from each table's distinct ids, to their rows
+
+
+class TwoPasses:
+    def __init__(
+        self,
+        function: Callable[..., Tensors],
+        traced: Callable[[Callable[..., Tensors]], OverShards],
+        layers: list[Hollow],
+        pull: Pull,
+        blame: Callable[[Batch, int], str],
+    ) -> None:
+        self._function, self._layers, self._pull, self._blame = function, layers, pull, blame
+        self._first, self._second = traced(self._ids), traced(self._outputs)
+        self._tables: list[int] = []  # of each lookup
+
+    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
+        found = [[on_host(ids) for ids in each or []] for each in self._first.map(batches, extras)]
+        by_table = [[np.zeros(0, np.int64)] for _ in self._layers]
+        for batch, lookups in zip(batches, found, strict=True):
+            for table, ids in zip(self._tables, lookups, strict=False):
+                by_table[table].append(self._checked(self._layers[table], ids, batch))
+        distinct = [np.unique(np.concatenate(each)) for each in by_table]
+        rows = self._pull(distinct)
+
+        def filled(batch: Batch, lookups: list[Array]) -> Batch:
+            pairs = zip(self._tables, lookups, strict=False)
+            return replace(
+                batch, looked_up=[rows[t][distinct[t].searchsorted(i)] for t, i in pairs]
+            )
+
+        outputs = self._second.map(list(map(filled, batches, found)), extras)
+        return map(self._confirmed, outputs, found)
+
+    def caveats(self) -> list[str]:
+        return self._second.caveats()
+
+    def _ids(self, *inputs: tf.Tensor) -> Tensors:
+        with Lookups() as lookups:
+            self._function(*inputs)
+        if strays := [layer for layer, _ in lookups.made if layer not in self._layers]:
+            raise refusal(strays[0], "the model doesn't track its layer. Make it an attribute.")
+        self._tables = [self._layers.index(layer) for layer, _ in lookups.made]
+        return [ids for _, ids in lookups.made] or [tf.zeros(0, tf.int64)]
+
+    def _outputs(self, *inputs: tf.Tensor) -> Tensors:
+        count = len(self._tables)
+        with Lookups(list(inputs[:count])) as lookups:
+            outputs = self._function(*inputs[count:])
+        return [*(ids for _, ids in lookups.made), *outputs]
+
+    def _confirmed(self, outputs: Tensors | None, lookups: list[Array]) -> Tensors | None:
+        for table, ids, used in zip(self._tables, lookups, outputs or [], strict=False):
+            if not np.array_equal(ids, on_host(used)):
+                why = "its ids depend on looked-up rows, or on tf.random. Compute them from inputs."
+                raise refusal(self._layers[table], why)
+        return outputs and outputs[len(self._tables) :]
+
+    def _checked(self, layer: Hollow, ids: Array, batch: Batch) -> Array:
+        if len(wrong := ids[(ids < 0) | (ids >= layer.input_dim)]):
+            raise JobError(
+                f"the id {wrong[0]}, {self._blame(batch, int(wrong[0]))}, is not a row of the "
+                f"table {layer.name!r}, which has 0 to {layer.input_dim - 1:,}. Mend the data, or "
+                "raise the layer's input_dim."
+            )
+        return ids

@@ -1,0 +1,119 @@
+"""A model's tables, as one worker sees them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.spec import Spec
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Partial
+from workers.ps.catalog import Catalog, Table
+from workers.ps.client import Client
+from workers.ps.dense import Dense
+from workers.ps.describe import Optimizing, start_of
+from workers.ps.hollow import Hollow
+from workers.ps.optimizers import Rule
+from workers.ps.rows import merged
+from workers.ps.shard import Gradients
+from workers.services import Services
+from workers.training.layout import Layout
+
+
+class Tables:
+    def __init__(self, model: keras.Model, spec: Spec, services: Services) -> None:
+        assert spec.ps
+        self.spec, self._ps, self._services = spec, spec.ps, services
+        self.layers = [layer for layer in model._flatten_layers() if isinstance(layer, Hollow)]
+        self._check_names(model)
+        self.optimizing = Optimizing(model.optimizer, spec.ps.optimizer)
+        self.terms = np.full((len(self.layers), 3), np.nan)  # of the last step, in sync mode
+        self.read = 0  # the step of the rows that were last pulled
+        self._dense: Dense | None = None
+        self._step: int | None = None  # until it has met the shards, every row is 0
+        self._pulled: tuple[list[Array], list[Array]] | None = None
+        self._describe(list(map(self._table, self.layers)))
+
+    def host(self, dense: Dense) -> None:
+        """Have the shards keep the other variables too."""
+        self._dense = dense
+        self._describe([*self.catalog.tables, *dense.tables])
+
+    def settle(self, step: int) -> int:
+        """Meet the shards, and leave them and this worker at one step, which is returned."""
+        reached = self.client.join(step, self._dense.values() if self._dense and not step else {})
+        self.stand_at(step := reached if self._dense else step)
+        self.pull([np.zeros(0, np.int64) for _ in self.layers])
+        return step
+
+    def stand_at(self, step: int) -> None:
+        self._step, self._pulled = step, None
+
+    def pull(self, ids: list[Array]) -> list[Array]:
+        """A step that counts its masks first asks twice, and pulls once."""
+        if self._step is None:
+            return [
+                np.zeros((len(i), x.output_dim), np.float32)
+                for i, x in zip(ids, self.layers, strict=True)
+            ]
+        if self._pulled is None or not all(map(np.array_equal, ids, self._pulled[0])):
+            if self._dense:
+                self.read, rows = self.client.pull(ids + self._dense.ids)
+                self._dense.assign(*rows[len(ids) :])
+            else:
+                self.read, rows = self.client.pull(ids, self._step, self.terms)
+            self._pulled = ids, rows[: len(ids)]
+        return self._pulled[1]
+
+    def split(self, layout: Layout, partial: Partial) -> tuple[Partial, Gradients]:
+        """What is left of a partial without the tables' gradients; and those."""
+        others, gradients = [], {}
+        for table, ids, rows in zip(
+            self._places(layout), partial.sparse[::2], partial.sparse[1::2], strict=True
+        ):
+            if table is None:
+                others += [ids, rows]
+            else:
+                gradients[table] = merged(ids, rows.astype(np.float32, copy=False))
+        return replace(partial, sparse=others), gradients
+
+    def with_stubs(self, layout: Layout, total: Partial, norms: Array) -> Partial:
+        """Each stub gets a gradient with its table's norm. So Keras clips the dense gradients, and
+        skips an overflow, as if it had the tables'."""
+        others, sparse = iter(total.sparse), []
+        for table, variable in zip(self._places(layout), layout.sparse, strict=True):
+            if table is None:
+                sparse += [next(others), next(others)]
+            else:
+                row = np.zeros(variable.shape, layout.dtype)
+                row[0, 0] = norms[table]
+                sparse += [np.zeros(1, np.int64), row]
+        return replace(total, sparse=sparse)
+
+    def _places(self, layout: Layout) -> list[int | None]:
+        """Which table each sparse gradient is for, if any."""
+        tables = {id(layer.stub): index for index, layer in enumerate(self.layers)}
+        return [tables.get(id(variable)) for variable in layout.sparse]
+
+    def _table(self, layer: Hollow) -> Table:
+        rule = self.optimizing.rule(layer.stub, is_table=True) if layer.trainable else Rule("add")
+        return Table(layer.name, layer.input_dim, layer.output_dim, start_of(layer), rule)
+
+    def _describe(self, tables: list[Table]) -> None:
+        self.catalog = Catalog(tuple(tables))
+        self.client = Client(self._services, self.catalog, self._ps.shards)
+
+    def _check_names(self, model: keras.Model) -> None:
+        known = [x.name for x in model._flatten_layers() if isinstance(x, keras.layers.Embedding)]
+        if missing := [n for n in self._ps.tables or [] if n not in {x.name for x in self.layers}]:
+            message = (
+                f"the function builds no Embedding {missing[0]!r}. {nearest(missing[0], known)}"
+            )
+            raise JobError(message, "ps.tables")
+        if not self.layers and self._ps.mode == "sync":
+            raise JobError(
+                "the model has no Embedding layer that could move. Leave this out.", "ps"
+            )

@@ -1,0 +1,144 @@
+"""The supervised task, for a model whose tables are on parameter-server shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+
+from orchestrator.core import machine
+from orchestrator.core.code import Load
+from orchestrator.core.errors import JobError, listed
+from orchestrator.core.roles import Facts, Saved, Setup
+from orchestrator.core.tables.arrays import Array
+from workers.data.feed import Batch
+from workers.ps.catalog import opened
+from workers.ps.dense import Dense
+from workers.ps.free_running import FreeRunning
+from workers.ps.hollow import hollowed
+from workers.ps.in_step import InStep
+from workers.ps.lookups import TwoPasses
+from workers.ps.tables import Tables
+from workers.services import Services, gib
+from workers.task import Arrays, digest
+from workers.training.forward import Compiled
+from workers.training.graphs import OverShards, Tensors
+from workers.training.model import bound_model
+from workers.training.objective import KerasObjective
+from workers.training.saving import saved_files
+from workers.training.state import ModelState
+from workers.training.supervised import SupervisedTask
+
+_COPIES = 4  # of the tables, at the peak of an export
+
+
+class _Compiled(Compiled):
+    tables: Tables
+
+    def function(self, function: Callable[..., Tensors]) -> OverShards:
+        return TwoPasses(
+            function, super().function, self.tables.layers, self.tables.pull, self._blame
+        )
+
+    def _blame(self, batch: Batch, value: int) -> str:
+        columns = self.binding.holding(batch.arrays, value)
+        return f"in column {listed(map(repr, columns))}" if columns else "which the model computed"
+
+
+class TableState(ModelState):
+    """With the terms of the last step, which the shards may not have applied yet."""
+
+    def __init__(self, model: keras.Model, tables: Tables) -> None:
+        super().__init__(model)
+        self._tables = tables
+
+    def get(self) -> Arrays:
+        return super().get() | {"terms": self._tables.terms}
+
+    def set(self, arrays: Arrays) -> None:
+        super().set({name: array for name, array in arrays.items() if name != "terms"})
+        self._tables.terms = arrays["terms"]
+
+
+class PsTask(SupervisedTask):
+    def __init__(
+        self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
+    ) -> None:
+        assert setup.spec.ps
+        self._ps, self._services, self._load = setup.spec.ps, services, load
+        self._whole: dict[int, Array] = {}  # only in an export
+        super().__init__(setup, load, note)
+        self.state = TableState(self._model, self._tables)
+
+    @cached_property
+    def feed(self) -> Any:
+        return self.objective if self._ps.mode == "async" else self._rows
+
+    @cached_property
+    def objective(self) -> Any:
+        inner, tables = self._descent, self._tables
+        if self._ps.mode == "sync":
+            return InStep(inner, tables)
+        if tables.optimizing.is_scaled:
+            raise JobError(
+                "a loss scale can't adapt in async mode. Use sync, or bfloat16.", "ps.mode"
+            )
+        tables.host(
+            dense := Dense(inner.layout, [x.stub for x in tables.layers], tables.optimizing)
+        )
+        return FreeRunning(self._rows, inner, tables, dense, self.metrics)
+
+    def facts(self) -> Facts:
+        size = sum(4 * table.rows * table.width for table in self._tables.catalog.tables)
+        if self._setup.purpose == "export" and (free := machine.free_memory()) < _COPIES * size:
+            too_large = (
+                f"the tables take {gib(size)}, and putting them in a model takes {_COPIES} times "
+                f"that, but {gib(free)} is free. `orch export --embeddings DIR` streams them."
+            )
+            return Facts(too_large=too_large)
+        return super().facts()
+
+    def settle(self, step: int) -> int:
+        return self._tables.settle(step)
+
+    def take(self, unit: int, segment: bytes) -> None:
+        catalog, blocks = opened(segment)
+        for index, table in enumerate(catalog.embeddings.tables):
+            if index not in self._whole:
+                self._whole[index] = np.empty((table.rows, table.width), np.float32)
+            ids = catalog.ids(table, unit)
+            self._whole[index][ids] = blocks[index][: len(ids), 0]
+
+    def export(self, saved_model: bool) -> Saved:
+        """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
+        keras.backend.clear_session(free_memory=False)
+        model, *_ = bound_model(self._spec, self._load, self._summary)
+        tables = {id(layer.stub): index for index, layer in enumerate(self._tables.layers)}
+        for theirs, ours in zip(model.weights, self._model.weights, strict=True):
+            theirs.assign(self._whole.pop(tables[id(ours)]) if id(ours) in tables else ours.value)
+        return Saved(digest(w.numpy() for w in model.weights), saved_files(model, saved_model))
+
+    def _compile(self, load: Load, kind: Callable[..., Compiled] = Compiled) -> Compiled:
+        with hollowed(self._ps.tables):
+            compiled = super()._compile(load, _Compiled)
+        assert isinstance(compiled, _Compiled)
+        self._tables = compiled.tables = Tables(compiled.model, self._spec, self._services)
+        return compiled
+
+    def _warm(self, objective: KerasObjective) -> None:
+        rest, _ = self._tables.split(objective.layout, objective.example)
+        norms = np.zeros(len(self._tables.layers))
+        objective.update(self._tables.with_stubs(objective.layout, rest, norms))
+
+    def _caveats(self) -> list[str]:
+        timing = "in async mode, what is learned depends on timing. Set ps.mode to sync."
+        return super()._caveats() + [timing] * isinstance(self.objective, FreeRunning)
+
+    def _warnings(self) -> list[str]:
+        tables = [x for x in self._model._flatten_layers() if isinstance(x, keras.layers.Embedding)]
+        kept = [layer.name for layer in tables if layer not in self._tables.layers]
+        why = "stays whole on each worker: it is a subclass, or was made outside the function."
+        return super()._warnings() + [f"{name!r} {why}" for name in kept if not self._ps.tables]
