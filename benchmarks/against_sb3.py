@@ -32,12 +32,12 @@ class Match:
 
 MATCHES = {
     "ppo": Match(
-        "CartPole-v1", 8, (16_384, 114_688), 64,
+        "CartPole-v1", 8, (16_384, 49_152), 64,
         {"hidden": [64, 64], "rollout_steps": 2048, "epochs": 10, "lr": 3e-4, "lr_end": 1},
         {"n_steps": 2048, "n_epochs": 10},
     ),
     "dqn": Match(
-        "CartPole-v1", 8, (2_000, 32_000), 32,
+        "CartPole-v1", 8, (2_000, 22_000), 32,
         {"hidden": [64, 64], "rollout_steps": 25, "updates_per_step": 0.25, "lr": 1e-4,
          "lr_end": 1, "n_step": 1, "double": False, "dueling": False, "warm_up": 200,
          "target_every": 2500, "replay_size": 1_000_000},
@@ -45,9 +45,9 @@ MATCHES = {
     ),
     **{
         f"td3-{hidden[0]}": Match(
-            "Pendulum-v1", 4, (300, 1_800), 256,
+            "Pendulum-v1", 4, (200, 1_200), 256,
             {"hidden": hidden, "rollout_steps": 25, "updates_per_step": 1, "warm_up": 100,
-             "max_grad_norm": 0},
+             "max_grad_norm": 0, "action_noise": 0.1, "noise_correlation": 0},
             {"train_freq": 25, "gradient_steps": 100, "learning_starts": 100,
              "policy_kwargs": {"net_arch": hidden}},
         )

@@ -5,11 +5,13 @@ import math
 import keras
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
 from workers.rl import acting, adam, agents, replay, returns, scales
 from workers.rl.algorithms import a3c, cem, dqn, ppo, td3
+from workers.rl.spaces import Actions
 from workers.rl.sum_tree import SumTrees
 
 
@@ -86,6 +88,16 @@ def test_simulators_and_learners_agree_on_an_action_s_probability():
     close(agents.categorical(*tensors(outputs), actions)[0], odds)
     actions, odds = acting.Gaussian(log_std).act(outputs, random.normal(size=(9, 3)), None)
     close(agents.gaussian(*tensors(outputs, np.tile(log_std, (9, 1)), actions))[0], odds)
+
+
+def test_correlated_noise_keeps_its_deviation():
+    random, actions = np.random.default_rng(0), Actions(spaces.Box(-1, 1, (4000,)))
+    noise = acting.Perturbed(0.5, 0.8).noise(random, 9, actions)
+    np.testing.assert_allclose(
+        [*noise.std(1), np.corrcoef(noise[-2:])[0, 1]], [0.5] * 9 + [0.8], atol=0.02
+    )
+    held = acting.Uniform(0.9).noise(random, 999, Actions(spaces.Box(-1, 1, (1,))))
+    assert np.mean(held[1:] == held[:-1]) == pytest.approx(0.9, abs=0.03)
 
 
 def test_dqn():

@@ -175,7 +175,8 @@ class TD3(OffPolicy):
     lr_end: Share = 1.0
     critics: Annotated[Count, Field(le=16)] = 2
     policy_delay: Count = 2
-    action_noise: Weight = 0.1
+    action_noise: Weight = 0.4
+    noise_correlation: Share = 0.95
     target_noise: Weight = 0.2
     target_noise_clip: Weight = 0.5
 

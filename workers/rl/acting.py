@@ -44,10 +44,15 @@ class Exploration(Protocol):
 class Uniform:
     """It asks no policy."""
 
+    repeat: float = 0.0  # the chance that an action is the last one again
+
     def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
         if actions.discrete:
-            return random.integers(actions.size, size=steps)
-        return random.uniform(-1, 1, (steps, actions.size))
+            drawn: Array = random.integers(actions.size, size=steps)
+        else:
+            drawn = random.uniform(-1, 1, (steps, actions.size))
+        is_new = random.random(steps) >= self.repeat
+        return np.asarray(drawn[np.maximum.accumulate(np.arange(steps) * is_new)])
 
     def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
         return noise, None
@@ -66,10 +71,19 @@ class EpsilonGreedy:
 
 @dataclass(frozen=True)
 class Perturbed:
+    """Noise that changes at every step cancels out, and gets a body with momentum nowhere."""
+
     std: float
+    correlation: float  # of one step's noise with the next's, within a rollout
 
     def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
-        return random.normal(0, self.std, (steps, actions.size))
+        noise, fresh = (
+            random.normal(0, self.std, (steps, actions.size)),
+            math.sqrt(1 - self.correlation**2),
+        )
+        for step in range(1, steps):
+            noise[step] = self.correlation * noise[step - 1] + fresh * noise[step]
+        return noise
 
     def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
         return np.clip(outputs + noise, -1, 1), None

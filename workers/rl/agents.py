@@ -42,6 +42,7 @@ class Agent:
     networks: dict[str, Network]  # the first holds the policy's layers
     policy: keras.Model  # from encoded observations to scores, or to actions from -1 to 1
     goals: dict[str, Goal]  # by network
+    warming_up = acting.Uniform()  # how it fills replay before it learns
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.hparams = blueprint, blueprint.hparams

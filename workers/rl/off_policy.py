@@ -16,7 +16,6 @@ from orchestrator.core.roles import Pace
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange
 from workers.data.order import Stream, generator
-from workers.rl.acting import Uniform
 from workers.rl.agents import Agent, annealed
 from workers.rl.plays import Simulators
 from workers.rl.replay import draws, importance, priorities
@@ -50,7 +49,7 @@ class OffPolicy(Rounds):
             self._services.note(
                 f"filling replay: {turn * self._units:,} of {self.pace.lead:,} steps"
             )
-            before, rollouts = self._collect(before, exchange, Uniform())
+            before, rollouts = self._collect(before, exchange, self._agent.warming_up)
             self._advance(turn, before, rollouts, exchange)
         after, rollouts = self._collect(before, exchange)
         totals, sizes = self._advance(self._warm_up + after.round, after, rollouts, exchange)

@@ -41,14 +41,14 @@ class TD3(Agent):
             keras.ops.squeeze(blueprint.head(both, 1), 1) for _ in range(self.hparams.critics)
         ]
         self.networks = {"actor": actor, "critics": Network([*inputs, action], values)}
-        self.policy = actor.model
+        self.policy, self.warming_up = actor.model, acting.Uniform(self.hparams.noise_correlation)
         self.goals = {
             "critics": Goal(self._critics_terms, ("loss", "q_mean")),
             "actor": Goal(self._actor_terms, ("actor_loss",), self.hparams.policy_delay),
         }
 
     def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
-        return acting.Perturbed(self.hparams.action_noise)
+        return acting.Perturbed(self.hparams.action_noise, self.hparams.noise_correlation)
 
     def noise(self, random: np.random.Generator, shape: tuple[int, ...]) -> dict[str, Array]:
         size = (*shape, self.blueprint.actions.size)
