@@ -12,6 +12,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests run in two processes. Those that share a costly fixture go to the same one."""
+    for item in items:
+        shared = [name for name in ("pool", "undisturbed") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """A fresh data cache, beside the machine's own Horovod build."""

@@ -56,6 +56,9 @@ def wide(hparams):
     model = keras.Model(
         user, layers.Embedding(hparams.get("rows", USERS), 1, start, name="users")(user)
     )
+    if hparams.get("assigned"):
+        model.weights[0].assign(model.weights[0] * 0)
+    model = keras.models.clone_model(model) if hparams.get("cloned") else model
     model.compile(optimizer_of(hparams), "mse")
     return model
 
@@ -64,13 +67,18 @@ class Odd(keras.Model):
     def __init__(self, how):
         super().__init__()
         self.how, self.table = how, layers.Embedding(USERS, 2, name="table")
+        self.late = layers.Embedding(USERS, 2, keras.initializers.RandomNormal(0, np.float32(0.1)))
 
-    def call(self, user):
+    def call(self, user, training=False):
         x = self.table(user)
         if self.how == "tied":
             x = ops.matmul(x, ops.transpose(self.table.embeddings))
         if self.how == "chained":
             x = self.table(ops.argmax(x, -1))
+        if self.how == "centred":
+            x -= ops.mean(self.table.weights[0])
+        if self.how == "late" and training:
+            x += self.late(user)
         return ops.sum(x, -1, keepdims=True)
 
 

@@ -173,6 +173,15 @@ def test_a_resume_on_other_shards_ends_on_the_same_ordinary_model(tmp_path, mode
     assert type(model.get_layer("items")) is keras.layers.Embedding
 
 
+@pytest.mark.parametrize(
+    ("model", "hparams"), [("odd", {"how": "late"}), ("wide", {"cloned": True})]
+)
+def test_a_table_that_is_built_late_or_cloned_is_trained_and_exported(tmp_path, model, hparams):
+    run = run_inline(job_of(model, hparams), str(tmp_path))
+    scores = [event["metrics"]["loss"] for event in events_of(run, "eval")]
+    assert run.wait().state == "succeeded" and scores[1] < scores[0]
+
+
 def test_tables_that_fit_no_one_process_are_streamed_to_parquet(tmp_path, monkeypatch):
     whole = run_inline(job_of(), str(tmp_path / "whole")).wait().load_model()
     monkeypatch.setattr(machine, "free_memory", lambda: 1000)
@@ -207,6 +216,8 @@ def test_tables_that_fit_no_one_process_are_streamed_to_parquet(tmp_path, monkey
         ("wide", {"scale": 8.0}, {"mode": "async"}, "loss scale"),
         ("wide_and_deep", {"users": {"embeddings_regularizer": "l2"}}, {}, "'users'.*regularizer"),
         ("odd", {"how": "tied"}, {}, "reads it whole"),
+        ("odd", {"how": "centred"}, {}, "'table'.*reads it whole"),
+        ("wide", {"assigned": True}, {}, "'users'.*is given weights"),
         ("odd", {"how": "chained"}, {}, "its ids depend on looked-up rows"),
     ],
 )  # fmt: skip

@@ -21,6 +21,8 @@ def piece(unit: int, segment: bytes) -> Piece:
 
 
 class BaseKeeper(BaseRole):
+    _saving: Iterator[Saved]
+
     def node(self) -> tuple[str, int]:
         """Its name, and its memory."""
         return os.uname().nodename, machine.memory()

@@ -19,6 +19,12 @@ def gib(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB"
 
 
+def overfull(node: tuple[str, int], needed: float) -> str | None:
+    name, memory = node
+    problem = f"The node {name} would need {gib(needed)}, and has {gib(memory)}."
+    return problem if needed > _USABLE * memory else None
+
+
 class Service:
     """The actors of one role, as one generation knows them. Losing one breaks the group."""
 
@@ -55,10 +61,7 @@ class Service:
         by_node: dict[tuple[str, int], float] = defaultdict(float)
         for index, node in self.ask("node", dict.fromkeys(needs, ())).items():
             by_node[node] += needs[index]
-        for (name, memory), needed in by_node.items():
-            if needed > _USABLE * memory:
-                return f"The node {name} would need {gib(needed)}, and has {gib(memory)}."
-        return None
+        return next(filter(None, (overfull(*each) for each in by_node.items())), None)
 
     def check(self) -> None:
         if self.over:

@@ -14,8 +14,10 @@ from typing import Literal
 import numpy as np
 from safetensors import numpy as safetensors
 
+from orchestrator.core.errors import JobError
 from orchestrator.core.tables.arrays import Array
 from workers.ps.optimizers import Rule
+from workers.services import gib
 
 UNIT_BYTES = 64 << 20  # at most
 _EVEN = 24  # units come in multiples of this, which most numbers of shards divide
@@ -29,6 +31,10 @@ class Start:
     centre: float = 0.0
     spread: float = 0.0  # half the range; or the deviation, before any truncation
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        """JSON can't hold NumPy's numbers."""
+        vars(self).update(centre=float(self.centre), spread=float(self.spread))
 
     def draw(self, random: np.random.Generator, size: int) -> Array:
         if self.kind == "constant":
@@ -69,6 +75,20 @@ class Catalog:
     def embeddings(self) -> Catalog:
         """They come first. To use a checkpoint, a worker needs no others."""
         return Catalog(tuple(table for table in self.tables if table.is_embedding))
+
+    def kept(self, index: int, shards: int, with_slots: bool) -> float:
+        """The bytes on that shard."""
+        sizes = (t.nbytes if with_slots else 4 * t.rows * t.width for t in self.tables)
+        return sum(sizes) * len(range(index, self.units, shards)) / self.units
+
+    def too_large(self, problem: str) -> JobError:
+        largest = sorted(self.tables, key=lambda table: -table.nbytes)[:5]
+        sizes = "; ".join(f"{t.name}, {t.rows:,} x {t.width}: {gib(t.nbytes)}" for t in largest)
+        return JobError(
+            f"the tables take {gib(self.kept(0, 1, True))} with the optimizer's slots ({sizes}). "
+            f"{problem} Use more shards on more nodes, smaller tables, or fewer slots.",
+            "ps.shards",
+        )
 
     def segment(self, blocks: list[Array]) -> bytes:
         """One unit, from its [rows, 1 + slots, width] of each table. It describes itself."""

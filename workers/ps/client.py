@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.core.errors import JobError
 from orchestrator.core.tables.arrays import Array
 from workers.ps.catalog import Catalog
 from workers.ps.shard import Gradients, Terms
-from workers.services import Services, gib
+from workers.services import Services
 
 
 class Client:
-    def __init__(self, services: Services, catalog: Catalog, shards: int) -> None:
+    def __init__(self, services: Services, catalog: Catalog, shards: int, with_slots: bool) -> None:
         self._services, self._catalog, self._shards = services, catalog, shards
         self._owners = range(min(shards, catalog.units))
-        self._has_room = False
+        self._with_slots, self._has_room = with_slots, False
 
     def join(self, step: int, initial: Gradients) -> int:
         """Returns the step of the first shard, which in async mode the others take."""
@@ -75,15 +74,8 @@ class Client:
         return {t: (ids[masks[t]], rows[masks[t]]) for t, (ids, rows) in gradients.items()}
 
     def _check_room(self) -> bool:
-        tables, units = self._catalog.tables, self._catalog.units
-        total = sum(table.nbytes for table in tables)
-        needs = {i: total * len(range(i, units, self._shards)) / units for i in self._owners}
+        catalog, slots = self._catalog, self._with_slots
+        needs = {index: catalog.kept(index, self._shards, slots) for index in self._owners}
         if problem := self._services["ps"].overfull(needs):
-            largest = sorted(tables, key=lambda table: -table.nbytes)[:5]
-            sizes = "; ".join(f"{t.name}, {t.rows:,} x {t.width}: {gib(t.nbytes)}" for t in largest)
-            raise JobError(
-                f"the tables take {gib(total)} with the optimizer's slots ({sizes}). {problem} Use "
-                "more shards on more nodes, smaller tables, or an optimizer with fewer slots.",
-                "ps.shards",
-            )
+            raise catalog.too_large(problem)
         return True

@@ -40,7 +40,9 @@ class Dense:
                     "ps.mode",
                 )
         rules = [
-            optimizing.rule(v, is_table=False) if v.trainable else Rule("add")
+            optimizing.rule(v, is_table=False)
+            if v.trainable
+            else Rule("add" if v.aggregation == "sum" else "set")
             for v in self._variables
         ]
         distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
@@ -58,8 +60,10 @@ class Dense:
         return self.as_rows([variable.numpy() for variable in self._variables])
 
     def parts(self, total: Partial) -> list[Array]:
-        """Each variable's change or gradient, from a step's total without the tables'."""
+        """Each variable's gradient, change or new value, from a total without the tables'."""
         parts = np.split(np.array(on_host(total.dense)), np.cumsum(self._layout.sizes))[1:-1]
+        for part, variable in zip(parts, self._layout.changed, strict=False):
+            part += 0 if variable.aggregation == "sum" else variable.numpy().reshape(-1)
         for variable, ids, rows in zip(
             self._sparse, total.sparse[::2], total.sparse[1::2], strict=True
         ):

@@ -57,7 +57,7 @@ def start_of(layer: Hollow) -> Start:
         return Start("normal", 0, deviation, seed)
     name = getattr(given, "__name__", type(given).__name__)
     raise refusal(
-        layer,
+        layer.name,
         f"they can't follow its initializer, {name}. Use a single constant, or a uniform, normal, "
         "truncated normal, Glorot or He initializer.",
     )

@@ -14,15 +14,19 @@ from typing import Any, ClassVar, NoReturn
 import keras
 import tensorflow as tf
 from keras.layers import Embedding
+from keras.src.backend import Variable
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from orchestrator.core.errors import JobError
 
 _EXACT = {"float16": 2**11, "bfloat16": 2**8, "float32": 2**24}  # whole numbers, up to these
+_READ_WHOLE = "the model reads it whole, as tied weights or a penalty do. Use only its lookups."
+_GIVEN = "it is given weights, and shards start from an initializer. Drop them."
 
 
-def refusal(layer: Embedding, why: str) -> JobError:
+def refusal(table: str, why: str) -> JobError:
     return JobError(
-        f"the table {layer.name!r} can't move to the shards: {why} Or keep it on the workers, by "
+        f"the table {table!r} can't move to the shards: {why} Or keep it on the workers, by "
         "naming only the others in ps.tables.",
         "ps",
     )
@@ -46,10 +50,27 @@ class Lookups:
     def rows(self, layer: Hollow, ids: tf.Tensor) -> tf.Tensor | None:
         if tf.compat.v1.get_default_graph() is not self.graph:
             raise refusal(
-                layer, "it is looked up inside a loop or a branch. Look it up before that."
+                layer.name, "it is looked up inside a loop or a branch. Look it up before that."
             )
         self.made.append((layer, ids))
         return self.given[len(self.made) - 1] if self.given else None
+
+
+class _Stub(Variable):
+    """Code that takes it for the table is refused. orch's own reads it outside a shard's scope."""
+
+    locked: ClassVar[bool] = False
+
+    @property
+    def value(self) -> Any:
+        if Lookups.active and in_stateless_scope():
+            raise refusal(self.path.split("/")[-2], _READ_WHOLE)
+        return super().value
+
+    def assign(self, value: Any) -> Any:
+        if _Stub.locked:
+            raise refusal(self.path.split("/")[-2], _GIVEN)
+        return super().assign(value)
 
 
 class Hollow(Embedding):
@@ -59,10 +80,10 @@ class Hollow(Embedding):
 
     @property
     def embeddings(self) -> NoReturn:
-        raise refusal(self, "the model reads it whole, as with tied weights. Use a second matrix.")
+        raise refusal(self.name, _READ_WHOLE)
 
     def set_weights(self, weights: Any) -> NoReturn:
-        raise refusal(self, "it is given weights, and shards start from an initializer. Drop them.")
+        raise refusal(self.name, _GIVEN)
 
     load_own_variables = set_weights
 
@@ -86,7 +107,8 @@ class Hollow(Embedding):
 
             return tf.zeros(shape) if given is None else tf.reshape(given, shape), gradient
 
-        rows = looked_up(tf.convert_to_tensor(self.stub.value))
+        stub = self.stub._value  # None until the end of a stateless scope that built the layer
+        rows = looked_up(tf.convert_to_tensor(0.0 if stub is None else stub))
         return tf.cast(tf.ensure_shape(rows, [*inputs.shape, self.output_dim]), self.compute_dtype)
 
 
@@ -99,20 +121,20 @@ def hollowed(names: list[str] | None) -> Iterator[None]:
     whole = Embedding.build
 
     def build(layer: Embedding, input_shape: Any = None) -> None:
-        is_plain = type(layer) is Embedding
+        is_plain = type(layer) in (Embedding, Hollow)  # a clone is of its original's type
         if layer.built or not (layer.name in names if names else is_plain):
             whole(layer, input_shape)
             return
         if why := "it is a subclass, with code of its own." if not is_plain else _unfit(layer):
-            raise refusal(layer, why)
+            raise refusal(layer.name, why)
         layer._embeddings = layer.add_weight((1, layer.output_dim), "zeros", name="embeddings")
-        layer.built, layer.__class__ = True, Hollow
+        layer.built, layer.__class__, layer._embeddings.__class__ = True, Hollow, _Stub
 
-    Embedding.build = build
+    Embedding.build, _Stub.locked = build, True
     try:
         yield
     finally:
-        Embedding.build = whole
+        Embedding.build, _Stub.locked = whole, False
 
 
 def _unfit(layer: Embedding) -> str | None:

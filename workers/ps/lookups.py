@@ -60,7 +60,9 @@ class TwoPasses:
         with Lookups() as lookups:
             self._function(*inputs)
         if strays := [layer for layer, _ in lookups.made if layer not in self._layers]:
-            raise refusal(strays[0], "the model doesn't track its layer. Make it an attribute.")
+            raise refusal(
+                strays[0].name, "the model doesn't track its layer. Make it an attribute."
+            )
         self._tables = [self._layers.index(layer) for layer, _ in lookups.made]
         return [ids for _, ids in lookups.made] or [tf.zeros(0, tf.int64)]
 
@@ -74,7 +76,7 @@ class TwoPasses:
         for table, ids, used in zip(self._tables, lookups, outputs or [], strict=False):
             if not np.array_equal(ids, on_host(used)):
                 why = "its ids depend on looked-up rows, or on tf.random. Compute them from inputs."
-                raise refusal(self._layers[table], why)
+                raise refusal(self._layers[table].name, why)
         return outputs and outputs[len(self._tables) :]
 
     def _checked(self, layer: Hollow, ids: Array, batch: Batch) -> Array:

@@ -41,8 +41,12 @@ class Rule:
 
 
 def _add(weights: Array, change: Array, lr: float) -> list[Array]:
-    """For state that no optimizer moves, such as batch norm's."""
     return [weights + change]
+
+
+def _set(weights: Array, value: Array, lr: float) -> list[Array]:
+    """For a moving average. Stale changes, added up, could take a variance below 0."""
+    return [value]
 
 
 def _sgd(weights: Array, gradient: Array, lr: float) -> list[Array]:
@@ -95,6 +99,6 @@ def _ftrl(
 
 
 _STEPS: dict[str, Callable[..., list[Array]]] = {
-    "add": _add, "sgd": _sgd, "momentum": _momentum,
+    "add": _add, "set": _set, "sgd": _sgd, "momentum": _momentum,
     "adagrad": _adagrad, "adam": _adam, "ftrl": _ftrl,
 }  # fmt: skip

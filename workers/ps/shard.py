@@ -21,6 +21,7 @@ from workers.keeper import BaseKeeper, Piece, piece
 from workers.ps.catalog import Catalog, opened
 from workers.ps.ledger import Ledger
 from workers.ps.rows import Rows, Sparse, merged
+from workers.services import overfull
 
 Gradients = dict[int, Sparse]  # by table
 Terms = Array  # [tables, 3] of an update: the rate, its count, and a factor; or NaN, to skip it
@@ -41,7 +42,9 @@ class Shard(BaseKeeper):
         self._staged: dict[int, Gradients] = {}  # by shard of the batch
         self._undo: Gradients | None = None
         self._ledger: Ledger | None = None
+        self._applied: dict[int, Gradients] = {}  # what was staged for the step before
         self._catalog = Catalog(())
+        self._saving = iter([])  # one that was never collected would keep the old rows alive
 
     @explained
     def take(self, unit: int, segment: bytes) -> None:
@@ -138,12 +141,12 @@ class Shard(BaseKeeper):
             return
         if step == self.step + 1:
             self._apply(self._total(), terms)
+            self._applied, self._staged = self._staged, {}
         else:
             assert step == self.step - 1 and self._undo is not None, (step, self.step)
             for index, (ids, held) in self._undo.items():
                 self._rows[index].write(ids, held)
-            self.step, self._undo = step, None
-        self._staged = {}
+            self.step, self._undo, self._staged = step, None, self._applied
 
     def _total(self) -> Gradients:
         """Summed in the order of the batch's shards, whichever workers sent them."""
@@ -176,5 +179,7 @@ class Shard(BaseKeeper):
 
     def _allocate(self, catalog: Catalog, index: int) -> list[Rows]:
         units, trains = range(index, catalog.units, self._ps.shards), self._setup.purpose == "train"
+        if problem := overfull(self.node(), catalog.kept(index, self._ps.shards, trains)):
+            raise catalog.too_large(problem)
         self._catalog, self._rows = catalog, [Rows(each, units, trains) for each in catalog.tables]
         return self._rows

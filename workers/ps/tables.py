@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.spec import Spec
+from orchestrator.core.roles import Setup
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Partial
 from workers.ps.catalog import Catalog, Table
@@ -24,7 +24,8 @@ from workers.training.layout import Layout
 
 
 class Tables:
-    def __init__(self, model: keras.Model, spec: Spec, services: Services) -> None:
+    def __init__(self, model: keras.Model, setup: Setup, services: Services) -> None:
+        spec, self._trains = setup.spec, setup.purpose == "train"
         assert spec.ps
         self.spec, self._ps, self._services = spec, spec.ps, services
         self.layers = [layer for layer in model._flatten_layers() if isinstance(layer, Hollow)]
@@ -100,11 +101,11 @@ class Tables:
 
     def _table(self, layer: Hollow) -> Table:
         rule = self.optimizing.rule(layer.stub, is_table=True) if layer.trainable else Rule("add")
-        return Table(layer.name, layer.input_dim, layer.output_dim, start_of(layer), rule)
+        return Table(layer.name, int(layer.input_dim), int(layer.output_dim), start_of(layer), rule)
 
     def _describe(self, tables: list[Table]) -> None:
         self.catalog = Catalog(tuple(tables))
-        self.client = Client(self._services, self.catalog, self._ps.shards)
+        self.client = Client(self._services, self.catalog, self._ps.shards, self._trains)
 
     def _check_names(self, model: keras.Model) -> None:
         known = [x.name for x in model._flatten_layers() if isinstance(x, keras.layers.Embedding)]

@@ -24,7 +24,7 @@ from workers.ps.lookups import TwoPasses
 from workers.ps.tables import Tables
 from workers.services import Services, gib
 from workers.task import Arrays, digest
-from workers.training.forward import Compiled
+from workers.training.forward import Compiled, first_pass
 from workers.training.graphs import OverShards, Tensors
 from workers.training.model import bound_model
 from workers.training.objective import KerasObjective
@@ -115,7 +115,8 @@ class PsTask(SupervisedTask):
     def export(self, saved_model: bool) -> Saved:
         """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
         keras.backend.clear_session(free_memory=False)
-        model, *_ = bound_model(self._spec, self._load, self._summary)
+        model, binding, _ = bound_model(self._spec, self._load, self._summary)
+        first_pass(model, *binding.pack(self._compiled.example))
         tables = {id(layer.stub): index for index, layer in enumerate(self._tables.layers)}
         for theirs, ours in zip(model.weights, self._model.weights, strict=True):
             theirs.assign(self._whole.pop(tables[id(ours)]) if id(ours) in tables else ours.value)
@@ -125,7 +126,7 @@ class PsTask(SupervisedTask):
         with hollowed(self._ps.tables):
             compiled = super()._compile(load, _Compiled)
         assert isinstance(compiled, _Compiled)
-        self._tables = compiled.tables = Tables(compiled.model, self._spec, self._services)
+        self._tables = compiled.tables = Tables(compiled.model, self._setup, self._services)
         return compiled
 
     def _warm(self, objective: KerasObjective) -> None:

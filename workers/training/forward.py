@@ -30,6 +30,15 @@ class Pass:
     tape: tf.GradientTape
 
 
+def first_pass(model: keras.Model, x: Any, y: Any, weight: Any) -> Any:
+    """It makes what Keras only makes on first use. It is eager, so a traceback is plain."""
+    with keras.StatelessScope():
+        model(x, **training_flag(model, True))
+    predicted = model(x, **training_flag(model, False))
+    model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=False)
+    return predicted
+
+
 class Compiled:
     """A built model, with all that training and scoring share."""
 
@@ -42,12 +51,8 @@ class Compiled:
         wide = any(variable.dtype == "float64" for variable in model.weights)
         self.dtype = "float64" if wide else "float32"
 
-        # One eager pass makes what Keras only makes on first use, and fails with a plain traceback.
         x, y, weight = binding.pack(self.example)
-        with keras.StatelessScope():
-            model(x, **training_flag(model, True))
-        predicted = model(x, **training_flag(model, False))
-        model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=False)
+        predicted = first_pass(model, x, y, weight)
         model.compute_metrics(x, y, predicted, sample_weight=weight)
         self.metrics = MetricSums(model)
         self.metrics.check_additive(
