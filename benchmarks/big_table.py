@@ -10,9 +10,9 @@ def build(hparams):
     ids = keras.Input((10,), dtype="int64")
     x = keras.layers.Flatten()(keras.layers.Embedding(hparams["table"], 32)(ids))
     for _ in range(2):
-        x = keras.layers.Dense(hparams.get("width", 64), "relu")(x)
+        x = keras.layers.Dense(64, "relu")(x)
     model = keras.Model(ids, keras.layers.Dense(1)(x))
-    model.compile(hparams.get("optimizer", "adam"), "mse")
+    model.compile("adam", "mse")
     return model
 
 

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -15,22 +15,21 @@ import numpy as np
 import psutil
 
 import orchestrator as orch
+from orchestrator.core.roles import Setup
 
 MODEL = Path(__file__).with_name("big_table.py")
 BATCH, FOR_EVER = 256, 10**9
 
 
-def job_of(
-    table: int, steps: int = FOR_EVER, workers: int = 1, every: int = FOR_EVER, **more
-) -> orch.Job:
+def job_of(table: int, workers: int = 1, every: int = FOR_EVER, mode: str = "sync") -> orch.Job:
     return orch.Job(
         model=f"{MODEL}:build",
-        hparams={"table": table, **more.get("hparams", {})},
+        hparams={"table": table},
         data={"train": f"{MODEL}:rows", "label": "y"},
-        train={"batch_size": more.get("batch_size", BATCH), "steps": steps, "log_every": 10},
+        train={"batch_size": BATCH, "steps": FOR_EVER, "log_every": 10},
         checkpoint={"every": every, "keep": 1},
         cluster={"workers": workers},
-        ps={"shards": 2, "mode": more.get("mode", "sync")},
+        ps={"shards": 2, "mode": mode},
     )
 
 
@@ -135,21 +134,29 @@ def straggler(rounds: int) -> None:
 @main.command()
 @click.option("--steps", default=100_000, show_default=True)
 def flat(steps: int) -> None:
-    """Each process's memory in each fifth of a long run, with 2M rows and ten checkpoints."""
-    sizes = defaultdict(list)
-    with training(job_of(2_000_000, every=steps // 10, batch_size=32)) as run:
-        while (status := run.status())["step"] < steps:
-            for actor in status["actors"]:
-                with suppress(psutil.NoSuchProcess):
-                    own = psutil.Process(actor["pid"]).memory_info()
-                    sizes[f"{actor['role']} {actor['index']}"].append(own.rss - own.shared)
-            time.sleep(5)
-    for name, found in sizes.items():
-        print(
-            f"{name:10}",
-            *(f"{np.median(part) / 1e6:6.0f}" for part in np.array_split(found, 5)),
-            "MB",
-        )
+    """A shard's memory after each fifth of many steps, with 2M rows, Adam and ten checkpoints.
+
+    It is called in this process, with random gradients.
+    """
+    from workers.ps.catalog import Catalog, Start, Table
+    from workers.ps.optimizers import Rule
+    from workers.ps.shard import Shard
+
+    adam = Rule("adam", {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7})
+    catalog = Catalog((Table("table", 2_000_000, 32, Start("uniform", 0, 0.05), adam),))
+    job, shard, random = job_of(2_000_000), Shard(), np.random.default_rng(0)
+    shard.prepare(Setup(job.spec.replace("ps", shards=1), job.validate(), "", 1, folder="/nowhere"))
+    shard.join(1, 0, catalog, 0, {})
+    for step in range(1, steps + 1):
+        ids = np.unique(random.integers(2_000_000, size=BATCH))
+        shard.stage(1, {0: {0: (ids, random.standard_normal((len(ids), 32), np.float32))}})
+        shard.pull(1, [ids], step, np.array([[1e-3, step, 1]]))
+        if step % (steps // 10) == 100:
+            shard.save()
+        while step % (steps // 10) == 200 and shard.collect(True).more:
+            pass
+        if step % (steps // 5) == 0:
+            print(f"step {step:,}: {psutil.Process().memory_info().rss / 1e6:,.0f} MB")
 
 
 def _until(run: orch.Run, kind: str) -> Iterator[dict]:
