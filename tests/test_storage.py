@@ -39,6 +39,7 @@ def s3():
         client.create_bucket(Bucket="bucket")
         yield client
     server.stop()
+    object_store._filesystem.cache_clear()  # a later server has another port
 
 
 @pytest.fixture(params=["disk", "s3"])
