@@ -65,7 +65,9 @@ def fit(table: int) -> float:
     import keras
 
     model, rows, times = big_table.build({"table": table}), big_table.rows({"table": table}), []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: times.append(time.time()))
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: times.append(time.time())
+    )
     model.fit(rows["ids"], rows["y"], BATCH, steps_per_epoch=25, verbose=0, callbacks=[clock])
     return 1000 * (times[-1] - times[4]) / 20
 
