@@ -22,12 +22,12 @@ class Client:
         """Returns the step of the first shard, which in async mode the others take."""
         self._has_room = self._has_room or self._check_room()
 
-        def join(owners: range, step: int) -> int:
-            calls = {i: (i, self._catalog, step, self._part(initial, i)) for i in owners}
+        def join(step: int) -> int:
+            calls = {i: (i, self._catalog, step, self._part(initial, i)) for i in self._owners}
             return int(self._ask("join", calls)[0])
 
-        reached = join(self._owners, step)
-        return reached if reached == step else join(self._owners, reached)
+        reached = join(step)
+        return reached if reached == step else join(reached)
 
     def pull(self, ids: list[Array], *when: Any) -> tuple[int, list[Array]]:
         """The oldest step among the shards, and a row for each id of each table."""

@@ -46,5 +46,6 @@ class InStep:
             ]
         factors = optimizing.factors(np.append(norms, others))[: len(norms)]
         count = optimizing.iterations
-        terms = np.array([[optimizing.rate(count, is_table=True), count + 1, f] for f in factors])
+        rate = optimizing.rate(count, is_table=True)
+        terms = np.array([[rate, count + 1, factor] for factor in factors])
         return tables.with_stubs(layout, total, norms), terms
