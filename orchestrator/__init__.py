@@ -7,17 +7,19 @@ from orchestrator.core.errors import JobError, OrchError, RunFailed
 
 if TYPE_CHECKING:
     from orchestrator.api.job import Job
-    from orchestrator.api.launch import resume, submit
+    from orchestrator.api.launch import resume, submit, sweep
     from orchestrator.api.run import Result, Run, get_run, list_runs
+    from orchestrator.core.registry import register
 
 __all__ = [
     "Job", "JobError", "OrchError", "Result", "Run", "RunFailed",
-    "get_run", "list_runs", "resume", "submit",
+    "get_run", "list_runs", "register", "resume", "submit", "sweep",
 ]  # fmt: skip
 
 _MODULES = {
-    "Job": "job", "resume": "launch", "submit": "launch",
-    "Result": "run", "Run": "run", "get_run": "run", "list_runs": "run",
+    "Job": "api.job", "resume": "api.launch", "submit": "api.launch", "sweep": "api.launch",
+    "Result": "api.run", "Run": "api.run", "get_run": "api.run", "list_runs": "api.run",
+    "register": "core.registry",
 }  # fmt: skip
 
 
@@ -25,4 +27,4 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `orch status` pays for nothing that it doesn't need."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"orchestrator.api.{_MODULES[name]}"), name)
+    return getattr(import_module(f"orchestrator.{_MODULES[name]}"), name)

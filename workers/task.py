@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from orchestrator.core.roles import Facts, Logged, Metrics, Saved, Score
+from orchestrator.core.roles import Decoded, Facts, Logged, Metrics, Saved, Score, Search
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange
 
@@ -53,8 +53,20 @@ class State(Protocol):
         """The name of a weight that has blown up."""
 
 
+class Turning(Protocol):
+    """What follows the job's schedules."""
+
+    now: dict[str, float]
+
+    def turn(self, done: int) -> None:
+        """After that many steps; or in an RL job, environment steps."""
+
+
 class Task(Protocol[Batches]):
     sums: int  # how many metric sums there are
+
+    @property
+    def dials(self) -> Turning: ...
 
     @property
     def feed(self) -> Feed[Batches]: ...
@@ -77,6 +89,12 @@ class Task(Protocol[Batches]):
     def predict(self, start: int, stop: int) -> Arrays: ...
 
     def export(self, saved_model: bool) -> Saved: ...
+
+
+class Decoding(Protocol):
+    def decode(self, lines: dict[int, str], search: Search) -> list[Decoded]: ...
+
+    def examples(self, problem: str | None) -> list[tuple[str, str]]: ...
 
 
 class Assembling(Protocol):

@@ -12,13 +12,24 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from orchestrator.core.errors import RunFailed
-from orchestrator.core.roles import Facts, Files, Logged, Report, Saved, Score, Seat, Setup
+from orchestrator.core.roles import (
+    Decoded,
+    Facts,
+    Files,
+    Logged,
+    Report,
+    Saved,
+    Score,
+    Search,
+    Seat,
+    Setup,
+)
 from workers.collective.exchange import Exchange, GroupExchange, LocalExchange
 from workers.collective.group import Group
 from workers.failures import explained
 from workers.role import BaseRole
 from workers.services import Services
-from workers.task import Arrays, Assembling, Stride, Task, digest
+from workers.task import Arrays, Assembling, Decoding, Stride, Task, digest
 from workers.training import device
 
 STATE = "state.safetensors"
@@ -47,18 +58,23 @@ class Worker(BaseRole):
                 self._advance(stride)
                 if stride.interrupted:
                     break
-        self.step = self._task.settle(self.step)
+        self._stand_at(self._task.settle(self.step))
         return self._report()
 
     def _advance(self, stride: Stride) -> None:
         step, every = self.step + stride.steps, self._setup.spec.train.log_every
         self._sums += stride.sums
+        used = self._task.dials.now
         if stride.logged is not None:
-            self._logged.extend(stride.logged)
+            self._logged.extend(replace(e, metrics=e.metrics | used) for e in stride.logged)
         elif step // every > self.step // every or step == self._last_step:
-            self._logged.append(Logged(step, time.time(), self._task.metrics(self._sums)))
+            self._logged.append(Logged(step, time.time(), self._task.metrics(self._sums) | used))
             self._sums[:] = 0
+        self._stand_at(step)
+
+    def _stand_at(self, step: int) -> None:
         self.step = step
+        self._task.dials.turn(self._pace.units_at(step))
 
     # Getting ready
 
@@ -71,6 +87,10 @@ class Worker(BaseRole):
             from workers.rl.task import RlTask
 
             self._task = RlTask(setup, load, self._services, self._note)
+        elif spec.problems:
+            from workers.seq.task import SequenceTask
+
+            self._task = SequenceTask(setup, load, self._note)
         elif spec.ps:
             from workers.ps.task import PsTask
 
@@ -83,6 +103,7 @@ class Worker(BaseRole):
         facts = self._task.facts()
         if setup.has_peers:
             self._group.load(self._note)
+        self._pace = facts.pace
         self._last_step = facts.pace.reaching(spec.length(facts.steps_per_epoch))
         self._exchange = LocalExchange(spec.train.shards or 1)
         self._note("")
@@ -119,7 +140,7 @@ class Worker(BaseRole):
             theirs = self._exchange.spread(ours, ahead)  # it arrives whole or not at all
             if steps[seat.rank] < steps[ahead]:
                 self._restore(safetensors.load(theirs))
-        self.step = self._task.settle(self.step)
+        self._stand_at(self._task.settle(self.step))
         return self.step
 
     @explained
@@ -142,7 +163,8 @@ class Worker(BaseRole):
     def _restore(self, arrays: Arrays) -> None:
         step, sums = int(arrays.pop("step")), arrays.pop("sums").copy()
         self._task.state.set(arrays)
-        self.step, self._sums = step, sums
+        self._sums = sums
+        self._stand_at(step)
         self._logged = deque(entry for entry in list(self._logged) if entry.step <= step)
 
     # Using the model
@@ -154,6 +176,14 @@ class Worker(BaseRole):
     @explained
     def predict(self, start: int, stop: int) -> Arrays:
         return self._task.predict(start, stop)
+
+    @explained
+    def decode(self, lines: dict[int, str], search: Search) -> list[Decoded]:
+        return cast(Decoding, self._task).decode(lines, search)
+
+    @explained
+    def examples(self, problem: str | None) -> list[tuple[str, str]]:
+        return cast(Decoding, self._task).examples(problem)
 
     @explained
     def take(self, unit: int, segment: bytes) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 from orchestrator.api.launch import find_cluster
 from orchestrator.api.run import Location, Which
-from orchestrator.core import columns
+from orchestrator.core import columns, problems
 from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.references import absolute, is_uri
-from orchestrator.core.tables import readers, writers
+from orchestrator.core.tables import readers, texts, writers
 from orchestrator.core.tables.files import expand
 from orchestrator.runtime.errand import send
 
@@ -25,13 +25,14 @@ def evaluate(
     which: Which,
     workers: int,
     address: str | None,
+    problem: str | None,
     **playing: Any,
 ) -> dict[str, Any]:
     playing = {name: value for name, value in playing.items() if value is not None}
     if folder.spec().rl and data is not None:
         raise JobError("an RL run is scored on episodes, and not on data. Leave --data out.")
     if not folder.spec().rl and playing:
-        raise JobError(f"--{next(iter(playing))} is for RL runs, and this one is supervised.")
+        raise JobError(f"--{next(iter(playing))} is for RL runs, and this is not one.")
     if (gif := playing.pop("gif", None)) and _local(gif).suffix.lower() != ".gif":
         raise JobError(f"an episode is saved as a GIF, so end its name in .gif, not {gif}.")
     for name, count in playing.items():
@@ -39,10 +40,15 @@ def evaluate(
             raise JobError(f"{name} must be a whole number, at least 1, not {count!r}.")
     if data is None and not folder.spec().has_eval:
         raise JobError("the job has no evaluation rows. Give a file with --data.")
-    rows = None if data is None else _source(folder, data, folder.spec().data.targets)
+    if problem is not None and (data is None or not folder.spec().problems):
+        raise JobError("--problem says which of a run's problems the rows of --data are for.")
+    if data is not None and folder.spec().problems:
+        rows: list[str] | None = _text_source(folder, data, problem)
+    else:
+        rows = None if data is None else _source(folder, data, folder.spec().data.targets)
     episodes = playing.get("episodes", folder.spec().eval.episodes)
     workers = min(workers, folder.spec().train.shards or 1, episodes or workers)
-    given = {"rows": rows, "gif": gif and str(_local(gif)), **playing}
+    given = {"rows": rows, "problem": problem, "gif": gif and str(_local(gif)), **playing}
     return _send(folder, "evaluate", which, workers, find_cluster(address), **given)
 
 
@@ -57,6 +63,8 @@ def predict(
 ) -> dict[str, Any]:
     if folder.spec().rl:
         raise JobError("an RL run has no rows to predict on. `orch export` gives its policy.")
+    if folder.spec().problems:
+        raise JobError("a sequence model writes text. Use `orch decode`.")
     keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
     rows, path = _source(folder, data, keep), str(_local(output))
     writers.check_format(Path(output))
@@ -94,15 +102,33 @@ def _source(folder: RunFolder, data: Location, needed: Sequence[str]) -> list[st
     return [source]
 
 
-def _send(
-    folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None, **given: Any
+def _text_source(folder: RunFolder, data: Location, problem: str | None) -> list[str]:
+    origin = problems.chosen(folder.spec().problems, problem).origin
+    source, names = absolute(os.fspath(data), Path.cwd()), texts.columns_of(origin)
+    if origin.has_source and not origin.source:
+        raise JobError(
+            f"{origin.name} reads two parallel files. Score such a pair with `orch decode RUN "
+            "SOURCES --references TARGETS`."
+        )
+    texts.check(texts.files([source], names)[0], names)
+    return [source]
+
+
+def request(
+    folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None
 ) -> dict[str, Any]:
     if workers < 1:
         raise JobError(f"at least 1 worker is needed, not {workers}.")
     if which not in ("latest", "best") and not str(which).isdecimal():
         raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
-    request = {"location": folder.location, "purpose": purpose, "checkpoint": str(which)}
-    answer = send(**request, workers=workers, address=address, **given)
+    return {"location": folder.location, "purpose": purpose, "checkpoint": str(which),
+            "workers": workers, "address": address}  # fmt: skip
+
+
+def _send(
+    folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None, **given: Any
+) -> dict[str, Any]:
+    answer = send(**request(folder, purpose, which, workers, address), **given)
     for warning in answer.pop("warnings"):
         warnings.warn(warning, stacklevel=3)
     return answer

@@ -2,48 +2,42 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from orchestrator.api import presets, sources
 from orchestrator.api.snapshot import snapshot
-from orchestrator.core import columns, jobfile, pickling
+from orchestrator.core import jobfile, pickling
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
 from orchestrator.core.jobfile import Overrides, Settings
 from orchestrator.core.references import IN_RUN, absolute, is_function
+from orchestrator.core.schedules import Schedule
+from orchestrator.core.sections import Values
 from orchestrator.core.spec import Spec
 from orchestrator.runtime import classes
+
+_ROWS = re.compile(r"(data|problems\.\d+)\.(train|eval)")
+_FUNCTIONS = re.compile(
+    rf"model|data\.transform|{_ROWS.pattern}|rl\.(env|network|agent|wrappers\.\d+)"
+    r"|train\.(schedule|schedules\.\w+)\.decay"
+)
 
 
 class Job:
     """Takes the sections of a job file as keywords.
 
-    `model`, `data.transform` and the sources may also be functions, and the sources may be
-    tables, data frames or dicts of arrays. So may `rl.env`, `rl.network` and `rl.wrappers` be
-    functions. Paths are relative to the working directory.
+    Wherever a file has FILE:FUNCTION, this takes a function too; and a source may be a table, a
+    data frame or a dict of arrays. Paths are relative to the working directory.
     """
 
     def __init__(self, **sections: Any) -> None:
-        self._functions: dict[str, Callable[..., Any]] = {}  # by job key
-        self._tables: dict[str, Any] = {}
-        values = _plain(sections)
-        if callable(sections.get("model")):
-            values["model"] = self._refer("model", sections["model"])
-        if isinstance(data := sections.get("data"), Mapping):
-            for key in {"train", "eval", "transform"} & set(data):
-                values["data"][key] = self._refer(f"data.{key}", data[key])
-        if isinstance(rl := values.get("rl"), dict):
-            for key in filter(lambda key: callable(rl.get(key)), ["env", "network"]):
-                rl[key] = self._refer(f"rl.{key}", rl[key])
-            for index, each in enumerate(
-                rl["wrappers"] if type(rl.get("wrappers")) is list else []
-            ):
-                if callable(each):
-                    rl["wrappers"][index] = self._refer(f"rl.wrappers.{index}", each)
-        self._adopt(Settings(values), Path.cwd())
+        self._adopt(Settings(_plain(sections)), Path.cwd(), has_tables=True)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
@@ -52,12 +46,10 @@ class Job:
         folder = Path(os.path.abspath(path)).parent
         settings = jobfile.read(path).override(overrides)
         if settings.values.get("name") is None:
-            settings.values["name"] = (folder.name if path.stem == "job" else path.stem)[
-                :100
-            ] or "job"
+            name = folder.name if path.stem == "job" else path.stem
+            settings.values["name"] = name[:100] or "job"
         job = cls.__new__(cls)
-        job._functions, job._tables = {}, {}
-        job._adopt(settings, folder)
+        job._adopt(settings, folder, has_tables=False)
         return job
 
     def validate(self) -> Code:
@@ -67,19 +59,20 @@ class Job:
         """
         with self._located():
             spec = self.spec
-            named = {"model": spec.model, "data.transform": spec.data.transform or ""}
-            for key in "train", "eval":
-                named |= {f"data.{key}.{i}": s for i, s in enumerate(getattr(spec.data, key) or [])}
-            named |= spec.rl.functions() if spec.rl else {}
-            functions = {k: r for k, r in named.items() if is_function(r) and r[-4:] != ".pkl"}
+            functions = {k: name for k, name in spec.functions().items() if name[-4:] != ".pkl"}
             pickles = {f"{key}.pkl": pickling.dumps(f, key) for key, f in self._functions.items()}
             if spec.rl and not is_function(spec.rl.env) and ":" in spec.rl.env:
                 functions["rl.env"] = spec.rl.env  # Gymnasium's MODULE:ID
             code = snapshot(self.folder, functions, pickles)
-            self._check_columns(code)
-            if spec.rl and {*functions, *self._functions} <= {"rl.network"}:
+            sources.check(spec, code, self._tables)
+            if spec.rl and not any(re.match(r"rl\.(env|wrap)", k) for k in functions | pickles):
                 classes.named("check_environment")(spec, code)
             return code
+
+    def without_sweep(self) -> Self:
+        job = copy.copy(self)
+        job.spec = self.spec.model_copy(update={"sweep": None})
+        return job
 
     def tables(self) -> dict[str, bytes]:
         """The rows that were given as objects, as Arrow files, by their name in the run folder."""
@@ -95,51 +88,47 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{k}={v!r}' for k, v in self.spec.values().items())})"
 
-    def _refer(self, key: str, value: Any) -> Any:
-        """Set an object aside, and return how the settings refer to it."""
-        if value is None or isinstance(value, str | os.PathLike | list | tuple):
-            return _plain(value)
-        if callable(value):
+    def _adopt(self, settings: Settings, folder: Path, has_tables: bool) -> None:
+        self.folder, self.places, self._has_tables = folder, settings.places, has_tables
+        self._functions: dict[str, Callable[..., Any]] = {}  # by job key
+        self._tables: dict[str, Any] = {}
+        with self._located():
+            presets.resolve(settings.values, folder)
+            self.given: Values = self._set_aside(settings.values, "")  # with no default filled in
+            self.spec = parsed(self.given, folder)
+            for key, each in (self.spec.sweep.space if self.spec.sweep else {}).items():
+                for value in each.corners:
+                    self._try(key, value)
+
+    def _try(self, key: str, value: Any) -> None:
+        """A sweep's range must give jobs that make sense, at least with the rest left alone."""
+        values = Settings(self.given).override({key: value, "sweep": None}).values
+        try:
+            if key.count(".") == 1 and key.startswith("hparams."):  # for the names of its set
+                presets.resolve(values, self.folder)
+            parsed(self._set_aside(values, ""), self.folder)
+        except JobError as error:
+            message = f"with {value!r:.40}: {error.located({})}"
+            raise JobError(message, f"sweep.space.{key}") from None
+
+    def _set_aside(self, value: Any, key: str, beside: Any = None) -> Any:
+        """Keep the objects among the settings, and return those with references in their place."""
+        if callable(value) and _FUNCTIONS.fullmatch(key):
             self._functions[key] = value
             return f"{IN_RUN}code/{key}.pkl"
-        from orchestrator.core.tables.arrays import to_table
+        if self._has_tables and _ROWS.fullmatch(key) and _is_table(value, key, beside):
+            from orchestrator.core.tables.arrays import to_table
 
-        reference = f"{IN_RUN}data/{key.removeprefix('data.')}.arrow"
-        self._tables[reference] = to_table(value, key)
-        return reference
-
-    def _adopt(self, settings: Settings, folder: Path) -> None:
-        self.folder, self.places = folder, settings.places
-        with self._located():
-            spec = Spec.parse(settings.values)
-            functions = {"model": spec.model, "data.transform": spec.data.transform}
-            for key, reference in (functions | {"rl.network": spec.rl and spec.rl.network}).items():
-                if reference and not is_function(reference):
-                    raise JobError(
-                        f"write FILE:FUNCTION, like model.py:build, not {reference!r}.", key
-                    )
-        self.spec = _anchored(spec, folder)
-
-    def _check_columns(self, code: Code) -> None:
-        needed: list[str] | None = None
-        for key in "train", "eval":
-            for origin, names in self._headers(key):
-                needed = needed or columns.columns_to_read(self.spec.data, code, names, origin)
-                columns.require(needed, names, origin, f"data.{key}")
-
-    def _headers(self, key: str) -> Iterator[tuple[str, list[str]]]:
-        """The columns of each source's first files. The workers check the rest, and functions."""
-        from orchestrator.core.tables.files import expand
-        from orchestrator.core.tables.readers import column_names
-
-        for index, source in enumerate(getattr(self.spec.data, key) or []):
-            try:
-                if source in self._tables:
-                    yield "the table", self._tables[source].column_names
-                elif not is_function(source):
-                    yield from [(file.name, column_names(file)) for file in expand([source])[:8]]
-            except JobError as error:
-                raise JobError(str(error), f"data.{key}.{index}") from None
+            reference = f"{IN_RUN}data/{key.removeprefix('data.')}.arrow"
+            self._tables[reference] = to_table(value, key)
+            return reference
+        if isinstance(value, dict):
+            return {
+                k: self._set_aside(v, f"{key}.{k}".lstrip("."), value) for k, v in value.items()
+            }
+        if isinstance(value, list):
+            return [self._set_aside(item, f"{key}.{i}") for i, item in enumerate(value)]
+        return value
 
     @contextmanager
     def _located(self) -> Iterator[None]:
@@ -149,24 +138,42 @@ class Job:
             raise error.located(self.places) from None
 
 
-def _anchored(spec: Spec, folder: Path) -> Spec:
-    """With every path made absolute."""
+def parsed(values: Values, folder: Path) -> Spec:
+    """Checked, with every path made absolute."""
 
     def function(name: str) -> str:
         return absolute(name, folder) if is_function(name) else name
 
-    data, rl, storage = spec.data, spec.rl, spec.cluster.storage
-    spec = spec.replace("cluster", storage=storage and absolute(storage, folder))
+    def moved(schedule: Schedule) -> Schedule:
+        return schedule.model_copy(update={"decay": function(schedule.decay)})
+
+    spec = Spec.parse(values).located(lambda source: absolute(source, folder))
+    rl, train, storage = spec.rl, spec.train, spec.cluster.storage
+    named = {"data.transform": spec.data.transform}
+    for key, name in (
+        named | ({"rl.network": rl.network, "rl.agent": rl.agent} if rl else {})
+    ).items():
+        if name and not is_function(name):
+            raise JobError(f"write FILE:FUNCTION, like model.py:build, not {name!r}.", key)
+
+    spec = spec.replace("cluster", storage=storage and absolute(storage, folder)).replace(
+        "train",
+        schedule=train.schedule and moved(train.schedule),
+        schedules=train.schedules and {name: moved(s) for name, s in train.schedules.items()},
+    )
     if rl:
         wrappers = [{function(name): given for name, given in w.items()} for w in rl.wrappers]
-        network = rl.network and function(rl.network)
-        return spec.replace("rl", env=function(rl.env), network=network, wrappers=wrappers)
-    return spec.model_copy(update={"model": function(spec.model)}).replace(
-        "data",
-        train=[absolute(source, folder) for source in data.train],
-        eval=data.eval and [absolute(source, folder) for source in data.eval],
-        transform=data.transform and function(data.transform),
-    )
+        own = {k: function(name) for k in ("env", "network", "agent") if (name := getattr(rl, k))}
+        return spec.replace("rl", wrappers=wrappers, **own)
+    spec = spec.replace("data", transform=spec.data.transform and function(spec.data.transform))
+    return spec.model_copy(update={"model": function(spec.model)})
+
+
+def _is_table(rows: Any, key: str, section: Values) -> bool:
+    """In a problem that names no column, a dict is a pair of text files."""
+    if isinstance(rows, dict) and key.startswith("problems"):
+        return "target" in section and not any(isinstance(each, str) for each in rows.values())
+    return not isinstance(rows, str | list | None)
 
 
 def _plain(value: Any) -> Any:

@@ -17,17 +17,20 @@ from contextlib import contextmanager
 from orchestrator.api import sameness
 from orchestrator.api.job import Job
 from orchestrator.api.run import RUNS, Location, Run, get_run
+from orchestrator.core import jobfile
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
-from orchestrator.core.folder import ASKED_SPEC, RunFolder
+from orchestrator.core.folder import ASKED_SPEC, GIVEN, RunFolder
 from orchestrator.core.history import ENDED
 from orchestrator.core.jobfile import Overrides
 from orchestrator.core.references import child
 from orchestrator.core.spec import Spec
 from orchestrator.driver.plan import with_arithmetic
+from orchestrator.driver.progress import direction
 from orchestrator.runtime import processes
 
 _WINDING_DOWN = 15  # seconds for the processes of a run that has ended to go
+_attached: list[tuple[RunFolder, subprocess.Popen[bytes], int]] = []  # each with its parent's pid
 
 
 def submit(
@@ -35,21 +38,39 @@ def submit(
 ) -> Run:
     """Start a run, and return at once. The same job, sent to the same `output`, is resumed.
 
-    Unless `detach` is set, the run pauses when this program ends.
+    Unless `detach` is set, the run pauses when this program ends. Any `sweep` section is left out.
     """
+    return _launch(job.without_sweep(), output, address, detach)
+
+
+def sweep(
+    job: Job, output: Location | None = None, *, address: str | None = None, detach: bool = False
+) -> Run:
+    """As `submit`, but search the job's `sweep` section. The run's model is its best trial's."""
+    if not (search := job.spec.sweep):
+        example = "sweep: {metric: loss, space: {hparams.lr: {log_uniform: [1e-4, 1e-1]}}}"
+        raise JobError(f"the job has nothing to search. Add a section like `{example}`.")
+    try:
+        direction(search.metric or "", search.mode, "sweep.metric")
+    except JobError as error:
+        raise error.located(job.places) from None
+    return _launch(job, output, address, detach)
+
+
+def _launch(job: Job, output: Location | None, address: str | None, detach: bool) -> Run:
     code, address = job.validate(), find_cluster(address)
     id_ = "-".join([*re.findall(r"\w+", job.spec.name)[:8], secrets.token_hex(2)])[-80:]
     folder = RunFolder(os.fspath(output or child(job.spec.cluster.storage or RUNS, id_)))
     taken = os.path.isfile(folder.location) or set(folder.store.names()) - {"lease"}
     if taken and not folder.exists():
         raise JobError(f"{folder.location} holds files that are not a run. Choose another folder.")
-    with _leased(folder):
+    with leased(folder):
         if folder.exists() and not _never_began(folder):
             spec = sameness.resubmitted(folder, job, code)
         else:
-            spec = with_arithmetic(job.spec, embedded=not address)
+            spec = job.spec if job.spec.sweep else with_arithmetic(job.spec, embedded=not address)
             create(folder, id_, job, spec, code)
-        return _start(folder, spec, address, detach)
+        return start(folder, spec, address, detach)
 
 
 def resume(
@@ -62,8 +83,8 @@ def resume(
     """Go on from the last checkpoint. `overrides` may change `cluster.*`, and extend the run."""
     folder = (run if isinstance(run, Run) else get_run(run)).folder
     address = find_cluster(address)
-    with _leased(folder):
-        return _start(folder, sameness.resumed(folder, overrides), address, detach)
+    with leased(folder):
+        return start(folder, sameness.resumed(folder, overrides), address, detach)
 
 
 def create(folder: RunFolder, id_: str, job: Job, spec: Spec, code: Code) -> None:
@@ -71,6 +92,8 @@ def create(folder: RunFolder, id_: str, job: Job, spec: Spec, code: Code) -> Non
     for name in set(folder.store.names()) & folder.CONTENTS:
         folder.store.delete(name)
     folder.create(id_, spec, code, job.places)
+    if spec.sweep:
+        folder.store.write(GIVEN, jobfile.dump(job.given).encode())
     for name, data in job.tables().items():
         folder.store.write(name, data)
 
@@ -97,11 +120,14 @@ def find_cluster(address: str | None) -> str | None:
 
 def _never_began(folder: RunFolder) -> bool:
     """A job that failed before its first checkpoint may be mended, and sent again."""
-    return folder.history().state == "failed" and not folder.store.names("checkpoints")
+    history = folder.history()
+    return history.state == "failed" and not (
+        folder.store.names("checkpoints") or history.best_trial
+    )
 
 
 @contextmanager
-def _leased(folder: RunFolder) -> Iterator[None]:
+def leased(folder: RunFolder) -> Iterator[None]:
     deadline = time.monotonic() + _WINDING_DOWN
     while not folder.lease.acquire():
         if folder.history().state not in ENDED or time.monotonic() > deadline:
@@ -116,21 +142,24 @@ def _leased(folder: RunFolder) -> Iterator[None]:
         folder.lease.release()
 
 
-def _start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> Run:
+def start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> Run:
     run, history = Run(folder), folder.history()
     stored = folder.spec()
-    if history.state == "succeeded" and (spec.train, spec.rl) == (stored.train, stored.rl):
+    is_same = (spec.train, spec.rl, spec.sweep) == (stored.train, stored.rl, stored.sweep)
+    if history.state == "succeeded" and is_same:
         return run  # nothing is left to do
     folder.begin()
     folder.write_spec(spec, ASKED_SPEC)
     lease, descriptors = folder.lease.bequeath()
     request = {"location": folder.location, "address": address, "lease": lease, "detach": detach}
     with folder.open_log("supervisor.log") as log:
-        supervisor = processes.spawn("supervisor", request, log, descriptors)
+        supervisor = processes.spawn(
+            "sweeps.sweeper" if spec.sweep else "runtime.supervisor", request, log, descriptors
+        )
     folder.lease.hand_over(supervisor.pid)
     threading.Thread(target=_reap, args=(supervisor,), daemon=True).start()
     if not detach:
-        atexit.register(_pause_at_exit, folder, supervisor, os.getpid())
+        _attached.append((folder, supervisor, os.getpid()))
     return run
 
 
@@ -140,8 +169,15 @@ def _reap(supervisor: subprocess.Popen[bytes]) -> None:
         supervisor.stdin.close()
 
 
-def _pause_at_exit(folder: RunFolder, supervisor: subprocess.Popen[bytes], parent: int) -> None:
-    """The lifeline would pause it too, but this way the checkpoint is there when we are gone."""
-    if os.getpid() == parent and supervisor.returncode is None:
+@atexit.register
+def pause_all() -> None:
+    """Their lifelines would pause them too, but this way the checkpoints are there when we go."""
+    live = [
+        (f, process)
+        for f, process, pid in _attached
+        if pid == os.getpid() and process.returncode is None
+    ]
+    for folder, _ in live:
         folder.pause()
-        supervisor.wait()
+    for _, process in live:
+        process.wait()

@@ -37,7 +37,7 @@ def rehearse(job: Job) -> dict[str, Any]:
 def run_inline(job: Job, output: str, **train: Any) -> Run:
     """Take a job to its end on one worker, with no Ray and no other process."""
     code, folder = job.validate(), RunFolder(output)
-    spec = with_arithmetic(job.spec, embedded=True).replace("train", **train)
+    spec = with_arithmetic(job.without_sweep().spec, embedded=True).replace("train", **train)
     spec = spec.replace("cluster", workers=1, spares=0)
     create(folder, "dry-run", job, spec, code)
     return drive_inline(folder, spec)

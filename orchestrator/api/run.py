@@ -6,19 +6,24 @@ import copy
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.core.errors import JobError, JobRefused, RunFailed, nearest
 from orchestrator.core.events import Event, Tail
 from orchestrator.core.folder import MODEL, RunFolder, Stop
 from orchestrator.core.history import ENDED, History
 from orchestrator.core.references import child, is_uri
-from orchestrator.core.roles import Metrics
+from orchestrator.core.roles import Metrics, Search
+
+if TYPE_CHECKING:
+    from orchestrator.api.decoding import Decoder
 
 RUNS = "runs"
 Location = str | os.PathLike[str]
+Lines = Location | Iterable[str]  # a text file, or its lines
 Which = str | int  # a checkpoint: "latest", "best" or a step
 
 
@@ -37,8 +42,9 @@ class Result:
         from orchestrator.driver.plan import setup_of
         from orchestrator.runtime.classes import named
 
-        folder = self.run.folder
-        if self.state != "succeeded" or (data := folder.store.read(MODEL)) is None:
+        folder = self.run._trained
+        is_final = self.state == "succeeded" or folder is not self.run.folder
+        if not is_final or (data := folder.store.read(MODEL)) is None:
             why = (
                 "its tables were too large"
                 if self.state == "succeeded" and folder.spec().ps
@@ -84,7 +90,29 @@ class Run:
             ],
             "best": history.best if history.best and history.best["step"] in steps else None,
             "actors": [actor for _, actor in sorted(history.actors.items())] if live else [],
-        }
+        } | (self._sweep_status(history) if self.folder.is_sweep else {})
+
+    def _sweep_status(self, history: History) -> dict[str, Any]:
+        shown = ("trial", "state", "value", "params", "reason")
+        trials: list[dict[str, Any]] = [
+            {key: trial.get(key) for key in shown}
+            | {"output": self.folder.trial(trial["trial"]).location}
+            for trial in history.ranked
+        ]
+        for trial in trials if history.state in ENDED else []:
+            trial["state"] = trial["state"].replace("running", "paused")
+        best = history.best_trial and trials[0] | {"metric": history.plan["metric"]}
+        return {"metric": history.plan.get("metric"), "trials": trials, "best": best}
+
+    def best_trial(self) -> Run:
+        """Of a sweep. Using a sweep's model uses this run's."""
+        if not (best := self._history()[0].best_trial):
+            raise JobError(f"{self.id} has no trial that has run to its end.")
+        return Run(self.folder.trial(best["trial"]))
+
+    @property
+    def _trained(self) -> RunFolder:
+        return self.best_trial().folder if self.folder.is_sweep else self.folder
 
     def events(self) -> list[Event]:
         return Tail(self.folder.store).events()
@@ -133,6 +161,8 @@ class Run:
         from orchestrator.core.spec import too_many_workers
 
         self._check_live("scaled")
+        if self.folder.is_sweep:
+            raise JobError("a sweep has no workers. Scale a trial, or set sweep.parallel.")
         if type(workers) is not int or workers < 1:
             raise JobError(f"a run needs a whole number of workers, at least 1, not {workers!r}.")
         if workers > (shards := self.folder.spec().train.shards or 1):
@@ -169,15 +199,19 @@ class Run:
         episodes: int | None = None,
         simulators: int | None = None,
         gif: Location | None = None,
+        problem: str | None = None,
     ) -> dict[str, Any]:
         """Score a checkpoint on the job's evaluation rows, or on `data`.
 
         An RL run is scored on the job's episodes, or on that many. `gif` saves the first.
+        In a sequence run, `data` is for the first problem, or for the one that is named.
         """
         from orchestrator.api import errands
 
         playing = {"episodes": episodes, "simulators": simulators, "gif": gif}
-        return errands.evaluate(self.folder, data, checkpoint, workers, address, **playing)
+        return errands.evaluate(
+            self._trained, data, checkpoint, workers, address, problem, **playing
+        )
 
     def predict(
         self,
@@ -192,7 +226,38 @@ class Run:
         """Write the outputs for each row of `data`, in order, with the columns in `keep`."""
         from orchestrator.api import errands
 
-        return errands.predict(self.folder, data, output, keep, checkpoint, workers, address)
+        return errands.predict(self._trained, data, output, keep, checkpoint, workers, address)
+
+    def decode(
+        self,
+        lines: Lines | None = None,
+        *,
+        references: Lines | None = None,
+        checkpoint: Which = "latest",
+        workers: int = 1,
+        address: str | None = None,
+        **search: Any,
+    ) -> dict[str, Any]:
+        """The `outputs` and `beams` for a file or a list of lines, and their `metrics` against any
+        references. With no lines, the evaluation rows. `search` takes the fields of `Search`."""
+        from orchestrator.api import decoding
+
+        return decoding.decode(
+            self._trained, lines, references, checkpoint, workers, address, Search(**search)
+        )
+
+    def decoder(
+        self,
+        *,
+        checkpoint: Which = "latest",
+        workers: int = 1,
+        address: str | None = None,
+        **search: Any,
+    ) -> AbstractContextManager[Decoder]:
+        """Keep the model loaded: `with run.decoder() as decode: decode(["a line"])`."""
+        from orchestrator.api import decoding
+
+        return decoding.decoder(self._trained, checkpoint, workers, address, Search(**search))
 
     def export(
         self,
@@ -209,9 +274,10 @@ class Run:
 
         if output is None and embeddings is None:
             raise JobError("say where to write: -o PATH for the model, or --embeddings DIR.")
-        done = {} if output is None else errands.export(self.folder, output, checkpoint)
+        folder = self._trained
+        done = {} if output is None else errands.export(folder, output, checkpoint)
         if embeddings is not None:  # of the same step, even if the run has moved on
-            done |= errands.export_embeddings(self.folder, embeddings, done.get("step", checkpoint))
+            done |= errands.export_embeddings(folder, embeddings, done.get("step", checkpoint))
         return done
 
 

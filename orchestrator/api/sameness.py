@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.core.stamps import check_unchanged
 
 _LENGTH = ("train.epochs", "train.steps", "rl.steps")
+_FREE = ("ps.shards", "sweep.trials", "sweep.parallel")
 
 
 def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
@@ -43,6 +45,11 @@ def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
 def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     stored, history = folder.spec(), folder.history()
     spec = _checked(Settings(stored.values()).override(overrides))
+    if stored.sweep and (fixed := _changed(stored, spec)):
+        raise JobError(
+            f"{fixed[0]} can't change when a sweep resumes, or its trials couldn't be compared. "
+            "Only cluster.*, sweep.trials and sweep.parallel can."
+        )
     if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
         free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
         raise JobError(
@@ -59,6 +66,13 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
             f"the run stopped at step {end.step}, by rl.stop_at_return or train.early_stopping, "
             "and a longer one would too. Submit it anew, without that."
         )
+    rate = spec.train.schedule
+    if rate and (rate.steps or rate.epochs) and not rate.end and spec.length(1) != stored.length(1):
+        warnings.warn(
+            "train.schedule keeps the length that the run began with, and then stays at 0. Steps "
+            "beyond that learn nothing.",
+            stacklevel=3,
+        )
     _check_files(folder, spec)
     return spec
 
@@ -71,12 +85,12 @@ def _checked(settings: Settings) -> Spec:
 
 
 def _changed(before: Spec, after: Spec) -> list[str]:
-    """The keys that differ, but for the cluster's and `ps.shards`, which never touch the result."""
+    """The keys that differ, but for the cluster's and the others that are free to."""
     old, new = (dict(_flat(spec.values() | {"cluster": None})) for spec in (before, after))
     return [
         key
         for key in {**old, **new}
-        if key != "ps.shards" and repr(old.get(key)) != repr(new.get(key))
+        if key not in _FREE and repr(old.get(key)) != repr(new.get(key))
     ]
 
 
@@ -96,6 +110,7 @@ def _check_files(folder: RunFolder, spec: Spec) -> None:
         return not is_function(source) and not source.startswith(IN_RUN)
 
     if stamps := folder.history().plan.get("sources"):
-        files = expand(filter(is_file, [*spec.data.train, *(spec.data.eval or [])]))
+        files = expand(filter(is_file, spec.sources().values()), any_kind=bool(spec.problems))
+        files = [file for file in files if file.kind or file.name in stamps]
         now = {file.name: file.stamp(stamps.get(file.name)) for file in files}
         check_unchanged({name: stamp for name, stamp in stamps.items() if is_file(name)}, now)

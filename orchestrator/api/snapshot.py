@@ -52,7 +52,7 @@ def _entry(folder: Path, reference: str, key: str) -> Path | None:
             raise JobError(no_such_path(where), key)
         return Path(where)
     top = where.partition(".")[0]
-    if found := _module_file(folder, where):
+    if (found := _module_file(folder, where)) and not _is_ours(found):
         _check_clash(top, found, key)
         return found
     if top not in sys.modules and importlib.util.find_spec(top) is None:
@@ -103,11 +103,16 @@ def _imported(path: Path, tree: ast.Module, search: list[Path]) -> Iterator[Path
             continue
         for module in filter(None, modules):
             if found := next(filter(None, (_module_file(f, module) for f in folders)), None):
-                if found.is_relative_to(Path(orchestrator.__file__).parent):
-                    continue  # the job lies in orch's own checkout
+                if _is_ours(found):
+                    continue
                 if folders is search:
                     _check_clash(module.partition(".")[0], found, None)
                 yield found
+
+
+def _is_ours(path: Path) -> bool:
+    """The job may lie in orch's own checkout."""
+    return any(path.is_relative_to(Path(orchestrator.__file__).parents[1] / top) for top in _OURS)
 
 
 def _check_clash(top: str, found: Path, key: str | None) -> None:

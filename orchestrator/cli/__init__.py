@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli import doctor, jobs, models, runs
+from orchestrator.cli import decode, doctor, jobs, models, registry, runs
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchError
 
@@ -30,7 +30,14 @@ class _Orch(click.Group):
 @click.group(
     "orch",
     cls=_Orch,
-    commands=[*jobs.COMMANDS, *runs.COMMANDS, *models.COMMANDS, doctor.doctor],
+    commands=[
+        *jobs.COMMANDS,
+        *runs.COMMANDS,
+        *models.COMMANDS,
+        decode.decode,
+        registry.registry,
+        doctor.doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="orch")

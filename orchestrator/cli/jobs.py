@@ -23,6 +23,9 @@ job_argument = click.argument("job_file", metavar="JOB")
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting. Repeatable."
 )
+output_option = click.option(
+    "-o", "--output", "location", metavar="DIR_OR_URI", help="The run's folder."
+)
 detach_option = click.option("--detach", is_flag=True, help="Return at once, and leave it running.")
 
 
@@ -30,7 +33,10 @@ detach_option = click.option("--detach", is_flag=True, help="Return at once, and
 @click.argument("template")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def init(template: str, folder: Path) -> None:
-    """Write a job that is ready to run: digits, fashion_mnist, movielens, cartpole or atari."""
+    """Write a job that is ready to run.
+
+    TEMPLATE is digits, fashion_mnist, movielens, pronounce, sweep, cartpole or atari.
+    """
     package = Path(orch.__file__).parent  # a wheel has them inside, a checkout beside
     templates = next(filter(Path.is_dir, [package / "templates", package.parent / "examples"]))
     names = sorted(path.parent.name for path in templates.glob("*/job.yaml"))
@@ -72,7 +78,7 @@ def validate(job_file: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @click.command()
 @job_argument
 @set_option
-@click.option("-o", "--output", "location", metavar="DIR_OR_URI", help="The run's folder.")
+@output_option
 @address_option
 @detach_option
 @click.option("--dry-run", is_flag=True, help="One step, evaluation and checkpoint, in-process.")
@@ -93,7 +99,29 @@ def submit(
             raise JobError("--dry-run runs in this process, so not with --detach or --address.")
         _rehearse(job, as_json)
         return
+    if job.spec.sweep:
+        say("This runs the job's own settings once. `orch sweep` would search its ranges.")
     _attend(orch.submit(job, location, address=address, detach=detach), detach, as_json)
+
+
+@click.command()
+@job_argument
+@set_option
+@output_option
+@address_option
+@detach_option
+@json_option
+def sweep(
+    job_file: str,
+    overrides: tuple[str, ...],
+    location: str | None,
+    address: str | None,
+    detach: bool,
+    as_json: bool,
+) -> None:
+    """Search the ranges of a job's sweep section, and rank the trials. Ctrl-C pauses it."""
+    job = orch.Job.from_yaml(job_file, overrides)
+    _attend(orch.sweep(job, location, address=address, detach=detach), detach, as_json)
 
 
 @click.command()
@@ -133,4 +161,4 @@ def _rehearse(job: orch.Job, as_json: bool) -> None:
     say(output.describe_status(status))
 
 
-COMMANDS = [init, validate, submit, resume]
+COMMANDS = [init, validate, submit, sweep, resume]

@@ -9,7 +9,7 @@ import click
 from orchestrator.api.run import Run
 from orchestrator.cli.output import address_option, json_option, say, short, show, show_json
 from orchestrator.cli.runs import run_argument
-from orchestrator.core.events import format_metrics
+from orchestrator.core.events import by_problem, format_metrics
 
 checkpoint_option = click.option(
     "--checkpoint", default="latest", show_default=True, metavar="best|latest|STEP"
@@ -19,6 +19,7 @@ checkpoint_option = click.option(
 @click.command("eval")
 @run_argument
 @click.option("--data", metavar="FILE", help="Rows to score, in place of the job's own.")
+@click.option("--problem", metavar="NAME", help="The one that --data is for. [default: the first]")
 @checkpoint_option
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--episodes", type=click.IntRange(1, 100_000), help="RL. [default: the job's]")
@@ -32,8 +33,9 @@ def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(score)
     else:
-        rows = "" if "env_steps" in score["metrics"] else f"  ({score['rows']:,} rows)"
-        show(f"step {score['step']}  {format_metrics(score['metrics'])}{rows}")
+        metrics = score["metrics"]
+        rows = "" if "env_steps" in metrics else f"  ({score['rows']:,} rows)"
+        show(f"step {score['step']}  {format_metrics(metrics)}{rows}{by_problem(metrics)}")
 
 
 @click.command()

@@ -13,7 +13,8 @@ from typing import Any
 
 import click
 
-from orchestrator.core.events import format_metrics
+from orchestrator.core.events import by_problem, format_metrics
+from orchestrator.core.text import aligned
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 address_option = click.option(
@@ -45,15 +46,15 @@ def short(path: str) -> str:
 
 def describe_status(status: dict[str, Any]) -> str:
     steps = ", ".join(str(checkpoint["step"]) for checkpoint in status["checkpoints"])
-    best = status["best"]
+    best, unit = status["best"], "trial" if "trials" in status else "step"
     rows = {
         "state": status["state"],
         "reason": status["reason"],
-        "step": f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else ""),
-        "train": format_metrics(status["metrics"]["train"]),
-        "eval": format_metrics(status["metrics"]["eval"]),
+        unit: f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else ""),
+        "train": format_metrics(train := status["metrics"]["train"]) + by_problem(train),
+        "eval": format_metrics(scored := status["metrics"]["eval"]) + by_problem(scored),
         "checkpoints": steps,
-        "best": best and f"step {best['step']}, {best['metric']} {best['value']:.4g}",
+        "best": best and f"{unit} {best[unit]}, {best['metric']} {best['value']:.4g}",
         "recoveries": status["recoveries"],
         "reproducible": "yes" if status["reproducible"] else f"no: {status['reproducible_reason']}",
         "weights": status["weights_sha256"],
@@ -61,6 +62,18 @@ def describe_status(status: dict[str, Any]) -> str:
         **{f"{a['role']} {a['index']}": f"pid {a['pid']} on {a['node']}" for a in status["actors"]},
     }
     return "\n".join([status["id"], *(f"  {k:<13}{v}" for k, v in rows.items() if v)])
+
+
+def describe_trials(status: dict[str, Any]) -> str:
+    """A sweep's trials, the best first."""
+    keys = list(status["trials"][0]["params"])
+    rows = [["RANK", "TRIAL", "STATE", status["metric"], *keys]]
+    for rank, trial in enumerate(status["trials"], 1):
+        place = str(rank) if trial["state"] == "succeeded" else "-"
+        value = "-" if trial["value"] is None else f"{trial['value']:.5g}"
+        params = [json.dumps(trial["params"][key], ensure_ascii=False) for key in keys]
+        rows.append([place, str(trial["trial"]), trial["state"], value, *params])
+    return aligned(rows)
 
 
 @contextmanager

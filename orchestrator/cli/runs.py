@@ -9,9 +9,17 @@ from datetime import datetime
 import click
 
 from orchestrator.api.run import RUNS, Run, get_run, list_runs
-from orchestrator.cli.output import describe_status, json_option, say, show, show_json
+from orchestrator.cli.output import (
+    describe_status,
+    describe_trials,
+    json_option,
+    say,
+    show,
+    show_json,
+)
 from orchestrator.cli.watch import watch
 from orchestrator.core.events import Tail, describe, format_metrics
+from orchestrator.core.text import aligned
 
 run_argument = click.argument("run", callback=lambda _context, _parameter, name: get_run(name))
 
@@ -32,8 +40,7 @@ def list_(location: str, as_json: bool) -> None:
     for each in statuses:
         metrics = format_metrics(each["metrics"]["eval"] or each["metrics"]["train"])
         rows.append([each["id"], each["state"], f"{each['step']}/{each['steps'] or '?'}", metrics])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    show(aligned(rows))
 
 
 @click.command()
@@ -104,7 +111,9 @@ def _report(run: Run, as_json: bool) -> None:
     if as_json:
         show_json(run.status())
     else:
-        show(describe_status(run.status()))
+        show(describe_status(found := run.status()))
+        if found.get("trials"):
+            show(describe_trials(found))
 
 
 COMMANDS = [

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli.output import describe_status, printable, say, short, show_json
+from orchestrator.cli.output import (
+    describe_status,
+    describe_trials,
+    printable,
+    say,
+    short,
+    show,
+    show_json,
+)
 from orchestrator.core.errors import OrchError
 from orchestrator.core.events import Event, describe, format_metrics
 from orchestrator.core.history import ENDED, History
@@ -67,6 +75,8 @@ def conclude(run: Run, as_json: bool) -> None:
     status = run.status()
     if as_json:
         show_json(status)
+    elif status.get("trials"):
+        show(describe_trials(status))
     run.wait()  # raises if it failed
     say(describe_status(status))
     if status["state"] != "succeeded":
@@ -95,7 +105,7 @@ class _Pace:
         if step > before:
             rate = (step - before) / (now - then)
             left = timedelta(seconds=round((plan["steps"] - step) / rate))
-            self.text = f"{rate:.3g} steps/s, {left} left"
+            self.text = f"{left} left" if "metric" in plan else f"{rate:.3g} steps/s, {left} left"
 
 
 class _Lines:

@@ -4,19 +4,38 @@
 from __future__ import annotations
 
 import difflib
+import math
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from orchestrator.core.errors import JobError, listed
-from orchestrator.core.sections import Count, Flag, Section, Whole, checked
+from orchestrator.core.sections import (
+    Count,
+    Flag,
+    Positive,
+    Rules,
+    Section,
+    Share,
+    Values,
+    Weight,
+    Whole,
+    checked,
+)
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Part = Annotated[float, Field(gt=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Values = dict[str, Any]
-Rules = list[tuple[object, str, str]]  # (is it broken, the key to blame, the message)
+
+# These shape a round, replay or the first weights, so no schedule can move them.
+_FIXED = ("gamma", "updates_per_step", "noise_correlation", "std", "lr_end")
+_OF_GRADIENTS = ("optimizer", "schedule", "clip_norm", "clip_value", "weight_decay", "weight_noise",
+                 "gradient_noise")  # fmt: skip
+OPTIMIZERS = {  # with what each takes, and Keras's defaults
+    "adam": {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7},
+    "adamw": {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "weight_decay": 0.004},
+    "sgd": {"momentum": 0.0},
+    "rmsprop": {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7},
+    "adagrad": {"initial_accumulator_value": 0.1, "epsilon": 1e-7},
+}
 
 DISCRETE, BOUNDED, UNBOUNDED = "discrete", "continuous", "unbounded continuous"
 
@@ -81,6 +100,8 @@ class OnPolicy(Gradients):
 
 
 class PPO(OnPolicy):
+    """Proximal policy optimisation, for any actions."""
+
     rollout_steps: Count = 125
     epochs: Count = 10
     lr: Positive = 5e-4
@@ -92,6 +113,8 @@ class PPO(OnPolicy):
 
 
 class A3C(OnPolicy):
+    """Asynchronous actor-critic with V-trace, for any actions."""
+
     RL = OnPolicy.RL | {"mode": "async"}
 
     lr: Positive = 3e-3
@@ -139,6 +162,8 @@ class OffPolicy(Gradients):
 
 
 class DQN(OffPolicy):
+    """Deep Q-learning, for discrete actions. In async mode it is Ape-X."""
+
     ACTIONS = (DISCRETE,)
     RL = {"envs": 8, "normalize_observations": True, "normalize_rewards": True}
 
@@ -168,6 +193,8 @@ class DQN(OffPolicy):
 
 
 class TD3(OffPolicy):
+    """Twin delayed DDPG, for continuous actions."""
+
     ACTIONS = (BOUNDED,)
     RL = {"envs": 4}
 
@@ -192,12 +219,16 @@ class TD3(OffPolicy):
 
 
 class DDPG(TD3):
+    """Deep deterministic policy gradients, for continuous actions."""
+
     critics: Annotated[Count, Field(le=16)] = 1
     policy_delay: Count = 1
     target_noise: Weight = 0.0
 
 
 class CEM(Hparams):
+    """The cross-entropy method, which takes no gradients."""
+
     RL = {"envs": 32, "normalize_observations": True}
     TRAIN = {"log_every": 1}
 
@@ -259,9 +290,11 @@ def with_defaults(job: Values) -> Values:
         section, _, ours = _ALIASES[alias].partition(".")
         if section != "hparams" or ours in kind.model_fields:
             raise JobError(f"unknown key. Did you mean {_ALIASES[alias]!r}?", f"hparams.{alias}")
-    others = {k: v for k, v in given.items() if rl.get("network") and _is_foreign(k, kind)}
+    has_code = rl.get("network") or rl.get("agent")
+    others = {k: v for k, v in given.items() if has_code and _is_foreign(k, kind)}
     own = {k: v for k, v in given.items() if k not in others and v is not None}
-    hparams = checked(kind, kind.defaults(rl, own) | own, "hparams.")
+    implied = _implied(job.get("train", {})) if issubclass(kind, Gradients) else {}
+    hparams = checked(kind, kind.defaults(rl, own) | implied | own, "hparams.")
 
     twentieth, replays = max(1, rl["steps"] // 20), issubclass(kind, OffPolicy)
     defaults: dict[str, Values] = {
@@ -278,10 +311,53 @@ def with_defaults(job: Values) -> Values:
     for broken, key, message in [
         (no_replay, "cluster.replay_shards", f"{name} has no replay. Leave this out."),
         *hparams.rules(job),
+        *_train_rules(job, kind, implied),
     ]:
         if broken:
             raise JobError(message, key)
     return job
+
+
+def _implied(train: Values) -> Values:
+    """The hyperparameters that a job's `train` section decides."""
+    found = {"lr_end": 1.0} if train.get("schedule") or "lr" in train.get("schedules", {}) else {}
+    if train.get("clip_norm") or train.get("clip_value"):
+        found["max_grad_norm"] = train.get("clip_norm", 0.0)
+    rate = train.get("optimizer", {}).get("learning_rate")
+    return found | ({} if rate is None else {"lr": rate})
+
+
+def _train_rules(job: Values, kind: type[Hparams], implied: Values) -> Rules:
+    train, hparams, algorithm = job["train"], job["hparams"], job["rl"]["algorithm"]
+    settings = dict(train.get("optimizer", {"name": "adam"}))
+    takes = OPTIMIZERS.get(settings.pop("name").lower(), {})
+    rules: Rules = [
+        (key in train and not issubclass(kind, Gradients), f"train.{key}",
+         f"{algorithm} takes no gradients. Leave this out.")
+        for key in _OF_GRADIENTS
+    ]  # fmt: skip
+    rules += [(not takes, "train.optimizer", f"an RL job takes one of: {listed(OPTIMIZERS)}.")]
+    for key, value in settings.items():
+        bound = 1 if key in ("beta_1", "beta_2", "rho", "momentum") else math.inf
+        rules += [
+            (key not in {*takes, "learning_rate"}, f"train.optimizer.{key}",
+             f"in an RL job it takes only: learning_rate, {listed(takes)}."),
+            (type(value) not in (int, float) or not 0 <= value < bound,
+             f"train.optimizer.{key}", f"{value!r:.40} is out of this setting's range."),
+        ]  # fmt: skip
+    for key, value in implied.items():
+        rules += [
+            (hparams[key] != value, f"hparams.{key}", "the train section sets this too. Keep one.")
+        ]
+    for key in train.get("schedules", {}):
+        is_read = key in kind.model_fields or job["rl"].get("agent")
+        rules += [
+            (key in _FIXED or (key in hparams and not is_read), f"train.schedules.{key}",
+             f"{algorithm} uses this once, at the start, so it can't follow a schedule."),
+            (key == "lr" and "schedule" in train, "train.schedules.lr",
+             "train.schedule moves it too."),
+        ]  # fmt: skip
+    return rules
 
 
 def _is_foreign(name: str, kind: type[Hparams]) -> bool:

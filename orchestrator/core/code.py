@@ -49,6 +49,11 @@ class Code:
                 sys.modules.pop(name, None)
 
 
+def is_served(module: ModuleType | None) -> bool:
+    """Was it imported from a job's copy of its code?"""
+    return isinstance(getattr(module, "__loader__", None), _Finder)
+
+
 class _Finder(SourceLoader):
     def __init__(self, code: Code) -> None:
         self.served: set[str] = set()

@@ -66,12 +66,25 @@ def describe(event: Event) -> str | None:
         case {"event": "eval", "step": step, "metrics": {"env_steps": _} as metrics}:
             return f"eval at step {step}  {format_metrics(metrics)}"
         case {"event": "eval", "step": step, "rows": rows, "metrics": metrics}:
-            return f"eval at step {step}  {format_metrics(metrics)}  ({rows:,} rows)"
+            line = f"eval at step {step}  {format_metrics(metrics)}  ({rows:,} rows)"
+            return line + by_problem(metrics)
+        case {"event": "parameters", "embedding": embedding, "other": other}:
+            share = f", {embedding:,} of them in embeddings" if embedding else ""
+            return f"{embedding + other:,} trainable parameters{share}"
         case {"event": "plan", "steps": steps, "env_steps": played, "pace": {"steps": each}}:
             rounds = f"{steps // each:,} whole round{_s(steps // each)}"
             return f"{played:,} environment steps and {steps:,} optimizer steps, in {rounds}"
         case {"event": "plan", "steps": steps, "rows": rows, "shards": shards}:
             return f"{steps:,} steps over {rows:,} rows, each in {shards} shard{_s(shards)}"
+        case {"event": "plan", "steps": trials, "metric": metric, "mode": mode}:
+            extreme = "lowest" if mode == "min" else "highest"
+            return f"{trials} trial{_s(trials)}, for the {extreme} {metric}"
+        case {"event": "trial", "trial": number, "state": "running", "params": params}:
+            return f"trial {number}: {'  '.join(f'{k}={json.dumps(v)}' for k, v in params.items())}"
+        case {"event": "trial", "trial": number, "state": state, "reason": str(reason)}:
+            return f"trial {number} {state}: {reason.splitlines()[-1]}"
+        case {"event": "trial", "trial": number, "state": state}:
+            return f"trial {number} {state}  {format_metrics(event.get('metrics', {}))}".strip()
         case {"event": "regroup", "step": step, "workers": workers}:
             return f"{workers} worker{_s(workers)} from step {step}"
         case {"event": "fault", "role": role, "index": index, "reason": reason}:
@@ -90,11 +103,22 @@ def describe(event: Event) -> str | None:
 
 
 def format_metrics(metrics: Metrics) -> str:
-    """The metrics that are one number, with the loss first."""
-    names = sorted(metrics, key=lambda name: name != "loss")
+    """The metrics that are one number, with the loss first; but not those of one problem."""
+    names = sorted((name for name in metrics if "/" not in name), key=lambda name: name != "loss")
     values = {name: math.nan if metrics[name] is None else metrics[name] for name in names}
     numbers = {name: value for name, value in values.items() if not isinstance(value, list)}
     return "  ".join(f"{k} {v:{',' if type(v) is int else '.4g'}}" for k, v in numbers.items())
+
+
+def by_problem(metrics: Metrics) -> str:
+    """A further line for each problem of a job that has several."""
+    problems: dict[str, Metrics] = {}
+    for key, value in metrics.items():
+        problem, _, name = key.rpartition("/")
+        if problem:
+            problems.setdefault(problem, {})[name] = value
+    lines = [f"\n    {problem}: {format_metrics(own)}" for problem, own in problems.items()]
+    return "".join(lines) if lines[1:] else ""
 
 
 def _s(count: int) -> str:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 MODEL = "model.keras"
 ASKED_SPEC = "control/job.yaml"  # it becomes the run's own once the cluster has accepted it
+GIVEN = "sweep.yaml"  # only a sweep has this: its job before any default, to make trials from
 _RESERVE = ".reserve"  # given up to record a failure on a full disk
 
 Stop = Literal["paused", "cancelled"]
@@ -42,6 +43,7 @@ class Wanted:
 class RunFolder:
     CONTENTS = frozenset(
         {"job.yaml", events.EVENTS, MODEL, "code", "data", "summary", "logs", "tensorboard"}
+        | {GIVEN, "trials"}
     )
 
     def __init__(self, where: str | Store) -> None:
@@ -69,7 +71,7 @@ class RunFolder:
     @cached_property
     def about(self) -> dict[str, Any]:
         try:
-            about: dict[str, Any] = json.loads(self._read("run.json"))
+            about: dict[str, Any] = json.loads(self.read("run.json"))
             newer = about["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
             raise JobError(f"{self.location} is not a run: its run.json is not orch's.") from None
@@ -88,12 +90,12 @@ class RunFolder:
         from orchestrator.core import jobfile
         from orchestrator.core.spec import Spec
 
-        return Spec.parse(jobfile.load(self._read(name).decode()))
+        return Spec.parse(jobfile.load(self.read(name).decode()))
 
     def code(self) -> Code:
         from orchestrator.core.code import Code
 
-        files = {name: self._read(f"code/{name}") for name in self.about["files"]}
+        files = {name: self.read(f"code/{name}") for name in self.about["files"]}
         return Code(files=files, **self.about["code"])
 
     def locate(self, source: str) -> str:
@@ -106,7 +108,16 @@ class RunFolder:
             self.store.write(f"summary/{name}", data)
 
     def summary(self) -> Files:
-        return {name: self._read(f"summary/{name}") for name in self.store.names("summary")}
+        return {name: self.read(f"summary/{name}") for name in self.store.names("summary")}
+
+    # A sweep's
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.store.read(GIVEN) is not None
+
+    def trial(self, number: int) -> RunFolder:
+        return RunFolder(child(self.location, f"trials/{number}"))
 
     # What happened
 
@@ -163,9 +174,9 @@ class RunFolder:
 
     def wanted(self) -> Wanted:
         asked = {"stop", "workers", "now"}.intersection(self.store.names("control"))
-        return Wanted(**{what: json.loads(self._read(f"control/{what}")) for what in asked})
+        return Wanted(**{what: json.loads(self.read(f"control/{what}")) for what in asked})
 
-    def _read(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         if (data := self.store.read(name)) is None:
             raise JobError(f"{self.location}/{name} is missing, so this run can't be read.")
         return data

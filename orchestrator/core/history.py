@@ -10,6 +10,8 @@ from orchestrator.core.roles import Metrics
 
 ENDED = ("succeeded", "failed", "paused", "cancelled")
 
+Trial = dict[str, Any]  # the fields of its last event
+
 
 @dataclass
 class History:
@@ -26,12 +28,26 @@ class History:
     best: dict[str, Any] | None = None
     caveats: list[str] = field(default_factory=list)
     actors: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    trials: dict[int, Trial] = field(default_factory=dict)  # of a sweep
     _faults: int = 0  # those not yet survived
     _exported: str | None = None
 
     @property
     def weights_sha256(self) -> str | None:
         return self._exported if self.state == "succeeded" else None
+
+    @property
+    def ranked(self) -> list[Trial]:
+        """A sweep's trials: those that ran to their end, the best first, and then the rest."""
+        sign = -1 if self.plan.get("mode") == "max" else 1
+        return sorted(
+            self.trials.values(),
+            key=lambda t: (t["state"] != "succeeded", t["value"] is None, sign * (t["value"] or 0)),
+        )
+
+    @property
+    def best_trial(self) -> Trial | None:
+        return next((trial for trial in self.ranked if trial["state"] == "succeeded"), None)
 
     def add(self, event: Event) -> None:
         if event["event"] in ("step", "eval", "regroup", "checkpoint"):
@@ -56,6 +72,13 @@ class History:
                 self.workers = event["workers"]
             case "export":
                 self._exported = event["weights_sha256"]
+            case "trial":
+                self.trials[event["trial"]] = {
+                    k: event[k] for k in event if k not in ("time", "event")
+                }
+                self.step = sum(trial["state"] != "running" for trial in self.trials.values())
+                if best := self.best_trial:
+                    self.metrics["eval"], self._exported = best["metrics"], best["weights_sha256"]
             case "irreproducible":
                 self.caveats.append(event["reason"])
             case "actor":

@@ -23,7 +23,16 @@ MAX_VALUES = 10_000  # with aliases expanded
 _TAG = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_TAG + kind for kind in ("null", "bool", "int", "float")}
 _AS_WRITTEN = {_TAG + kind for kind in ("str", "timestamp", "value", "map", "seq")}
-_TEXT_KEYS = re.compile(r"(name|data\.(label|features|weight)|environment\.variables)\b")  # 007
+_TEXT_KEYS = re.compile(  # where 007 is not 7
+    r"(name|data\.(label|features|weight)|environment\.variables"
+    r"|problems\.\d+\.(name|source|target|reverse|copy))\b"
+)
+_SHORTHANDS = {  # what a section's lone name stands for
+    "train.optimizer": "name",
+    "ps.optimizer": "name",
+    "train.schedule": "decay",
+    "problems.": "problem",
+}
 
 Overrides = Mapping[str, Any] | Iterable[str]  # {"a.b": 1}, or ["a.b=1"]
 
@@ -46,16 +55,40 @@ class Settings:
         return result
 
     def _set(self, key: str, value: Any) -> None:
-        *sections, name = key.split(".")
-        target = self.values
+        path, target = key.split("."), self.values
+        if path[0] == "problems" and path[1:] and isinstance(target.get("problems"), list):
+            path[1] = str(_position(target["problems"], path[1], key))
+        *sections, name = path
         for depth, section in enumerate(sections, 1):
-            if not isinstance(target.get(section), dict):
-                target[section] = {}
-                self.places[".".join(sections[:depth])] = "--set"
-            target = target[section]
-        target[name] = value
+            here, inner = ".".join(path[:depth]), _item(target, section)
+            if isinstance(inner, str) and (short := _SHORTHANDS.get(here.rstrip("0123456789"))):
+                _put(target, section, {short: inner})
+            elif not isinstance(inner, list if here == "problems" else dict):
+                _put(target, section, {})
+                self.places[here] = "--set"
+            target = _item(target, section)
+        _put(target, name, value)
+        key = ".".join(path)
         self.places = {k: place for k, place in self.places.items() if not k.startswith(f"{key}.")}
         self.places[key] = "--set"
+
+
+def _item(within: Any, key: str) -> Any:
+    return within[int(key)] if isinstance(within, list) else within.get(key)
+
+
+def _put(within: Any, key: str, value: Any) -> None:
+    within[int(key) if isinstance(within, list) else key] = value
+
+
+def _position(problems: list[Any], part: str, key: str) -> int:
+    """A problem is set by its name, or by its place in the list."""
+    names = [str(p.get("name", p.get("problem")) if isinstance(p, dict) else p) for p in problems]
+    if part in names:
+        return names.index(part)
+    if part.isdecimal() and int(part) < len(problems):
+        return int(part)
+    raise JobError(f"--set {key}: there is no problem {part!r}. {nearest(part, names)}")
 
 
 def read(path: Path) -> Settings:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Files = dict[str, bytes]
 Metrics = dict[str, Any]  # by Keras's names: a number, or a list for a per-class metric
-Purpose = Literal["train", "evaluate", "predict", "export"]
+Purpose = Literal["train", "evaluate", "predict", "decode", "export"]
 Segment = tuple[int, str]  # an immutable piece of a unit's state: the unit, and its SHA-256
 
 # An actor has three threads. These methods must not queue behind a step, so they have their own.
@@ -74,6 +74,15 @@ class Pace:
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """A trainable weight."""
+
+    name: str
+    shape: tuple[int, ...]
+    is_embedding: bool
+
+
+@dataclass(frozen=True)
 class Facts:
     """What an actor learned while it got ready."""
 
@@ -87,6 +96,7 @@ class Facts:
     caveats: list[str] = field(default_factory=list)  # why the run is not reproducible
     warnings: list[str] = field(default_factory=list)
     pace: Pace = Pace()
+    parameters: list[Parameter] = field(default_factory=list)
     too_large: str = ""  # why an export can't assemble the model
 
 
@@ -130,6 +140,25 @@ class Score:
     rows: int  # or episodes
     metrics: Metrics
     film: bytes | None = None  # a GIF
+
+
+@dataclass(frozen=True)
+class Search:
+    """How to decode. None leaves a choice to the decoder."""
+
+    problem: str | None = None
+    beam_size: int | None = None
+    length_penalty: float | None = None
+    extra_length: int | None = None
+    all_beams: bool = False
+    temperature: float | None = None  # sample, in place of searching
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Decoded:
+    beams: list[tuple[str, float]]  # each text with its score, the best first
+    was_cut: bool = False  # the input was over the problem's `max_length`
 
 
 @dataclass(frozen=True)
@@ -185,6 +214,12 @@ class Learner(Role, Protocol):
 
     def predict(self, start: int, stop: int) -> dict[str, Any]:
         """The model's outputs for those rows, by name."""
+
+    def decode(self, lines: dict[int, str], search: Search) -> list[Decoded]:
+        """The outputs for some lines. Their numbers seed any sampling."""
+
+    def examples(self, problem: str | None) -> list[tuple[str, str]]:
+        """A problem's evaluation rows: each input, with its reference."""
 
     def save(self) -> None:
         """Copy the state, for `collect`."""

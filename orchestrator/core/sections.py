@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -19,8 +19,7 @@ from pydantic import (
 from orchestrator.core.errors import JobError, nearest
 
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"sweep", "problems", "problem_choice", "hparams_set", "environment.pip",
-            "train.early_stopping.restore_best"}  # fmt: skip
+_NOT_YET = {"environment.pip", "train.early_stopping.restore_best"}
 
 
 def _whole(value: Any) -> Any:
@@ -70,10 +69,17 @@ def _named(value: Any) -> Any:
     return value
 
 
+Values = dict[str, Any]
+Rules = list[tuple[object, str, str]]  # (is it broken, the key to blame, the message)
+
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_whole)]
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
-Seconds = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Seconds = Positive
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_several)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
@@ -86,14 +92,16 @@ Wrapper = Annotated[dict[Text, dict[str, Plain]], BeforeValidator(_wrapper)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, serialize_by_alias=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _blank_means_default(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        return {k: v for k, v in values.items() if v is not None or k not in _fields(cls)}
 
 
 S = TypeVar("S", bound=Section)
@@ -110,12 +118,12 @@ def checked(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
 def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobError:
     """The most telling of pydantic's complaints: a misspelt key is also a missing one."""
     found = min(error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"])))
-    location = [str(part) for part in found["loc"]]
+    location = [str(part) for part in found["loc"] if not re.fullmatch(r"<\w+>", str(part))]
     if location[:2] == ["cluster", "workers"]:  # a union: pydantic names the branch that it tried
         del location[2:3]
     key = prefix + ".".join(location[:2] if location[:1] == ["hparams"] else location)
     if found["type"] == "extra_forbidden":
-        return JobError(_unknown(key, [prefix + k for k in _keys(root)]), key)
+        return JobError(_unknown(key, _owner(root, location[:-1]), root, prefix), key)
     if found["type"] == "missing":
         return JobError("this key is required.", key)
     wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"]).replace(
@@ -126,21 +134,39 @@ def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobErr
     return JobError(f"{wanted.replace('a int', 'an int')}, not {found['input']!r:.60}.", key)
 
 
-def _unknown(key: str, keys: list[str]) -> str:
+def _unknown(key: str, owner: type[Section], root: type[Section], prefix: str) -> str:
     if key in _NOT_YET:
         return "this version of orch doesn't support it."
-    section, _, name = key.rpartition(".")
-    if elsewhere := [k for k in keys if k.rpartition(".")[2] == name]:
-        return f"unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
-    siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == section]
-    return f"unknown key. {nearest(name, siblings)}"
+    name = key.rpartition(".")[2]
+    elsewhere = [prefix + other for other in _keys(root) if other.rpartition(".")[2] == name]
+    if elsewhere and key.count(".") < 2:  # deeper down, a slip is likelier than a misplaced key
+        shallowest = min(other.count(".") for other in elsewhere)
+        offered = [repr(other) for other in elsewhere if other.count(".") == shallowest]
+        return f"unknown key. Did you mean {' or '.join(offered)}?"
+    return f"unknown key. {nearest(name, _fields(owner))}"
 
 
-def _keys(section: type[Section]) -> list[str]:
-    keys = []
-    for name, field in section.model_fields.items():
-        keys.append(name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys += [f"{name}.{key}" for key in _keys(kind)]
-    return keys
+def _fields(section: type[Section]) -> dict[str, Any]:
+    return {field.alias or name: field.annotation for name, field in section.model_fields.items()}
+
+
+def _owner(section: type[Section], location: list[str]) -> type[Section]:
+    """The section at a location, which may pass through lists and mappings of sections."""
+    if not location:
+        return section
+    inner, is_item = next(_inside(_fields(section)[location[0]]))
+    return _owner(inner, location[1 + is_item :])
+
+
+def _inside(kind: Any, is_item: bool = False) -> Iterator[tuple[type[Section], bool]]:
+    if isinstance(kind, type) and not get_origin(kind) and issubclass(kind, Section):
+        yield kind, is_item
+    for part in get_args(kind):
+        yield from _inside(part, is_item or get_origin(kind) in (list, dict))
+
+
+def _keys(section: type[Section]) -> Iterator[str]:
+    for name, kind in _fields(section).items():
+        yield name
+        for inner, is_item in _inside(kind):
+            yield from (f"{name}.{key}" for key in ([] if is_item else _keys(inner)))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from orchestrator.core import algorithms
-from orchestrator.core.errors import JobError
+from orchestrator.core import algorithms, models, problems, sweeps
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.problems import Problem
 from orchestrator.core.references import is_function
+from orchestrator.core.schedules import DECAYS, Schedule
 from orchestrator.core.sections import (
     Bytes,
     Count,
@@ -19,19 +21,44 @@ from orchestrator.core.sections import (
     Mode,
     Named,
     Plain,
+    Positive,
+    Rules,
     Seconds,
     Section,
     Text,
     Texts,
+    Values,
+    Weight,
     Whole,
     Words,
     Wrapper,
     checked,
 )
+from orchestrator.core.sweeps import Sweep
 
-_SUPERVISED = ("model", "data", "ps", "train.epochs", "train.steps")
-_RL = ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
-       "cluster.replay_shards")  # fmt: skip
+BATCH_TOKENS = 1024  # by default
+_OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
+               "Lion", "Muon", "Nadam", "RMSprop", "SGD")  # fmt: skip
+_NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
+    "rl": {
+        "model": "Name a network in rl.network",
+        "data": "Its data comes from rl.env",
+        "problems": "Its data comes from rl.env",
+        "ps": "Its learners keep whole networks",
+        "train.epochs": "Its length is rl.steps",
+        "train.steps": "Its length is rl.steps",
+    },
+    "problems": {
+        "data": "Each problem names its own rows",
+        "ps": "Its workers keep the whole model",
+        "train.batch_size": "Set train.batch_tokens",
+    },
+}
+_ONLY_WITH = {
+    "rl": ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
+           "cluster.replay_shards"),
+    "problems": ("problem_choice", "train.batch_tokens"),
+}  # fmt: skip
 
 
 class Data(Section):
@@ -62,12 +89,26 @@ class EarlyStopping(Section):
 
 class Train(Section):
     batch_size: Count = 32
+    batch_tokens: Count | None = None
     epochs: Count | None = None
     steps: Count | None = None
     shards: Few | None = None
     threads: Few | None = None
     log_every: Count = 50
     early_stopping: EarlyStopping | None = None
+    optimizer: Named | None = None
+    schedule: Schedule | None = None  # of the learning rate
+    schedules: dict[str, Schedule] | None = None  # of hyperparameters
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    weight_decay: Weight | None = None
+    weight_noise: Weight | None = None
+    gradient_noise: Weight | None = None
+
+    def all_schedules(self) -> dict[str, Schedule]:
+        """By their job keys."""
+        found = {f"train.schedules.{name}": each for name, each in (self.schedules or {}).items()}
+        return found | ({"train.schedule": self.schedule} if self.schedule else {})
 
 
 class Eval(Section):
@@ -149,25 +190,21 @@ class Rl(Section):
     normalize_rewards: Flag = False
     clip_rewards: Flag = False
     network: Text | None = None
+    agent: Text | None = None
     inference: Literal["auto", "central"] = "auto"
     weights_every: Count = 1
     env_timeout: Seconds = 60.0
-
-    def functions(self) -> dict[str, str]:
-        """The keys that name the user's own functions."""
-        wrappers = {
-            f"rl.wrappers.{i}": name for i, each in enumerate(self.wrappers) for name in each
-        }
-        named = {"rl.env": self.env, "rl.network": self.network or "", **wrappers}
-        return {key: reference for key, reference in named.items() if is_function(reference)}
 
 
 class Spec(Section):
     name: Annotated[Text, Field(max_length=100)] = "job"
     model: Text = ""
+    hparams_set: Text | None = None  # only a record: `hparams` has its values
     hparams: dict[str, Plain] = {}
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     data: Data = Data()
+    problems: Annotated[list[Problem], Field(min_length=1, max_length=256)] | None = None
+    problem_choice: Literal["uniform", "adaptive", "distributed"] | None = None
     ps: Ps | None = None
     rl: Rl | None = None
     train: Train = Train()
@@ -175,6 +212,7 @@ class Spec(Section):
     checkpoint: Checkpoint = Checkpoint()
     cluster: Cluster = Cluster()
     environment: Environment = Environment()
+    sweep: Sweep | None = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -182,21 +220,55 @@ class Spec(Section):
         algorithms.check_placed(values.get("rl"))
         spec = checked(cls, values)
         _check_kind(spec)
-        if spec.rl:
-            spec = checked(cls, algorithms.with_defaults(spec.model_dump(exclude_unset=True)))
+        spec = checked(cls, _with_defaults(spec))
+        problems.check(spec.problems or [])
         for broken, key, message in _rules(spec):
             if broken:
                 raise JobError(message, key)
         return spec
 
     def values(self) -> dict[str, Any]:
-        absent = {"model", "data"} if self.rl else None
-        values = self.model_dump(exclude_none=True, exclude=absent)
-        return values | {"hparams": copy.deepcopy(self.hparams)}
+        values = self.model_dump(exclude_none=True) | {"hparams": copy.deepcopy(self.hparams)}
+        for key in _NOT_WITH.get(self.kind, ()):
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values).pop(name, None)
+        return values
+
+    @property
+    def kind(self) -> str:
+        """The section that says what the job learns from."""
+        return "rl" if self.rl else "problems" if self.problems else "data"
 
     @property
     def has_eval(self) -> bool:
-        return self.rl is not None or self.data.has_eval
+        return bool(self.rl) or self.data.has_eval or any(p.has_eval for p in self.problems or [])
+
+    def sources(self) -> dict[str, str]:
+        """Every file or function that gives rows, by its key."""
+        found: dict[str, str] = {}
+        for key in "train", "eval":
+            found |= {f"data.{key}.{i}": s for i, s in enumerate(getattr(self.data, key) or [])}
+        for index, problem in enumerate(self.problems or []):
+            found |= {f"problems.{index}.{key}": s for key, s in problem.sources().items()}
+        return found
+
+    def functions(self) -> dict[str, str]:
+        """Every reference to a function, by its key."""
+        named = {"model": self.model, "data.transform": self.data.transform, **self.sources()}
+        named |= {f"{key}.decay": each.decay for key, each in self.train.all_schedules().items()}
+        if rl := self.rl:
+            named |= {"rl.env": rl.env, "rl.network": rl.network, "rl.agent": rl.agent}
+            named |= {
+                f"rl.wrappers.{i}": name for i, each in enumerate(rl.wrappers) for name in each
+            }
+        return {key: name for key, name in named.items() if name and is_function(name)}
+
+    def located(self, locate: Callable[[str], str]) -> Self:
+        """A copy with that function applied to each source of rows."""
+        sources = {key: getattr(self.data, key) for key in ("train", "eval")}
+        data = {key: list(map(locate, names)) for key, names in sources.items() if names}
+        moved = self.problems and [problem.located(locate) for problem in self.problems]
+        return self.replace("data", **data).model_copy(update={"problems": moved})
 
     def length(self, steps_per_epoch: int) -> int:
         """In the unit of `eval.every`: environment steps in an RL job, and otherwise steps."""
@@ -217,29 +289,77 @@ def too_many_workers(workers: int, shards: int) -> str:
 
 
 def _check_kind(spec: Spec) -> None:
-    """A job is supervised or RL, and has only the keys of its kind."""
+    """A job learns from data, from problems or by RL, and has only the keys of its kind."""
     given = spec.model_dump(exclude_unset=True)
     keys = {*given, *(f"{a}.{b}" for a, part in given.items() if type(part) is dict for b in part)}
-    if spec.rl and (key := next(filter(keys.__contains__, _SUPERVISED), None)):
-        instead = {
-            "model": "Name a network in rl.network",
-            "data": "Its data comes from rl.env",
-            "ps": "Its learners keep whole networks",
-        }
-        advice = instead.get(key, "Its length is rl.steps")
-        raise JobError(f"a job with an rl section doesn't take this key. {advice}.", key)
-    if not spec.rl and (key := next(filter(keys.__contains__, _RL), None)):
-        raise JobError("only a job with an rl section takes this key.", key)
-    if not spec.rl and (
-        key := next((k for k in ("model", "data", "data.train") if k not in keys), None)
-    ):
+    named = {"rl": "an rl section", "problems": "problems"}
+    for key, advice in _NOT_WITH.get(spec.kind, {}).items():
+        if key in keys:
+            raise JobError(f"a job with {named[spec.kind]} doesn't take this key. {advice}.", key)
+    for kind, own in _ONLY_WITH.items():
+        if kind != spec.kind and (key := next(filter(keys.__contains__, own), "")):
+            raise JobError(f"only a job with {named[kind]} takes this key.", key)
+    required = {"data": ("model", "data", "data.train"), "problems": ("model",), "rl": ()}
+    if key := next((key for key in required[spec.kind] if key not in keys), ""):
         raise JobError("this key is required.", key)
 
 
-def _rules(spec: Spec) -> list[tuple[object, str, str]]:
-    """What must hold between keys: (is it broken, the key to blame, the message)."""
-    data, train, cluster = spec.data, spec.train, spec.cluster
-    no_eval = "this needs rows to evaluate on. Set data.eval or data.eval_fraction."
+def _with_defaults(spec: Spec) -> Values:
+    """The settings that were given, and those whose defaults depend on others."""
+    job = spec.model_dump(exclude_unset=True)
+    if optimizer := job.get("train", {}).get("optimizer"):
+        known = [name.lower() for name in _OPTIMIZERS]
+        if (name := optimizer["name"]).lower() not in known:
+            raise JobError(
+                f"there is no optimizer {name!r}. {nearest(name, known)}", "train.optimizer"
+            )
+        if "lr" in optimizer and "learning_rate" not in optimizer:
+            optimizer["learning_rate"] = optimizer.pop("lr")
+    if spec.rl:
+        job = algorithms.with_defaults(job)
+    if spec.model in models.MODELS:
+        job = models.with_defaults(job)
+    if spec.problems:
+        job = {"problem_choice": "uniform"} | job
+        job["train"] = {"batch_tokens": BATCH_TOKENS} | job.get("train", {})
+    if spec.sweep:
+        job = sweeps.with_defaults(job, spec.sweep)
+
+    length = {"steps": spec.rl.steps if spec.rl else spec.train.steps, "epochs": spec.train.epochs}
+    for key, schedule in spec.train.all_schedules().items():
+        if schedule.decay not in DECAYS and not is_function(schedule.decay):
+            raise JobError(
+                f"there is no such decay. {nearest(schedule.decay, DECAYS)}", f"{key}.decay"
+            )
+        if spec.rl and schedule.epochs:
+            raise JobError("an RL job has no epochs. Give steps.", f"{key}.epochs")
+        done = schedule.completed(key, length, job.get("hparams", {}).get("width"))
+        if name := key.partition("train.schedules.")[2]:
+            job["train"]["schedules"][name] = done
+        else:
+            job["train"]["schedule"] = done
+    return job
+
+
+def _rules(spec: Spec) -> Rules:
+    """What must hold between keys."""
+    data, train, cluster, optimizer = (
+        spec.data,
+        spec.train,
+        spec.cluster,
+        spec.train.optimizer or {},
+    )
+    where = (
+        "a problem's eval or eval_fraction" if spec.problems else "data.eval or data.eval_fraction"
+    )
+    no_eval = f"this needs rows to evaluate on. Set {where}."
+    fractions = [name for name, value in spec.hparams.items() if type(value) in (int, float)]
+    clips = [
+        train.clip_norm,
+        train.clip_value,
+        *map(optimizer.get, ["clipnorm", "clipvalue", "global_clipnorm"]),
+    ]
+    count, smoothing = len(spec.problems or []), spec.hparams.get("label_smoothing", 0)
     return [
         (not spec.length(1), "train", "set train.epochs or train.steps."),
         (train.epochs and train.steps, "train.steps", "set train.epochs or train.steps, not both."),
@@ -247,6 +367,18 @@ def _rules(spec: Spec) -> list[tuple[object, str, str]]:
         (train.early_stopping and not spec.has_eval, "train.early_stopping", no_eval),
         (spec.checkpoint.best and not spec.has_eval, "checkpoint.best", no_eval),
         (spec.eval.every and not spec.has_eval, "eval.every", no_eval),
+        (spec.sweep and not spec.has_eval, "sweep", no_eval),
+        (sum(map(bool, clips)) > 1, "train.clip_value" if train.clip_value else "train.clip_norm",
+         "gradients are clipped in one way only. Keep one."),
+        (train.weight_decay is not None and "weight_decay" in optimizer, "train.weight_decay",
+         "train.optimizer sets this too. Keep one."),
+        *((name not in fractions, f"train.schedules.{name}",
+           f"hparams has no number of this name. {nearest(name, fractions)}".strip())
+          for name in train.schedules or {}),
+        (count and not (type(smoothing) in (int, float) and 0 <= smoothing < 1),
+         "hparams.label_smoothing", "this should be a number from 0 to below 1."),
+        (spec.problem_choice == "distributed" and (train.shards or count) < count, "train.shards",
+         f"each shard keeps to one problem, so {count} problems need at least {count}."),
         (spec.ps and spec.ps.mode == "sync" and spec.ps.max_staleness is not None,
          "ps.max_staleness", "nothing is stale in sync mode. Set ps.mode to async."),
         (spec.eval.sidecar, "eval.sidecar", "this version has no sidecar. Set it to false."),

@@ -1,6 +1,7 @@
-"""Telling how a text file is encoded, from its first bytes."""
+"""Plain text: how a file of it is encoded, and how to lay a table out in it."""
 
 import codecs
+from collections.abc import Sequence
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, with which it starts
@@ -23,3 +24,8 @@ def encoding_of(head: bytes) -> str:
     except UnicodeDecodeError:
         return "cp1252"
     return "utf-8"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

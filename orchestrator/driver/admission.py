@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict
 
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.references import IN_RUN
-from orchestrator.core.roles import Facts
+from orchestrator.core.roles import Facts, Parameter
 from orchestrator.core.spec import Spec
 from orchestrator.core.stamps import check_unchanged
-from orchestrator.driver.progress import Schedule
+from orchestrator.core.text import aligned
+from orchestrator.driver.progress import Timetable
 from orchestrator.driver.recorder import Recorder
 
 
-def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Schedule:
+def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Timetable:
     """The first worker of a run sets the standard, to which every later one is held."""
-    schedule = Schedule.of(spec, facts)
+    timetable = Timetable.of(spec, facts)
     # A run's own data goes by a name that survives moving the run.
     inside = f"{folder.location.partition('?')[0]}/"
     sources = {name.replace(inside, IN_RUN): stamp for name, stamp in facts.sources.items()}
@@ -25,14 +27,17 @@ def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Sc
     standard = {key: plan.get(key, value) for key, value in own.items()}
 
     check_unchanged(standard["sources"], sources)
-    if plan.get("steps") != schedule.last:
-        played = {"env_steps": facts.pace.units_at(schedule.last), "pace": asdict(facts.pace)}
+    if plan.get("steps") != timetable.last:
+        played = {"env_steps": facts.pace.units_at(timetable.last), "pace": asdict(facts.pace)}
+        batch = spec.train.model_dump(include={"batch_tokens" if spec.problems else "batch_size"})
         recorder.record(
-            "plan", steps=schedule.last, steps_per_epoch=facts.steps_per_epoch, rows=facts.rows,
-            batch_size=spec.train.batch_size, shards=spec.train.shards, **standard,
+            "plan", steps=timetable.last, steps_per_epoch=facts.steps_per_epoch, rows=facts.rows,
+            **batch, shards=spec.train.shards, **standard,
             **(played if spec.rl else {}),
         )  # fmt: skip
 
+    if not plan:
+        _log_parameters(facts.parameters, folder, recorder)
     for warning in [] if plan else facts.warnings:
         recorder.record("warning", message=warning)
     for name, value in standard["platform"].items():
@@ -40,4 +45,16 @@ def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Sc
             recorder.caveats(f"it began on {name} {value}, and went on with {other}.")
     if facts.initial_state != standard["initial_state"] and facts.platform == standard["platform"]:
         recorder.caveats("the model's initial weights differ from build to build. Seed them.")
-    return schedule
+    return timetable
+
+
+def _log_parameters(parameters: list[Parameter], folder: RunFolder, recorder: Recorder) -> None:
+    totals, rows = {"embedding": 0, "other": 0}, []
+    for each in parameters:
+        kind, size = "embedding" if each.is_embedding else "other", math.prod(each.shape)
+        totals[kind] += size
+        rows.append([each.name, " x ".join(map(str, each.shape)), kind, f"{size:,}"])
+    rows += [["total", "", kind, f"{size:,}"] for kind, size in totals.items()]
+    table = aligned([["weight", "shape", "kind", "parameters"], *rows])
+    folder.store.append("logs/parameters.log", f"{table}\n".encode())
+    recorder.record("parameters", **totals)

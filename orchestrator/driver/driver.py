@@ -21,7 +21,7 @@ from orchestrator.core.roles import Cluster, Facts, Report, RoleSpec, Seat, Setu
 from orchestrator.driver import policy
 from orchestrator.driver.admission import admit
 from orchestrator.driver.crew import Crew, Member
-from orchestrator.driver.progress import Progress, Schedule
+from orchestrator.driver.progress import Progress, Timetable
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.repeats import Repeats
 from orchestrator.driver.saver import Saver
@@ -60,7 +60,7 @@ class Driver:
         self._repeats = Repeats(setup.spec.cluster.max_tries)
         self._stalls = Stalls(setup.spec.cluster.stall_warning, self.recorder, clock)
 
-        self._schedule: Schedule | None = None
+        self._timetable: Timetable | None = None
         self._progress = Progress()
         self._wanted = Wanted()
         self._group: list[Member] = []
@@ -134,7 +134,7 @@ class Driver:
     def _view(self) -> policy.View:
         is_late = self._clock() - self._saved_at >= self._spec.checkpoint.interval
         return policy.View(
-            self._schedule,
+            self._timetable,
             self._progress,
             saved=self._saver.newest,
             writing=self._saver.busy,
@@ -295,12 +295,12 @@ class Driver:
                     self.recorder.log(report.logged)
                     self.recorder.caveats(*report.caveats)
                 self._reach(result.step)
-            case policy.Evaluate() if result and self._schedule:
+            case policy.Evaluate() if result and self._timetable:
                 step, metrics = self._progress.step, finite(result.metrics)
-                self._progress = self._schedule.scored(self._progress, metrics)
+                self._progress = self._timetable.scored(self._progress, metrics)
                 self.recorder.record("eval", step=step, rows=result.rows, metrics=metrics)
                 if self._progress.stopped:
-                    message = f"stopping early: {self._schedule.why_stopped(self._progress)}"
+                    message = f"stopping early: {self._timetable.why_stopped(self._progress)}"
                     self.recorder.record("note", message=message)
             case policy.Save():
                 self._saver.begin(self._progress, self._group, work.members[len(self._group) :])
@@ -353,7 +353,7 @@ class Driver:
 
     def on_ready(self, member: Member, facts: Facts) -> None:
         if member.crew is self._crew:
-            self._schedule = admit(facts, self._spec, self._folder, self.recorder)
+            self._timetable = admit(facts, self._spec, self._folder, self.recorder)
         self.recorder.caveats(*facts.caveats)
         self._repeats.forget(_WARMING.format(member))
 

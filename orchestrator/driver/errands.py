@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 from orchestrator.core.checkpoints import Checkpoint, Checkpoints
 from orchestrator.core.errors import ActorLost, GroupBroken, RunFailed
-from orchestrator.core.roles import Cluster, RoleSpec, Saved, Score, Seat, Setup
+from orchestrator.core.roles import Cluster, Decoded, RoleSpec, Saved, Score, Search, Seat, Setup
 from orchestrator.driver.crew import WARM_UP_SILENCE
 
 _BATCHES_PER_CALL = 32
+_HYPOTHESES = 512  # in one call to decode,
+_CHARACTERS = 32_768  # and of their inputs
 
 
 class Errand:
@@ -52,16 +54,28 @@ class Errand:
         return score
 
     def predict(self) -> Iterator[dict[str, Any]]:
-        """The outputs, in the order of the rows. Each worker always has a call in hand."""
+        """The outputs, in the order of the rows."""
         self._seat(together=False)
         rows, stride = self.facts.rows, self._setup.spec.train.batch_size * _BATCHES_PER_CALL
-        calls: deque[Future[Any]] = deque()
-        for start, actor in zip(range(0, rows, stride), cycle(self._actors)):
-            calls.append(actor.call("predict", start, min(start + stride, rows)))
-            if len(calls) >= 2 * len(self._actors):
-                yield self._results([calls.popleft()])[0]
-        for call in calls:
-            yield self._results([call])[0]
+        return self._spread(
+            "predict", ((at, min(at + stride, rows)) for at in range(0, rows, stride))
+        )
+
+    def decode(self, lines: dict[int, str], search: Search) -> dict[int, Decoded]:
+        """By the lines' numbers. Lines of like length go together, whatever the workers' number."""
+        batches: list[dict[int, str]] = []
+        room = 0
+        for number in sorted(lines, key=lambda number: -len(lines[number])):
+            if not room:
+                hypotheses = min(_HYPOTHESES, _CHARACTERS // len(lines[number]))
+                room = max(1, hypotheses // (search.beam_size or 4))
+                batches.append({})
+            batches[-1][number], room = lines[number], room - 1
+        results = self._spread("decode", ((batch, search) for batch in batches))
+        return dict(zip(chain(*batches), chain.from_iterable(results), strict=True))
+
+    def examples(self, problem: str) -> list[tuple[str, str]]:
+        return list(self._results([self._actors[0].call("examples", problem)])[0])
 
     def export(self, saved_model: bool) -> Saved:
         saved: Saved = self._results([self._actors[0].call("export", saved_model)])[0]
@@ -74,6 +88,16 @@ class Errand:
             for rank, node in enumerate(self._nodes)
         ]
         self._results([a.call("assign", seat) for a, seat in zip(self._actors, seats, strict=True)])
+
+    def _spread(self, method: str, arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        """The results in order. Each worker always has a call in hand."""
+        calls: deque[Future[Any]] = deque()
+        for given, actor in zip(arguments, cycle(self._actors)):
+            calls.append(actor.call(method, *given))
+            if len(calls) >= 2 * len(self._actors):
+                yield self._results([calls.popleft()])[0]
+        for call in calls:
+            yield self._results([call])[0]
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
         return self._results([actor.call(method, *arguments) for actor in self._actors])

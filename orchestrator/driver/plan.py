@@ -11,6 +11,7 @@ from orchestrator.core.roles import Purpose, RoleSpec, Setup
 from orchestrator.core.spec import Spec
 
 ROWS_PER_SHARD = 32  # with fewer, a shard's fixed costs show, and batch norm grows noisy
+TOKENS_PER_SHARD = 256
 
 
 def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec]:
@@ -28,10 +29,9 @@ def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec
 
 
 def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **errand: Any) -> Setup:
-    sources = {key: getattr(spec.data, key) for key in ("train", "eval")}
-    located = {key: list(map(folder.locate, names)) for key, names in sources.items() if names}
-    cores = cores_per_worker(spec, embedded)
-    spec = spec.replace("data", **located)
+    spec, cores = spec.located(folder.locate), cores_per_worker(spec, embedded)
+    if spec.problems and "summary" not in errand and folder.history().plan:
+        errand["summary"] = folder.summary()  # the vocabulary is learned once
     return Setup(spec, folder.code(), uuid.uuid4().hex, cores, folder=folder.location, **errand)
 
 
@@ -45,11 +45,19 @@ def cores_per_worker(spec: Spec, embedded: bool) -> int:
 def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
     """Choose `train.shards` and `train.threads`, where the job leaves them out."""
     train, workers = spec.train, spec.cluster.most
+    if spec.problem_choice == "distributed" and not train.shards:  # as many for each problem
+        count = len(spec.problems or [])
+        train = spec.replace("train", shards=-(-workers // count) * count).train
     # An RL step runs several small networks side by side, which keeps cores busy without shards.
     if train.shards or spec.cluster.gpus_per_worker or spec.rl:
         return spec.replace("train", shards=train.shards or workers, threads=train.threads or 1)
     cores = cores_per_worker(spec, embedded)
-    room = train.batch_size // (ROWS_PER_SHARD * workers)
+    room = (
+        (train.batch_tokens or 0) // TOKENS_PER_SHARD
+        if spec.problems
+        else train.batch_size // ROWS_PER_SHARD
+    )
+    room //= workers
     each = max(1, min(cores // (train.threads or 1), room))
     # A worker's shards share one pool of intra-op threads, so only a lone shard can use more.
     threads = train.threads or (cores if each == 1 else 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from orchestrator.core.folder import Stop
-from orchestrator.driver.progress import Progress, Schedule
+from orchestrator.driver.progress import Progress, Timetable
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ Decision = Wait | Restore | Regroup | Train | Evaluate | Save | Export | End
 
 @dataclass(frozen=True)
 class View:
-    schedule: Schedule | None  # known once any worker is ready
+    timetable: Timetable | None  # known once any worker is ready
     progress: Progress
     saved: Progress  # of the newest checkpoint, even one that is still being written
     writing: bool
@@ -68,8 +68,8 @@ class View:
 
 
 def decide(view: View) -> Decision:
-    schedule, progress = view.schedule, view.progress
-    if schedule is None or not view.has_state:
+    timetable, progress = view.timetable, view.progress
+    if timetable is None or not view.has_state:
         if view.writing:
             return Wait()
         if view.stop:
@@ -79,15 +79,15 @@ def decide(view: View) -> Decision:
         return Regroup()
 
     step = progress.step
-    finished = progress.stopped or step >= schedule.last
-    scoring = schedule.evaluations
+    finished = progress.stopped or step >= timetable.last
+    scoring = timetable.evaluations
     unscored = scoring and progress.evaluated != step and (finished or scoring.due(step))
     if unscored and view.served and not view.stop:
         return Evaluate()
 
     halting = finished or view.stop or not view.enough
     is_best = progress.best is not None and progress.best["step"] == step
-    due = halting or is_best or view.overdue or schedule.checkpoints.due(step)
+    due = halting or is_best or view.overdue or timetable.checkpoints.due(step)
     if due and progress != view.saved:
         return Wait() if view.writing else Save()
 
@@ -98,7 +98,7 @@ def decide(view: View) -> Decision:
     if view.stop:
         return End(view.stop)
     return (
-        Train(_next_stop(step, schedule, view.suspect)) if view.enough else Wait(for_workers=True)
+        Train(_next_stop(step, timetable, view.suspect)) if view.enough else Wait(for_workers=True)
     )
 
 
@@ -109,9 +109,9 @@ def should_interrupt(doing: Decision, view: View) -> bool:
     return isinstance(doing, Evaluate) and bool(view.stop)
 
 
-def _next_stop(step: int, schedule: Schedule, suspect: range) -> int:
+def _next_stop(step: int, timetable: Timetable, suspect: range) -> int:
     if step in suspect:
         return step + 1
-    periods = filter(None, [schedule.evaluations, schedule.checkpoints])
-    stops = [schedule.last, suspect.start, *(every.after(step) for every in periods)]
+    periods = filter(None, [timetable.evaluations, timetable.checkpoints])
+    stops = [timetable.last, suspect.start, *(every.after(step) for every in periods)]
     return min(stop for stop in stops if stop > step)

@@ -18,10 +18,19 @@ _DIRECTION = re.compile(
         (?P<high> acc | accuracy | auc | precision | recall | f1 | fbeta | io_?u | r2 | true
                 | similarity | correlation | sensitivity | specificity | return )
         | loss | error | crossentropy | r?mse | mae | mape | msle | hinge | divergence | kld
-        | poisson | log_?cosh | huber | perplexity | false
+        | padding | poisson | log_?cosh | huber | perplexity | false
     )(?![a-z])""",
     re.VERBOSE | re.IGNORECASE,
 )
+
+
+def direction(metric: str, mode: Mode | None, key: str) -> Mode:
+    """The mode that is given, or that the metric's name implies."""
+    words = list(_DIRECTION.finditer(metric))  # the last decides, as in "accuracy_head_loss"
+    if not mode and not words:
+        message = f"can't tell whether more {metric!r} is better. Add `mode: max` or `mode: min`."
+        raise JobError(message, key)
+    return mode or ("max" if words[-1]["high"] else "min")
 
 
 @dataclass(frozen=True)
@@ -44,13 +53,7 @@ class Goal:
     def of(cls, metric: str, mode: Mode | None, known: Sequence[str], key: str) -> Self:
         if metric not in known:
             raise JobError(f"the model reports no metric {metric!r}. {nearest(metric, known)}", key)
-        words = list(_DIRECTION.finditer(metric))  # the last decides, as in "accuracy_head_loss"
-        if not mode and not words:
-            message = (
-                f"can't tell whether more {metric!r} is better. Add `mode: max` or `mode: min`."
-            )
-            raise JobError(message, key)
-        return cls(metric, mode or ("max" if words[-1]["high"] else "min"))
+        return cls(metric, direction(metric, mode, key))
 
     def beats(self, score: Metrics, best: float | None) -> bool:
         value = score[self.metric]
@@ -74,7 +77,7 @@ class Every:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Timetable:
     """When things happen, in steps."""
 
     last: int

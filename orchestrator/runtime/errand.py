@@ -1,13 +1,16 @@
-"""The process behind `eval`, `predict` and `export`, which keeps their noise to itself."""
+"""The process behind `eval`, `predict`, `decode` and `export`, which keeps their noise in."""
 
 from __future__ import annotations
 
 import json
 import os
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from orchestrator.core import problems
 from orchestrator.core.checkpoints import Checkpoint, Checkpoints
 from orchestrator.core.errors import JobError, OrchError, RunFailed
 from orchestrator.core.events import finite
@@ -24,17 +27,50 @@ from orchestrator.runtime.inline import InlineCluster
 
 def send(**request: Any) -> dict[str, Any]:
     """Run an errand in a process of its own, and return its answer."""
+    with _running(request) as answer:
+        return answer()
+
+
+@contextmanager
+def converse(**request: Any) -> Iterator[Callable[..., Any]]:
+    """Start an errand that stays. Yields a function that calls one of its methods by name."""
+    ours, theirs = Pipe()
+    with ours, theirs, _running(request | {"line": theirs.fileno()}, [theirs.fileno()]) as answer:
+        theirs.close()
+
+        def ask(*question: Any) -> Any:
+            with suppress(EOFError, OSError):
+                ours.send(question)
+                return ours.recv()
+            return answer()  # it has ended, and this raises what ended it
+
+        yield ask
+
+
+@contextmanager
+def _running(
+    request: dict[str, Any], inherit: Sequence[int] = ()
+) -> Iterator[Callable[[], dict[str, Any]]]:
     with processes.scratch() as scratch:
-        log, answer = Path(scratch, "errand.log"), Path(scratch, "answer.json")
-        request["scratch"] = scratch
-        with log.open("wb") as file, processes.spawn("errand", request, file) as child:
+        log, written = Path(scratch, "errand.log"), Path(scratch, "answer.json")
+
+        def answer() -> dict[str, Any]:
             child.wait()
-        if not answer.exists():
-            raise RunFailed(f"the process died. The end of its log:\n{processes.last_lines(log)}")
-        result: dict[str, Any] = json.loads(answer.read_text())
-    if "error" in result:
-        raise (JobError if result["refused"] else RunFailed)(result["error"])
-    return result
+            if not written.exists():
+                raise RunFailed(
+                    f"the process died. The end of its log:\n{processes.last_lines(log)}"
+                )
+            result: dict[str, Any] = json.loads(written.read_text())
+            if "error" in result:
+                raise (JobError if result["refused"] else RunFailed)(result["error"])
+            return result
+
+        request = request | {"scratch": scratch}
+        with (
+            log.open("wb") as file,
+            processes.spawn("runtime.errand", request, file, inherit) as child,
+        ):
+            yield answer
 
 
 def export_apart(folder: RunFolder, step: int, here: bool = False) -> dict[str, Any]:
@@ -71,6 +107,12 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
         spec = spec.replace("eval", episodes=episodes)
     if simulators := request.get("simulators"):
         spec = spec.replace("cluster", simulators=simulators)
+    if spec.problems and request.get("rows"):
+        spec = spec.model_copy(
+            update={
+                "problems": problems.scored_on(spec.problems, request["problem"], request["rows"])
+            }
+        )
     roles, gif = plan(spec, request["workers"], purpose), request.get("gif")
     given = {"purpose": purpose, "rows": request.get("rows"), "summary": folder.summary()}
     meets = purpose == "evaluate" and request["workers"] > 1
@@ -93,6 +135,10 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
                 "note": f"no {MODEL}: {errand.facts.too_large}",
             }
         errand.load(checkpoint, folder.checkpoints)
+        if purpose == "decode":
+            return _serve(
+                errand, Connection(request["line"]), (checkpoint.step, request["warnings"])
+            )
         if purpose == "evaluate":
             score = errand.evaluate()
             if gif and score.film:
@@ -106,10 +152,23 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
         return {"step": checkpoint.step, "output": str(output), **done}
 
 
+def _serve(errand: Errand, line: Connection[Any, Any], about: Any) -> dict[str, Any]:
+    with suppress(EOFError):
+        while True:
+            method, *arguments = line.recv()
+            line.send(about if method == "about" else getattr(errand, method)(*arguments))
+    return {}
+
+
 def _export(errand: Errand, output: Path) -> dict[str, Any]:
     saved_model = output.suffix != ".keras"
     saved = errand.export(saved_model)
-    files = saved.files if saved_model else {output.name: saved.files[MODEL]}
+    beside = {
+        f"{output.stem}.{Path(name).name}": data
+        for name, data in saved.files.items()
+        if name != MODEL
+    }
+    files = saved.files if saved_model else {output.name: saved.files[MODEL], **beside}
     store = DiskStore(str(output if saved_model else output.parent))
     for name, data in files.items():
         store.write(name, data)
@@ -125,13 +184,17 @@ def main(request: dict[str, Any]) -> None:
         processes.end_descendants()
         os._exit(0)
 
+    if "line" in request:
+        os.set_inheritable(request["line"], False)  # or Ray's processes would keep it open
     processes.adopt_orphans()
     processes.when_orphaned(leave)
     folder = RunFolder(request["location"])
     try:
         warnings: list[str] = []
         checkpoint = choose(folder.checkpoints, request["checkpoint"], warnings)
-        answer = perform(folder, checkpoint, request) | {"warnings": warnings}
+        answer = perform(folder, checkpoint, request | {"warnings": warnings}) | {
+            "warnings": warnings
+        }
     except JobError as error:
         answer = {"error": str(error.located(folder.about["places"])), "refused": True}
     except OrchError as error:

@@ -31,7 +31,7 @@ def spawn(
     actors would import a user's `workers.py`.
     """
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", f"orchestrator.runtime.{module}", json.dumps(request)],
+        [sys.executable, "-P", "-u", "-m", f"orchestrator.{module}", json.dumps(request)],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

@@ -71,7 +71,7 @@ class Supervisor:
             request = {"location": self._folder.location, "address": self._address, "again": again,
                        "lease": lease, "scratch": scratch, "logs": str(self._logs)}  # fmt: skip
             try:
-                with processes.spawn("attempt", request, log, descriptors) as driver:
+                with processes.spawn("runtime.attempt", request, log, descriptors) as driver:
                     try:
                         return self._watch(driver)
                     finally:

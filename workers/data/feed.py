@@ -17,7 +17,7 @@ from workers.collective.exchange import Exchange
 from workers.collective.tree import share
 from workers.data import blocks
 from workers.data.blocks import Blocks, Columns
-from workers.data.order import Order, Stream, Window, generator
+from workers.data.order import Order, Stream, Window, generator, layer_key
 
 PREFETCH = 2  # steps
 
@@ -62,7 +62,7 @@ class RowFeed:
     def stream(self, steps: range, exchange: Exchange) -> Generator[list[Batch], None, None]:
         return prefetched(lambda step: [self.batch(step, shard) for shard in exchange.held], steps)
 
-    def commit(self, feedback: None) -> None:
+    def commit(self, feedback: Any) -> None:
         """Rows depend on the step alone."""
 
     def batch(self, step: int, shard: int) -> Batch:
@@ -72,15 +72,15 @@ class RowFeed:
         # A short last batch goes to fewer shards, so that batch norm still sees enough rows.
         used = -(-self.shards * len(whole) // min(size, self.rows))
         part = share(len(whole), shard, used) if shard < used else range(0)
-        key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
+        key = layer_key(seed, step, shard)
         if not part:
-            return Batch([], 0, len(whole), key.astype(np.int64))
+            return Batch([], 0, len(whole), key)
         columns = self._take(epoch, whole[part.start : part.stop])
         if self._transform:
             stream = Stream.TRANSFORM if self._training else Stream.SCORING
             random = generator(seed, stream, step, shard)
             columns = self._encode(transformed(self._transform, columns, random, self._training))
-        return Batch(list(columns.values()), len(part), len(whole), key.astype(np.int64))
+        return Batch(list(columns.values()), len(part), len(whole), key)
 
     def _take(self, epoch: int, positions: range) -> Columns:
         parts = [

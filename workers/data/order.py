@@ -32,10 +32,20 @@ class Stream(IntEnum):
     POPULATION = 13
     GENERATIONS = 14
     TABLES = 15
+    PROBLEMS = 16
+    BUCKETS = 17
+    DECODING = 18
+    GRADIENTS = 19
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, stream, first, second])
+
+
+def layer_key(seed: int, step: int, shard: int) -> Array:
+    """int64[2], from which a shard's layers draw their randomness."""
+    key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
+    return key.astype(np.int64)
 
 
 class Order:

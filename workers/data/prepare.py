@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import os
-import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
-from orchestrator.core import machine
 from orchestrator.core.errors import JobError
 from orchestrator.core.references import is_function
-from orchestrator.core.store import cannot_write
 from orchestrator.core.tables import readers
 from orchestrator.core.tables.arrays import BadRow, to_numpy, to_table
 from orchestrator.core.tables.files import File, expand
 from workers.data import blocks
 from workers.data.blocks import Blocks, Columns
+from workers.data.cache import cached
 
-FORMAT = 1
-_KEEP_FILES = 14 * 24 * 3600  # seconds since an entry was last used
-_KEEP_FUNCTIONS = 24 * 3600  # theirs serve one start of one run
+Stamps = dict[str, Any]
+Chunks = Iterator[tuple[str, Columns]]  # each with the name of its source
 
 
 @dataclass(frozen=True)
@@ -47,34 +41,28 @@ class Preparer:
 
     def prepare(self, sources: list[str], selection: Selection) -> Blocks:
         parts = [p for s in sources for p in ([s] if is_function(s) else expand([s]))]
-        lasting = all(isinstance(part, File) for part in parts)
-        folder = machine.cache("data") / _key(parts, selection, None if lasting else self.attempt)
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                _evict(folder.parent)
-                self._write(folder, parts, selection)
-            os.utime(folder)
-            return Blocks(folder)
+        chosen = [
+            selection.choose(readers.column_names(p), p.name) for p in parts if isinstance(p, File)
+        ]
+        return self.blocks(
+            parts, [chosen, selection.complete], partial(self._chunks, parts, selection)
+        )
 
-    def _write(self, folder: Path, parts: list[File | str], selection: Selection) -> None:
-        draft = folder.with_suffix(".draft")
-        stamps: dict[str, Any] = {}
-        try:
-            draft.mkdir(exist_ok=True)
-            blocks.write(draft, self._chunks(parts, selection, stamps), stamps)
-            draft.rename(folder)
-        except OSError as error:
-            if error.filename is not None and not str(error.filename).startswith(str(draft)):
-                raise  # from the user's function
-            raise cannot_write(
-                f"the data cache, {folder.parent} (set by ORCH_CACHE)", error
-            ) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def blocks(
+        self, parts: Sequence[File | str], reading: Any, chunks: Callable[[Stamps], Chunks]
+    ) -> Blocks:
+        """`reading` tells apart the ways to read the parts. `chunks` reads, and stamps, them."""
 
-    def _chunks(
-        self, parts: list[File | str], selection: Selection, stamps: dict[str, Any]
-    ) -> Iterator[tuple[str, Columns]]:
+        def write(folder: Path) -> None:
+            stamps: Stamps = {}
+            blocks.write(folder, chunks(stamps), stamps)
+
+        # A function may return anything, so its rows are only shared within one attempt.
+        attempt = None if all(isinstance(part, File) for part in parts) else self.attempt
+        described = [[p.name, p.version()] if isinstance(p, File) else p for p in parts]
+        return cached([blocks.BLOCK_BYTES, described, reading], write, Blocks, attempt)
+
+    def _chunks(self, parts: list[File | str], selection: Selection, stamps: Stamps) -> Chunks:
         names: list[str] = []
         total = 0
         for part in parts:
@@ -99,17 +87,6 @@ class Preparer:
             total += row
         if not total:
             raise JobError(f"{origin} has no rows.")
-
-
-def _key(parts: list[File | str], selection: Selection, attempt: str | None) -> str:
-    """A function may return anything, so its rows are only shared within one attempt."""
-    described = [
-        [p.name, p.version(), selection.choose(readers.column_names(p), p.name)]
-        if isinstance(p, File) else p
-        for p in parts
-    ]  # fmt: skip
-    key = json.dumps([FORMAT, blocks.BLOCK_BYTES, described, selection.complete, attempt])
-    return f"{'function' if attempt else 'files'}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
 def _same(before: list[str], names: list[str], origin: str) -> list[str]:
@@ -137,17 +114,3 @@ def _update(digest: Any, columns: Columns) -> None:
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
         plain = array.dtype.kind in "biuf"
         digest.update(np.ascontiguousarray(array) if plain else repr(array.tolist()).encode())
-
-
-def _evict(cache: Path) -> None:
-    for lock in cache.glob("*.lock"):
-        entry = lock.with_suffix("")
-        longest = _KEEP_FUNCTIONS if entry.name.startswith("function") else _KEEP_FILES
-        try:
-            if time.time() - (entry if entry.exists() else lock).stat().st_mtime > longest:
-                with FileLock(lock, timeout=0):
-                    for folder in entry, entry.with_suffix(".draft"):
-                        shutil.rmtree(folder, ignore_errors=True)
-                    lock.unlink()
-        except (Timeout, FileNotFoundError):
-            continue  # another process is using it, or has just removed it

@@ -31,6 +31,11 @@ class Summary:
     mean: Columns = field(default_factory=dict)  # of each column of numbers, shaped as one row
     std: Columns = field(default_factory=dict)
 
+    # These come from the job, at each build.
+    features: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    example: Columns = field(default_factory=dict)  # a few rows, after the transform
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape[1:] for name, array in self.sample.items()}
@@ -82,7 +87,9 @@ class Summary:
         table, sink = to_table(self.sample, "the sample"), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
-        about = {key: value for key, value in vars(self).items() if key != "sample"}
+        about = {
+            key: getattr(self, key) for key in ("rows", "classes", "vocabularies", "mean", "std")
+        }
         text = json.dumps(about, default=np.ndarray.tolist)
         return {"summary.json": text.encode(), "sample.arrow": sink.getvalue().to_pybytes()}
 

@@ -14,6 +14,8 @@ from orchestrator.core.tables.arrays import Array
 from workers.ps.catalog import Start
 from workers.ps.hollow import Hollow, refusal
 from workers.ps.optimizers import Rule
+from workers.training.optimizers import named as optimizer_named
+from workers.training.optimizers import unwrapped
 
 _TRUNCATED = 0.87962566103423978  # the deviation of a standard normal that is cut at 2
 _KINDS = {
@@ -67,7 +69,7 @@ class Optimizing:
     """A compiled model's optimizer, and the one that the job may name for its tables."""
 
     def __init__(self, compiled: keras.Optimizer, named: dict[str, Any] | None) -> None:
-        self._compiled, self._own = compiled, getattr(compiled, "inner_optimizer", compiled)
+        self._compiled, self._own = compiled, unwrapped(compiled)
         self._tables = _named(named) if named else self._own
         self._rate = self._tables if named and "learning_rate" in named else self._own
         self.is_scaled = self._own is not compiled
@@ -125,12 +127,4 @@ def _named(named: dict[str, Any]) -> keras.Optimizer:
     if unknown := settings.keys() - known:
         message = f"{kind.__name__} takes no {min(unknown)!r} here. It takes: {', '.join(known)}."
         raise JobError(message, "ps.optimizer")
-    try:
-        if isinstance(rate := settings.get("learning_rate"), dict):
-            ((name, config),) = rate.items()
-            settings["learning_rate"] = getattr(optimizers.schedules, name)(**config)
-        elif rate is not None:
-            settings["learning_rate"] = float(rate)
-        return kind(**settings)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise JobError(f"Keras refuses it: {error}", "ps.optimizer") from None
+    return optimizer_named(named, "ps.optimizer")

@@ -47,6 +47,7 @@ class FreeRunning:
         tables, optimizing = self._tables, self._tables.optimizing
         tables.stand_at(step)
         total = self._alone.reduce(self._inner.compute(batches, self._alone.gather))
+        total = self._inner.with_noise(self._batch or 0, total)
         sums = self._inner.sums_of(tables.read, total)
         rest, gradients = tables.split(self._inner.layout, total)
         parts = self._dense.parts(rest)

@@ -35,12 +35,12 @@ class InStep:
         tables, layout, optimizing = self._tables, self._inner.layout, self._tables.optimizing
         rest, gradients = zip(*(tables.split(layout, each) for each in partials), strict=True)
         tables.client.stage(dict(zip(exchange.held, gradients, strict=True)))
-        total = exchange.reduce(rest, interrupt)
+        total = self._inner.with_noise(step, exchange.reduce(rest, interrupt))
 
         norms, others = np.zeros(len(tables.layers)), []
         if optimizing.needs_norms:
             norms = tables.client.norms(step)
-            dense = on_host(total.dense)[sum(layout.sizes[: 1 + len(layout.changed)]) :]
+            dense = on_host(total.dense)[layout.first_gradient :]
             others = [
                 np.sqrt(np.square(a, dtype=float).sum()) for a in (dense, *total.sparse[1::2])
             ]

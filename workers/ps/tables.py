@@ -114,6 +114,9 @@ class Tables:
                 f"the function builds no Embedding {missing[0]!r}. {nearest(missing[0], known)}"
             )
             raise JobError(message, "ps.tables")
+        if not self.layers and self._ps.optimizer:
+            message = "this is for tables, and the model has no Embedding. Use train.optimizer."
+            raise JobError(message, "ps.optimizer")
         if not self.layers and self._ps.mode == "sync":
             raise JobError(
                 "the model has no Embedding layer that could move. Leave this out.", "ps"

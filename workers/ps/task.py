@@ -24,9 +24,8 @@ from workers.ps.lookups import TwoPasses
 from workers.ps.tables import Tables
 from workers.services import Services, gib
 from workers.task import Arrays, digest
-from workers.training.forward import Compiled, first_pass
+from workers.training.forward import Compiled
 from workers.training.graphs import OverShards, Tensors
-from workers.training.model import bound_model
 from workers.training.objective import KerasObjective
 from workers.training.saving import saved_files
 from workers.training.state import ModelState
@@ -68,7 +67,7 @@ class PsTask(SupervisedTask):
         self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
     ) -> None:
         assert setup.spec.ps
-        self._ps, self._services, self._load = setup.spec.ps, services, load
+        self._ps, self._services = setup.spec.ps, services
         self._whole: dict[int, Array] = {}  # only in an export
         super().__init__(setup, load, note)
         self.state = TableState(self._model, self._tables)
@@ -114,9 +113,7 @@ class PsTask(SupervisedTask):
 
     def export(self, saved_model: bool) -> Saved:
         """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
-        keras.backend.clear_session(free_memory=False)
-        model, binding, _ = bound_model(self._spec, self._load, self._summary)
-        first_pass(model, *binding.pack(self._compiled.example))
+        model = self._built_anew()
         tables = {id(layer.stub): index for index, layer in enumerate(self._tables.layers)}
         for theirs, ours in zip(model.weights, self._model.weights, strict=True):
             theirs.assign(self._whole.pop(tables[id(ours)]) if id(ours) in tables else ours.value)

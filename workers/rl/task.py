@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from orchestrator.core.algorithms import hparams_of
 from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError
 from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
@@ -22,6 +21,7 @@ from workers.rl.descent import Descent
 from workers.rl.environments import Environments
 from workers.rl.export import standalone
 from workers.rl.inference import Inference
+from workers.rl.moving import Moving
 from workers.rl.networks import Blueprint, misfits
 from workers.rl.off_policy import OffPolicy
 from workers.rl.on_policy import OnPolicy
@@ -32,7 +32,9 @@ from workers.rl.scales import Scales
 from workers.rl.state import LearnerState
 from workers.services import Services
 from workers.task import Arrays, digest
+from workers.training.dials import Dials
 from workers.training.saving import saved_files, unsavable
+from workers.training.weights import parameters
 
 ALGORITHMS: dict[str, tuple[type[Agent], Callable[..., Any]]] = {  # each with its feed
     "a3c": (a3c.A3C, OnPolicy),
@@ -54,7 +56,9 @@ class RlTask:
         assert spec.rl
         note("building the networks")
         environments, (kind, feed) = Environments(spec, load), ALGORITHMS[spec.rl.algorithm]
-        hparams = hparams_of(spec.rl.algorithm, spec.hparams)
+        kind = _users(load(spec.rl.agent), kind) if spec.rl.agent else kind
+        self.dials = Dials(spec, load, steps_per_epoch=0)
+        hparams = Moving(spec, self.dials)
         keras.backend.clear_session(free_memory=False)  # so that layers get the same names
         keras.utils.set_random_seed(spec.seed)
         self._agent = kind(
@@ -90,6 +94,9 @@ class RlTask:
             metrics=list(self._scores(np.zeros(1))),
             caveats=caveats,
             warnings=warnings + [endless] * (not self._longest),
+            parameters=[
+                each for net in self._agent.networks.values() for each in parameters(net.model)
+            ],
         )
 
     def settle(self, step: int) -> int:
@@ -138,3 +145,10 @@ class RlTask:
     @property
     def _env_steps(self) -> int:
         return int(self.feed.pace.units_at(self.state.experience.round * self.feed.pace.steps))
+
+
+def _users(agent: Any, built_in: type[Agent]) -> type[Agent]:
+    if not (isinstance(agent, type) and issubclass(agent, built_in)):
+        name = f"{built_in.__module__}.{built_in.__name__}"
+        raise JobError(f"this must be a subclass of {name}, not {agent!r:.60}.", "rl.agent")
+    return agent

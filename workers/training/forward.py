@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ from workers.training.graphs import Lanes, OverShards, ShardFunction, Tensors
 from workers.training.losses import Terms, number_of_terms
 from workers.training.metrics import MetricSums
 from workers.training.scope import ShardScope
+from workers.training.weights import kernels
 
 Gather = Callable[[Array], Array]  # from a row for each shard held, to a row for every shard
 
@@ -24,10 +26,27 @@ Gather = Callable[[Array], Array]  # from a row for each shard held, to a row fo
 @dataclass(frozen=True)
 class Pass:
     scope: ShardScope
-    terms: Terms
     row_share: tf.Tensor
     loss: tf.Tensor  # scaled, and weighted so that the shards' gradients add up to the batch's
     tape: tf.GradientTape
+    sums: Callable[[str], Tensors]  # what it adds to the metrics, in that type; the loss's first
+    counts: Sequence[tf.Tensor | None] = ()  # of each term of a compiled loss
+
+
+Finish = Callable[[Pass], Tensors]
+
+
+class Passes(Protocol):
+    """Runs shards through a model, and has a `Finish` make the outputs of each."""
+
+    outputs: OverShards
+
+    def map(self, batches: Sequence[Any], gather: Gather) -> Iterator[Tensors | None]: ...
+
+
+def summed(done: Pass) -> Tensors:
+    """What a pass adds to the metrics, as one vector."""
+    return [tf.concat([tf.reshape(part, [-1]) for part in done.sums("float64")], 0)]
 
 
 def first_pass(model: keras.Model, x: Any, y: Any, weight: Any) -> Any:
@@ -48,8 +67,6 @@ class Compiled:
         self.model, self.binding, self._lanes = model, binding, lanes
         self._usual = [(rows, *array.shape[1:]) for array in example]
         self.example = [tf.convert_to_tensor(array) for array in example]
-        wide = any(variable.dtype == "float64" for variable in model.weights)
-        self.dtype = "float64" if wide else "float32"
 
         x, y, weight = binding.pack(self.example)
         predicted = first_pass(model, x, y, weight)
@@ -62,28 +79,24 @@ class Compiled:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
 
-    def sums(self, done: Pass) -> Tensors:
-        """What a pass adds to the metrics."""
-        added = self.metrics.added_in(done.scope, "float64")
-        return [tf.concat([tf.reshape(part, [-1]) for part in added], 0)]
-
     def function(self, function: Callable[..., Tensors]) -> OverShards:
         return ShardFunction(function, list(self._usual), self._lanes, self.model.run_eagerly)
 
 
 class Forward:
-    """Runs shards through the model, and has `finish` make the outputs of each."""
+    """The passes of a compiled model, by its own loss and metrics."""
 
     def __init__(
-        self, compiled: Compiled, training: bool, finish: Callable[[Pass], Tensors]
+        self, compiled: Compiled, training: bool, weight_noise: float | None, finish: Finish
     ) -> None:
+        self._noise = weight_noise
         self._compiled, self._model, self._training = compiled, compiled.model, training
         self._ones = np.ones(1 + number_of_terms(self._model))
         self.outputs = compiled.function(lambda *inputs: finish(self.run(*inputs)))
         # TensorFlow prunes this graph to what the masks need, which is usually the ids alone.
         self._counts = compiled.function(lambda *inputs: self._count(self.run(*inputs)))
         probe = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
-        self._by_rows = all(count is None for count in probe.terms.counts)
+        self._by_rows = all(count is None for count in probe.counts)
 
     def map(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Tensors | None]:
         totals = self._ones[1:] if self._by_rows else self._totals(batches, gather)
@@ -94,7 +107,7 @@ class Forward:
     def counts_of(self, arrays: list[tf.Tensor]) -> list[float]:
         """Each term's count over one batch, found eagerly."""
         done = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *arrays)
-        return [0.0 if count is None else float(count) for count in done.terms.counts]
+        return [0.0 if count is None else float(count) for count in done.counts]
 
     def _totals(self, batches: Sequence[Batch], gather: Gather) -> Array:
         results = self._counts.map(batches, lambda batch: [batch.key, self._ones])
@@ -109,6 +122,8 @@ class Forward:
         terms = Terms(model, shares[0], shares[1:])
         with ShardScope(key, self._compiled.metrics.reset) as scope:
             with tf.GradientTape(watch_accessed_variables=self._training) as tape:
+                if self._noise:
+                    scope.perturb(kernels(model), self._noise)
                 predicted = model(x, **training_flag(model, self._training))
                 with terms.weighted(rows):
                     loss = model._compute_loss(
@@ -117,9 +132,10 @@ class Forward:
                 scaled = model.optimizer.scale_loss(loss * tf.cast(shares[0], loss.dtype))
             model._loss_tracker.update_state(loss, sample_weight=rows)
             model.compute_metrics(x, y, predicted, sample_weight=weight)
-        return Pass(scope, terms, shares[0], scaled, tape)
+        sums = partial(self._compiled.metrics.added_in, scope)
+        return Pass(scope, shares[0], scaled, tape, sums, terms.counts)
 
     @staticmethod
     def _count(done: Pass) -> Tensors:
         zero = tf.zeros((), tf.float64)
-        return [tf.stack([zero if count is None else count for count in done.terms.counts])]
+        return [tf.stack([zero if count is None else count for count in done.counts])]

@@ -6,11 +6,12 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.core.roles import Setup
 from orchestrator.core.tables.arrays import Array
 from workers.data.feed import Batch
 
@@ -53,6 +54,12 @@ class Lanes:
     def __init__(self, width: int) -> None:
         self._width = width
         self._pool = ThreadPoolExecutor(width, "shard")
+
+    @classmethod
+    def of(cls, setup: Setup) -> Self:
+        """Twice the cores keeps them busy while Python hands out shards. A GPU takes just one."""
+        cores = max(1, setup.cores // (setup.spec.train.threads or 1))
+        return cls(1 if setup.spec.cluster.gpus_per_worker else 2 * cores)
 
     def run(self, calls: Sequence[Callable[[], Tensors]]) -> Iterator[Tensors]:
         """The results in order. At most `width` are under way, or done and not yet taken."""

@@ -32,6 +32,10 @@ class Layout:
     def sizes(self) -> list[int]:
         return [self.metrics, *(math.prod(v.shape) for v in self.changed + self.dense)]
 
+    @property
+    def first_gradient(self) -> int:
+        return sum(self.sizes[: 1 + len(self.changed)])
+
     def pack(self, sums: list[Any], changes: list[Any], gradients: dict[int, Any]) -> list[Any]:
         dense = [tf.convert_to_tensor(gradients[id(v)]) for v in self.dense]
         parts = [tf.reshape(tf.cast(part, self.dtype), [-1]) for part in (*sums, *changes, *dense)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -10,34 +11,55 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.core.errors import JobError, RunFailed
+from orchestrator.core.spec import Spec
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange, Partial
 from workers.collective.tree import on_host
 from workers.data.feed import Batch
+from workers.data.order import Stream, generator
 from workers.task import Stride
-from workers.training.forward import Compiled, Forward, Gather, Pass
+from workers.training.forward import Finish, Gather, Pass, Passes
 from workers.training.graphs import Graph, Tensors
 from workers.training.layout import Layout
+from workers.training.weights import dtype_of
 
 
 class KerasObjective:
-    def __init__(self, compiled: Compiled, first: Batch) -> None:
+    def __init__(
+        self, model: keras.Model, spec: Spec, passes: Callable[[Finish], Passes], first: Batch
+    ) -> None:
         """Traces both halves, on the first batch. No state changes."""
-        self._compiled, self._model = compiled, compiled.model
+        self._model, self._spec, self._dtype = model, spec, dtype_of(model)
         self._scaled = isinstance(self._model.optimizer, keras.optimizers.LossScaleOptimizer)
         self.layout: Layout
-        self._forward = Forward(compiled, True, self._differentiate)
+        self._forward = passes(self._differentiate)
         (self.example,) = self.compute([first], lambda counts: counts)
         self._update = Graph(self._optimize, self.layout.signature())
 
-    def learn(self, step: int, batches: list[Batch], exchange: Exchange, interrupt: bool) -> Stride:
+    def learn(
+        self, step: int, batches: Sequence[Batch], exchange: Exchange, interrupt: bool
+    ) -> Stride:
         partials = self.compute(batches, exchange.gather)
-        total = exchange.reduce(partials, interrupt)
-        return Stride(1, self.apply(step, total), total.interrupted)
+        total = self.with_noise(step, exchange.reduce(partials, interrupt))
+        sums = self.apply(step, total)
+        return Stride(1, sums, total.interrupted, feedback=sums)
 
     def compute(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Partial]:
         """Pure. `gather` turns a row for each of these shards into a row for every shard."""
         return (self.layout.partial(packed) for packed in self._forward.map(batches, gather))
+
+    def with_noise(self, step: int, total: Partial) -> Partial:
+        """`train.gradient_noise`, on the dense gradients, before they are clipped."""
+        if not (deviation := self._spec.train.gradient_noise):
+            return total
+        dense, random = (
+            np.array(on_host(total.dense)),
+            generator(self._spec.seed, Stream.GRADIENTS, step),
+        )
+        gradients = dense[self.layout.first_gradient :]
+        scaled = float(self._model.optimizer.scale_loss(tf.constant(deviation)))
+        gradients += scaled * random.standard_normal(len(gradients), dense.dtype)
+        return replace(total, dense=dense)
 
     def apply(self, step: int, total: Partial) -> Array:
         """Returns what the step adds to the metric sums."""
@@ -61,25 +83,29 @@ class KerasObjective:
     def update(self, total: Partial) -> None:
         self._update(total.dense, *total.sparse)
 
+    def warnings(self) -> list[str]:
+        loop = "a layer draws random numbers in a loop, and gets the same at each turn."
+        return [loop] * self._drew_in_loop
+
     def caveats(self) -> list[str]:
         return self._forward.outputs.caveats()
 
     def _differentiate(self, done: Pass) -> Tensors:
-        self.drew_in_loop = done.scope.drew_in_loop
-        weights, dtype = self._model.trainable_weights, self._compiled.dtype
+        self._drew_in_loop = done.scope.drew_in_loop
+        weights, dtype = self._model.trainable_weights, self._dtype
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
         gradients = {id(w): g for w, g in zip(weights, found, strict=True) if g is not None}
+        sums = done.sums(dtype)
         if not hasattr(self, "layout"):
-            self.layout = self._lay_out(done, gradients)
+            self.layout = self._lay_out(done, sums, gradients)
         changes = [
             done.scope.change_of(v, dtype)
             * (1 if v.aggregation == "sum" else tf.cast(done.row_share, dtype))
             for v in self.layout.changed
         ]
-        sums = self._compiled.metrics.added_in(done.scope, dtype)
         return self.layout.pack(sums, changes, gradients)
 
-    def _lay_out(self, done: Pass, gradients: dict[int, Any]) -> Layout:
+    def _lay_out(self, done: Pass, sums: Tensors, gradients: dict[int, Any]) -> Layout:
         if not gradients:
             raise JobError(
                 "the loss depends on no trainable weight, so nothing can learn.", "model"
@@ -87,8 +113,8 @@ class KerasObjective:
         reached = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
         sparse = {id(w) for w in reached if isinstance(gradients[id(w)], tf.IndexedSlices)}
         return Layout(
-            self._compiled.dtype,
-            self._compiled.metrics.size,
+            self._dtype,
+            sum(part.shape.num_elements() for part in sums),
             changed=list(done.scope.changed.values()),
             dense=[weight for weight in reached if id(weight) not in sparse],
             sparse=[weight for weight in reached if id(weight) in sparse],

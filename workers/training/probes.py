@@ -13,7 +13,9 @@ from tensorflow.python.eager import context
 
 from orchestrator.core.roles import Metrics
 from workers.data.feed import Batch
-from workers.training.forward import Compiled, Forward
+from workers.training.forward import Compiled, Forward, summed
+
+GLOBAL_DRAWS = "the model draws from random, np.random or tf.random. Use keras.random."
 
 
 def draws_globally(act: Callable[[], object]) -> bool:
@@ -47,7 +49,7 @@ def split_dependent(compiled: Compiled, scoring: Forward) -> list[str]:
             scoring.run(key, tf.constant([len(p[0]) / rows, *totals], tf.float64), *p)
             for p in parts
         )
-        return compiled.metrics.results(np.sum([compiled.sums(done)[0] for done in passes], 0))
+        return compiled.metrics.results(np.sum([summed(done)[0] for done in passes], 0))
 
     def same(first: Any, second: Any) -> bool:
         rounding = 1e-3 if compiled.model.compute_dtype in ("float32", "float64") else 5e-2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,12 @@ from typing import Any
 import keras
 
 from orchestrator.core.errors import JobError
-from orchestrator.core.roles import Files, Setup
+from orchestrator.core.models import builder
+from orchestrator.core.roles import Files, Saved, Setup
 from workers.data.summary import Summary
+from workers.task import digest
 from workers.training.model import bound_model
+from workers.training.state import ModelState
 
 _PARTS = {  # what Keras describes in a file, and what is left if it can't
     "get_compile_config": "model.keras will load uncompiled",
@@ -32,6 +35,18 @@ def unsavable(model: keras.Model) -> dict[str, str]:
         except (NotImplementedError, TypeError, ValueError) as error:
             found[method] = f"{outcome}. Keras says: {' '.join(str(error).split()):.300}"
     return found
+
+
+def exported(
+    model: keras.Model, state: ModelState, saved_model: bool, anew: Callable[[], keras.Model] | None
+) -> Saved:
+    """A model that reads a schedule can't be saved, so its state moves to one built `anew`."""
+    if anew:
+        arrays, model = state.get(), anew()
+        model.optimizer.build(model.trainable_weights)
+        (state := ModelState(model)).set(arrays)
+    with state.finalized():
+        return Saved(digest(model.get_weights()), saved_files(model, saved_model))
 
 
 def saved_files(model: keras.Model, saved_model: bool) -> Files:
@@ -51,7 +66,7 @@ def load_saved(data: bytes, setup: Setup) -> keras.Model:
         file.write(data)
         file.flush()
         known: dict[str, Any] = {}
-        build = setup.spec.rl.network if setup.spec.rl else setup.spec.model
+        build = setup.spec.rl.network if setup.spec.rl else builder(setup.spec.model)
         for name, value in getattr(build and load(build), "__globals__", {}).items():
             if inspect.isclass(value) or inspect.isfunction(value):
                 known |= {name: value, keras.saving.get_registered_name(value): value}
@@ -59,12 +74,13 @@ def load_saved(data: bytes, setup: Setup) -> keras.Model:
             return keras.saving.load_model(file.name, custom_objects=known, safe_mode=False)
         except (TypeError, ValueError, NotImplementedError, KeyError) as error:
             cause = str(error).strip().splitlines()[0]
-        if setup.spec.rl:
-            raise JobError(f"Keras can't load the policy: {cause:.200} Export it as a SavedModel.")
+        if setup.spec.kind != "data":
+            raise JobError(f"Keras can't load the model: {cause:.200} Export it as a SavedModel.")
         warnings.warn(
             f"building the model anew, as Keras can't load it: {cause:.200}", stacklevel=3
         )
-        model, *_ = bound_model(setup.spec, load, Summary.from_files(setup.summary or {}))
+        summary = Summary.from_files(setup.summary or {})
+        model, *_ = bound_model(setup.spec, load, summary, setup.spec.hparams)
         model.optimizer.build(model.trainable_weights)
         model.load_weights(file.name)
         return model

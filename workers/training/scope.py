@@ -24,6 +24,15 @@ class ShardScope(keras.StatelessScope):
         self._draws: Counter[int] = Counter()  # counted here, a draw may sit inside a branch
         self.changed: dict[int, keras.Variable] = {}
         self.drew_in_loop = False
+        self._perturbed: dict[int, tf.Tensor] = {}
+
+    def perturb(self, weights: list[keras.Variable], deviation: float) -> None:
+        """Have those weights read with noise on them. Call it under the tape."""
+        for index, weight in enumerate(weights):
+            key = self._key + tf.constant([1 + index, 0], tf.int64)
+            noise = tf.random.stateless_normal(weight.shape, key, 0, deviation, weight.dtype)
+            self._perturbed[id(weight)] = weight._value + noise
+        self.state_mapping.update(self._perturbed)
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         if (value := super().get_current_value(variable)) is not None:
@@ -46,7 +55,10 @@ class ShardScope(keras.StatelessScope):
         super().add_update((variable, value))
 
     def change_of(self, variable: keras.Variable, dtype: str) -> tf.Tensor:
-        new, old = self.get_current_value(variable), variable._value
+        new, old = (
+            self.get_current_value(variable),
+            self._perturbed.get(id(variable), variable._value),
+        )
         if variable.dtype == "bool" or variable.dtype.startswith("uint"):
             return tf.cast(new, dtype) - tf.cast(old, dtype)
         return tf.cast(new - old, dtype)

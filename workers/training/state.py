@@ -11,6 +11,7 @@ import numpy as np
 from orchestrator.core.errors import JobError
 from orchestrator.core.tables.arrays import Array
 from workers.task import Arrays
+from workers.training.optimizers import unwrapped
 
 
 class ModelState:
@@ -51,7 +52,7 @@ class ModelState:
     def finalized(self) -> Iterator[None]:
         """For a while, the weights that `fit` would end on: with `use_ema`, their averages."""
         optimizer, weights = self._model.optimizer, self._model.trainable_weights
-        if not getattr(optimizer, "inner_optimizer", optimizer).use_ema:
+        if not unwrapped(optimizer).use_ema:
             yield
             return
         before = [weight.numpy() for weight in weights]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from orchestrator.core.code import Load
 from orchestrator.core.errors import listed
+from orchestrator.core.models import builder
 from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange, Partial
@@ -22,31 +23,31 @@ from workers.data.feed import Batch, RowFeed, prefetched
 from workers.data.prepare import Preparer
 from workers.data.sources import Sources
 from workers.data.summary import Summary
-from workers.task import Feed, Objective, digest
+from workers.task import Feed, Objective
 from workers.training import probes
-from workers.training.forward import Compiled, Forward
+from workers.training.dials import Dials
+from workers.training.forward import Compiled, Forward, first_pass, summed
 from workers.training.graphs import Lanes, OverShards, Tensors
-from workers.training.model import bound_model, call_with_hparams, takes_data
+from workers.training.model import bound_model, seeded_call, takes_data
 from workers.training.objective import KerasObjective
-from workers.training.saving import saved_files, unsavable
+from workers.training.saving import exported, unsavable
 from workers.training.scope import ShardScope
 from workers.training.slots import NotNumbers
 from workers.training.state import ModelState
+from workers.training.weights import parameters
 
 
 class SupervisedTask:
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
-        self._setup, self._spec = setup, setup.spec
+        self._setup, self._spec, self._load = setup, setup.spec, load
         self._shards = range(setup.spec.train.shards or 1)
         keras.backend.clear_session(free_memory=False)  # so layers and metrics get the same names
-        spec, build = setup.spec, load(setup.spec.model)
+        spec, build = setup.spec, load(builder(setup.spec.model))
         self._transform = load(spec.data.transform) if spec.data.transform else None
 
-        def rows_of(function: str) -> Any:
-            keras.utils.set_random_seed(spec.seed)
-            return call_with_hparams(load(function), spec)
-
-        self._sources = Sources(setup, Preparer(rows_of, setup.attempt, note))
+        self._sources = Sources(
+            setup, Preparer(partial(seeded_call, spec, load), setup.attempt, note)
+        )
         if setup.summary is not None:
             self._summary = Summary.from_files(setup.summary)
         elif takes_data(build):
@@ -55,8 +56,10 @@ class SupervisedTask:
             self._summary = Summary.brief(self._sources.train)
 
         note("building the model")
+        self.dials = Dials(spec, load, -(-self._summary.rows // spec.train.batch_size))
         self._compiled = self._compile(load)
         self._model = self._compiled.model
+        self.dials.drive(self._model.optimizer)
         self.state = ModelState(self._model)
         self.sums = self._compiled.metrics.size
 
@@ -76,6 +79,7 @@ class SupervisedTask:
             summary=self._summary.to_files(),
             caveats=self._caveats(),
             warnings=self._warnings(),
+            parameters=parameters(self._model),
         )
 
     # Training
@@ -98,7 +102,10 @@ class SupervisedTask:
     @cached_property
     def _descent(self) -> KerasObjective:
         """Warm: both of its halves have run, so that the first real step is as quick as any."""
-        objective, before = KerasObjective(self._compiled, self._first()), self.state.get()
+        passes = partial(Forward, self._compiled, True, self._spec.train.weight_noise)
+        objective = KerasObjective(self._model, self._spec, passes, self._first())
+        self.dials.check_read()
+        before = self.state.get()
         self._warm(objective)
         self.state.set(before)
         return objective
@@ -148,12 +155,23 @@ class SupervisedTask:
         return dict(zip(names if len(names) > 1 else ["prediction"], outputs, strict=True))
 
     def export(self, saved_model: bool) -> Saved:
-        with self.state.finalized():
-            return Saved(digest(self._model.get_weights()), saved_files(self._model, saved_model))
+        return exported(
+            self._model,
+            self.state,
+            saved_model,
+            self._built_anew if self._spec.train.schedules else None,
+        )
+
+    def _built_anew(self) -> keras.Model:
+        """With plain numbers for the hyperparameters that follow a schedule."""
+        keras.backend.clear_session(free_memory=False)
+        model, binding, _ = bound_model(self._spec, self._load, self._summary, self.dials.plain)
+        first_pass(model, *binding.pack(self._compiled.example))
+        return model
 
     @cached_property
     def _scoring(self) -> Forward:
-        return Forward(self._compiled, False, self._compiled.sums)
+        return Forward(self._compiled, False, None, summed)
 
     @cached_property
     def _predicting(self) -> OverShards:
@@ -202,20 +220,17 @@ class SupervisedTask:
     def _compile(self, load: Load, kind: Callable[..., Compiled] = Compiled) -> Compiled:
         spec = self._spec
         with _locating(lambda: self._sources.train):
-            model, binding, example = bound_model(spec, load, self._summary)
+            model, binding, example = bound_model(spec, load, self._summary, self.dials.hparams)
             arrays = list(binding.encode(example).values())
         rows = -(-min(spec.train.batch_size, self._summary.rows) // len(self._shards))
-        # Twice the cores keeps them busy while Python hands out shards. A GPU takes one at a time.
-        lanes = 2 * max(1, self._setup.cores // (spec.train.threads or 1))
-        lanes = 1 if spec.cluster.gpus_per_worker else lanes
-        return kind(model, binding, arrays, rows, Lanes(lanes))
+        return kind(model, binding, arrays, rows, Lanes.of(self._setup))
 
     def _caveats(self) -> list[str]:
         found = []
         if not probes.is_repeatable(self._first):
             found.append("data.transform has randomness of its own. Draw from the rng it is given.")
         elif probes.draws_globally(lambda: self._descent):
-            found.append("the model draws from random, np.random or tf.random. Use keras.random.")
+            found.append(probes.GLOBAL_DRAWS)
         return found + self._descent.caveats()
 
     def _warnings(self) -> list[str]:
@@ -225,9 +240,7 @@ class SupervisedTask:
                 f"{listed(names)}: not a mean over rows, and computed on each shard's rows alone. "
                 "For the value that `fit` gives, set train.shards to 1."
             )
-        if self._descent.drew_in_loop:
-            found.append("a layer draws random numbers in a loop, and gets the same at each turn.")
-        return found
+        return found + self._descent.warnings()
 
 
 @contextmanager

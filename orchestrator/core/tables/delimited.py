@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 import csv
 import io
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -42,16 +43,20 @@ class _Layout:
 
 
 class Delimited:
-    def __init__(self, file: File, chunk_bytes: int, as_ids: bool = False) -> None:
-        self._file, self._chunk_bytes, self._as_ids = file, chunk_bytes, as_ids
-        self._layout = _sniff(file)
+    def __init__(
+        self, file: File, chunk_bytes: int, as_ids: bool = False, as_text: Sequence[str] = ()
+    ) -> None:
+        """`as_text` names columns of sentences, which are then left as they are written."""
+        self._file, self._chunk_bytes, self._as_text = file, chunk_bytes, as_text
+        self._as_ids = as_ids or bool(as_text)
+        self._layout = _sniff(file, as_text)
 
     def names(self) -> list[str]:
         return [name for name in self._layout.names if name]  # not a saved index, or a margin
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Two passes, because a column's type may only show in its last row."""
-        kinds = self._kinds(columns)
+        kinds = dict.fromkeys(columns, "text") if self._as_text else self._kinds(columns)
         for cells in self._cells(columns):
             yield pa.table({name: _convert(cells[name], kinds[name]) for name in columns})
 
@@ -79,6 +84,7 @@ class Delimited:
     def _cells(self, columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         """Those columns as trimmed text, with no empty rows, and nulls for missing values."""
         layout, ragged = self._layout, []
+        quote = '"' if not self._as_text or self._is_quoted() else False
 
         def on_ragged(row: Any) -> str:
             if not row.text.strip(f'{layout.delimiter} \t"\x1a'):
@@ -96,7 +102,7 @@ class Delimited:
                     skip_rows=layout.first_line, column_names=numbers,
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=layout.delimiter, newlines_in_values=True,
+                    delimiter=layout.delimiter, newlines_in_values=True, quote_char=quote,
                     invalid_row_handler=on_ragged,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
@@ -112,6 +118,19 @@ class Delimited:
                 f"{self._file.name}:{row.number}: this row has {row.actual_columns} values, but "
                 f"the header has {row.expected_columns}: {row.text!r:.80}"
             ) from None
+
+    def _is_quoted(self) -> bool:
+        """Sentences are often saved with no quoting. Then a line may open a quote that never ends,
+        and a reader that took it for one would swallow the lines below."""
+        stream = io.TextIOWrapper(
+            io.BufferedReader(self._file.stream()), self._layout.encoding, newline=""
+        )
+        with stream, _long_fields():
+            try:
+                deque(csv.reader(stream, delimiter=self._layout.delimiter, strict=True), maxlen=0)
+            except csv.Error:
+                return False
+        return True
 
     def _tidy(self, batch: pa.RecordBatch, columns: Sequence[str]) -> dict[str, pa.Array]:
         trimmed = [pc.utf8_trim_whitespace(column) for column in batch.columns]
@@ -142,7 +161,7 @@ def _convert(cells: pa.Array, kind: str) -> pa.Array:
     return cells
 
 
-def _sniff(file: File) -> _Layout:
+def _sniff(file: File, wanted: Sequence[str]) -> _Layout:
     """Find the encoding, the delimiter and the header, past any title above it."""
     with file.stream() as stream:
         head = stream.read(_HEAD_BYTES)
@@ -153,6 +172,10 @@ def _sniff(file: File) -> _Layout:
     if "\0" in text:
         raise UnicodeError
     tried = {delimiter: _records(text, delimiter) for delimiter in _DELIMITERS}
+    for delimiter in sorted(_DELIMITERS, key=lambda each: each != "\t") if wanted else []:
+        for line, names in tried[delimiter]:  # sentences are full of commas, so go by the names
+            if set(wanted) <= set(names):
+                return _Layout(encoding, delimiter, names, line)
     delimiter = max(_DELIMITERS, key=lambda each: _fitness(tried[each]))
     if not (records := tried[delimiter]):
         raise JobError(f"{file.name} is empty.")
@@ -166,9 +189,15 @@ _Records = list[tuple[int, list[str]]]  # the line on which each ends, and its c
 def _records(text: str, delimiter: str) -> _Records:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     stripped = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    with _long_fields():
+        return list(islice(((line, cells) for line, cells in stripped if any(cells)), 50))
+
+
+@contextmanager
+def _long_fields() -> Iterator[None]:
     before = csv.field_size_limit(_HEAD_BYTES)
     try:
-        return list(islice(((line, cells) for line, cells in stripped if any(cells)), 50))
+        yield
     finally:
         csv.field_size_limit(before)
 

@@ -70,7 +70,7 @@ class File:
         return {"version": version, "sha256": digest.hexdigest()}
 
 
-def expand(sources: Iterable[str]) -> list[File]:
+def expand(sources: Iterable[str], any_kind: bool = False) -> list[File]:
     """The files of some sources, each folder or glob in the order of its names."""
     files = []
     for source in sources:
@@ -78,10 +78,12 @@ def expand(sources: Iterable[str]) -> list[File]:
             names, is_folder = _remote(source) if is_uri(source) else _local(source)
         except (OSError, pa.ArrowInvalid) as error:
             raise JobError(f"can't list {source}: {error}") from None
-        found = [file for file in map(File, sorted(names)) if file.kind or not is_folder]
+        found = [
+            file for file in map(File, sorted(names)) if file.kind or any_kind or not is_folder
+        ]
         if not found:
             raise JobError(f"{source} has no data files ({listed(KINDS)}).")
-        if unknown := [file.name for file in found if not file.kind]:
+        if unknown := [file.name for file in found if not (file.kind or any_kind)]:
             raise JobError(f"can't tell the format of {unknown[0]}. Use one of: {listed(KINDS)}.")
         files += found
     return files

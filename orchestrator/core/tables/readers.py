@@ -30,7 +30,7 @@ class Reader(Protocol):
 
 
 def column_names(file: File) -> list[str]:
-    with _explained(file):
+    with explained(file):
         names = _reader(file).names()
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -40,7 +40,7 @@ def column_names(file: File) -> list[str]:
 
 def read(file: File, columns: Sequence[str], as_ids: bool = False) -> Iterator[pa.Table]:
     """With `as_ids`, text such as 007 is not taken for a number."""
-    with _explained(file):
+    with explained(file):
         for chunk in _reader(file, as_ids).chunks(columns):
             if chunk.num_rows:
                 yield chunk.select(columns)
@@ -60,13 +60,13 @@ def _reader(file: File, as_ids: bool = False) -> Reader:
 
 
 @contextmanager
-def _explained(file: File) -> Iterator[None]:
+def explained(file: File) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
         raise JobError(f"{file.name} has bytes that are not text. Save it as UTF-8.") from None
     except (OSError, ValueError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error) as e:
-        raise JobError(f"can't read {file.name} as {file.kind}: {e}") from None
+        raise JobError(f"can't read {file.name} as {file.kind or 'text'}: {e}") from None
 
 
 class _Parquet:

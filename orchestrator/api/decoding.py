@@ -1,0 +1,142 @@
+"""Decoding with a sequence run: from lines or its evaluation rows, to outputs and scores."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api import errands, scoring
+from orchestrator.api.launch import find_cluster
+from orchestrator.api.run import Lines, Which
+from orchestrator.core import problems
+from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RunFolder
+from orchestrator.core.problems import View
+from orchestrator.core.references import absolute
+from orchestrator.core.roles import Decoded, Search
+from orchestrator.core.tables import texts
+from orchestrator.runtime.errand import converse
+
+WIDEST_BEAM = 1024
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "beam_size": (int, 1, WIDEST_BEAM),
+    "length_penalty": (float, 0, 10),
+    "extra_length": (int, 0, 65_536),
+    "temperature": (float, 0, 100),
+    "seed": (int, 0, 2**32 - 1),
+}
+
+
+class Decoder:
+    """A model that stays loaded. Call it with lines."""
+
+    def __init__(self, ask: Callable[..., Any], view: View, search: Search) -> None:
+        self._ask, self._view, self._search = ask, view, search
+        self._asked = 0  # lines so far: a line's number seeds its sampling
+        self.step, said = ask("about")
+        for warning in said:
+            warnings.warn(warning, stacklevel=2)
+
+    def __call__(self, lines: Sequence[str]) -> dict[str, Any]:
+        numbered = dict(enumerate((line.strip() for line in lines), self._asked))
+        self._asked += len(lines)
+        found = self._ask("decode", {n: line for n, line in numbered.items() if line}, self._search)
+        decoded: list[Decoded] = [found.get(number, Decoded([])) for number in numbered]
+        if cut := [number for number, each in enumerate(decoded, 1) if each.was_cut]:
+            warnings.warn(
+                f"{len(cut):,} of the lines, first line {cut[0]:,}, went over the problem's "
+                f"max_length. Only their first {self._view.max_length} tokens were read.",
+                stacklevel=2,
+            )
+        beams = [[{"text": text, "score": score} for text, score in each.beams] for each in decoded]
+        return {
+            "step": self.step,
+            "problem": self._view.name,
+            "outputs": [each[0]["text"] if each else "" for each in beams],
+            "beams": beams,
+        }
+
+    def examples(self) -> list[tuple[str, str]]:
+        return list(self._ask("examples", self._view.name))
+
+
+@contextmanager
+def decoder(
+    folder: RunFolder, which: Which, workers: int, address: str | None, search: Search
+) -> Iterator[Decoder]:
+    view = _view(folder, search)
+    request = errands.request(folder, "decode", which, workers, find_cluster(address))
+    with converse(**request) as ask:
+        yield Decoder(ask, view, search)
+
+
+def decode(
+    folder: RunFolder,
+    lines: Lines | None,
+    references: Lines | None,
+    which: Which,
+    workers: int,
+    address: str | None,
+    search: Search,
+) -> dict[str, Any]:
+    view = _view(folder, search)
+    if lines is None and references is not None:
+        raise JobError("the evaluation rows have their own references. Give an input too.")
+    if lines is None and not view.origin.has_eval:
+        raise JobError(f"{view.name} has no evaluation rows. Give a file, or use --interactive.")
+    inputs, wanted = _read(lines), _read(references)
+    if references is not None and any([*wanted[len(inputs) :], *inputs[len(wanted) :]]):
+        raise JobError(f"there are {len(inputs):,} lines, but {len(wanted):,} references.")
+
+    with decoder(folder, which, workers, address, search) as decoding:
+        if lines is None:
+            inputs, wanted = map(list, zip(*decoding.examples(), strict=True))
+        done = decoding(inputs)
+    if references is None and not (lines is None and view.source):
+        return done | {"metrics": {}}
+    triples = zip(inputs, done["outputs"], wanted, strict=False)
+    by_characters = view.kind(view.target) == "characters"
+    return done | {"metrics": scoring.scores([t for t in triples if t[0] and t[2]], by_characters)}
+
+
+def _view(folder: RunFolder, search: Search) -> View:
+    """The problem to decode, once the search is known to suit it."""
+    if not (spec := folder.spec()).problems:
+        raise JobError("only a job with problems decodes. Use `orch predict`, or `orch eval`.")
+    for name, (kind, least, most) in _RANGES.items():
+        value = getattr(search, name)
+        if value is not None and not (type(value) in (int, kind) and least <= value <= most):
+            whole = "whole " * (kind is int)
+            raise JobError(
+                f"{name} must be a {whole}number from {least} to {most:,}, not {value!r}."
+            )
+    view = problems.chosen(spec.problems, search.problem)
+    samples = search.temperature is not None or not (view.source or search.beam_size)
+    if samples and (search.beam_size or search.all_beams or search.length_penalty is not None):
+        why = (
+            "with a temperature"
+            if search.temperature is not None
+            else "with no source or beam size"
+        )
+        raise JobError(f"{why}, outputs are sampled, so there are no beams or length penalty.")
+    if not samples and search.seed is not None:
+        raise JobError(
+            "beam search draws nothing, so it takes no seed. Give a temperature to sample."
+        )
+    return view
+
+
+def _read(lines: Lines | None) -> list[str]:
+    if isinstance(lines, str | os.PathLike):
+        files = texts.files([absolute(os.fspath(lines), Path.cwd())], [])
+        if table := next((file for file in files if file.kind), None):
+            raise JobError(f"{table.name} is a table. Give plain text, with one input a line.")
+        return [line for file in files for line in texts.lines(file)]
+    found = [] if lines is None else list(lines)
+    if any(not isinstance(line, str) for line in found):
+        raise JobError("lines must be strings.")
+    return [line.strip() for line in found]

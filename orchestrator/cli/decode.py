@@ -1,0 +1,111 @@
+"""`orch decode`."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from orchestrator.api.run import Run
+from orchestrator.cli.models import checkpoint_option
+from orchestrator.cli.output import address_option, json_option, say, show, show_json
+from orchestrator.cli.runs import run_argument
+from orchestrator.core.errors import JobError
+from orchestrator.core.events import format_metrics
+from orchestrator.core.store import DiskStore
+from orchestrator.core.text import encoding_of
+
+
+@click.command()
+@run_argument
+@click.argument("lines", metavar="[INPUT]", required=False)
+@click.option("-i", "--interactive", is_flag=True, help="Answer each line as it is typed.")
+@click.option("-o", "--output", metavar="FILE", help="Write there, and not to stdout.")
+@click.option("--references", metavar="FILE", help="Score against it. One line for each of INPUT.")
+@click.option("--problem", metavar="NAME", help="[default: the first]")
+@click.option("--beam-size", type=int, help="[default: 4]")
+@click.option("--length-penalty", type=float, help="More favours longer outputs. [default: 0.6]")
+@click.option("--extra-length", type=int, help="The most tokens beyond the input's number.")
+@click.option("--all-beams", is_flag=True, help="Every beam and its score, with tabs between.")
+@click.option("--scores", is_flag=True, help="A tab and its score after each output.")
+@click.option(
+    "--temperature", type=float, help="Sample. [default: 1, if the problem has no source]"
+)
+@click.option("--seed", type=int, help="For sampling. [default: 0]")
+@checkpoint_option
+@click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+@address_option
+@json_option
+def decode(
+    run: Run,
+    lines: str | None,
+    interactive: bool,
+    output: str | None,
+    references: str | None,
+    scores: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write a sequence model's output for each line of INPUT, in order.
+
+    INPUT is a text file, or - for stdin. Without it, the problem's evaluation rows are decoded and
+    scored.
+    """
+    scores = scores or options["all_beams"]
+    if interactive:
+        if lines or output or references or as_json:
+            raise JobError("--interactive takes no INPUT, --output, --references or --json.")
+        _prompt(run, scores, options)
+        return
+    if output and os.path.realpath(output) in map(
+        os.path.realpath, filter(None, [lines, references])
+    ):
+        raise JobError(f"{output} is also an input. Write to another file.")
+
+    done = run.decode(_piped() if lines == "-" else lines, references=references, **options)
+    text = [_line(beams, scores) for beams in done["beams"]]
+    if output:
+        folder, name = os.path.split(os.path.abspath(output))
+        DiskStore(folder).write(name, "".join(f"{line}\n" for line in text).encode())
+    if as_json:
+        show_json(done)
+    elif text and not output:
+        show("\n".join(text))
+    if done["metrics"]:
+        say(f"{done['problem']} at step {done['step']}  {format_metrics(done['metrics'])}")
+
+
+def _prompt(run: Run, scores: bool, options: dict[str, Any]) -> None:
+    with run.decoder(**options) as decoder:
+        if is_typed := sys.stdin.isatty():
+            import readline  # noqa: F401  (it gives `input` editing and a history)
+
+            say(f"Step {decoder.step} is loaded. Ctrl-D ends.")
+        with suppress(EOFError):
+            while True:
+                line = input("> " if is_typed and sys.stdout.isatty() else "")
+                show(_line(decoder([line])["beams"][0], scores))
+
+
+def _piped() -> list[str]:
+    from orchestrator.core.tables.texts import lines_of
+
+    data = sys.stdin.buffer.read()
+    try:
+        return list(lines_of(io.TextIOWrapper(io.BytesIO(data), encoding_of(data)), "stdin"))
+    except UnicodeError:
+        raise JobError("stdin has bytes that are not text. Send it as UTF-8.") from None
+
+
+def _line(beams: list[dict[str, Any]], scores: bool) -> str:
+    if not scores:
+        return re.sub(r"[\r\n]", " ", beams[0]["text"]) if beams else ""
+    texts = [re.sub(r"[\t\r\n]", " ", beam["text"]) for beam in beams]
+    return "\t".join(
+        f"{text}\t{beam['score']:.4f}" for text, beam in zip(texts, beams, strict=True)
+    )

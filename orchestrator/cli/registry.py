@@ -1,0 +1,69 @@
+"""`orch registry`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from orchestrator.cli.output import json_option, show, show_json
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.text import aligned
+
+if TYPE_CHECKING:
+    from orchestrator.core.registry import Entry
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default=".",
+    help="A job's folder, whose files may register more.",
+)
+@json_option
+def registry(name: str | None, folder: Path, as_json: bool) -> None:
+    """List the models, hparams sets and ranges, problems, schedules and algorithms.
+
+    With a NAME, show that one's settings.
+    """
+    from orchestrator.core import jobfile
+    from orchestrator.core.registry import KINDS, entries
+
+    every = [entry for kind in KINDS for entry in entries(kind, folder).values()]
+    if name and not (every := [entry for entry in every if entry.name == name]):
+        known = [other for kind in KINDS for other in entries(kind, folder)]
+        raise JobError(f"nothing is registered as {name!r}. {nearest(name, known)}")
+
+    kinds: dict[str, list[dict[str, Any]]] = {}
+    for entry in every:
+        described = {"name": entry.name, "about": entry.about, "origin": entry.origin}
+        settings = {"settings": _settings(entry, folder)} if name else {}
+        kinds.setdefault(f"{entry.kind}s", []).append(described | settings)
+    if as_json:
+        show_json(kinds)
+        return
+    parts = []
+    for kind, found in kinds.items():
+        rows = [
+            [f"  {e['name']}", e["about"] + f" ({e['origin']})" * (e["origin"] != "built in")]
+            for e in found
+        ]
+        parts += [f"{kind.replace('_', ' ')}\n{aligned(rows)}"]
+        parts += [jobfile.dump(e["settings"]).rstrip() for e in found if e.get("settings")]
+    show("\n\n".join(parts))
+
+
+def _settings(entry: Entry, folder: Path) -> dict[str, Any]:
+    import json
+
+    from orchestrator.api.presets import settings_of
+    from orchestrator.core.built_in import defaults_of
+    from orchestrator.core.registry import BUILT_IN
+
+    if entry.origin == BUILT_IN:
+        return defaults_of(entry)
+    given = {} if entry.kind in ("model", "schedule") else settings_of(entry, folder)
+    return dict(json.loads(json.dumps(given, default=repr)))

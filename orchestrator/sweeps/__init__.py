@@ -1,0 +1,1 @@
+"""Searching a job's settings. A sweep is a run whose process starts other runs."""

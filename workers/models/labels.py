@@ -1,0 +1,75 @@
+"""What the built-in models for labelled rows share: their features, their head and their loss."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.sections import Values
+from orchestrator.core.tables.arrays import Array
+from workers.data.summary import Summary
+
+MOST_CLASSES = 10_000  # more whole numbers than this are taken for a quantity
+
+
+def moments(data: Summary, names: list[str]) -> tuple[Array, Array]:
+    """The means and the deviations of those columns, side by side.
+
+    A transform may make a column, or change it. Such a one is taken as it comes.
+    """
+    means, deviations = [], []
+    for name in names:
+        if (row := data.example[name][:1]).dtype.kind not in "biuf":
+            message = f"column {name!r} is text, where the model needs numbers."
+            raise JobError(f"{message} Only the features of wide_and_deep may be text.", "model")
+        is_known = name in data.mean and np.array_equal(row, data.sample[name][:1])
+        means.append(np.ravel(data.mean[name]) if is_known else np.zeros(row.size))
+        deviations.append(np.ravel(data.std[name]) if is_known else np.ones(row.size))
+    return np.concatenate(means), np.concatenate(deviations)
+
+
+def standardized(x: keras.KerasTensor, mean: Array, std: Array) -> keras.KerasTensor:
+    variance = np.where(std > 0, np.square(std), 1)
+    return layers.Normalization(mean=mean.tolist(), variance=variance.tolist())(x)
+
+
+class Head:
+    """It predicts classes if the label is whole numbers from 0 up, and otherwise quantities."""
+
+    def __init__(self, hparams: Values, data: Summary) -> None:
+        if not data.labels:
+            raise JobError("a built-in model needs labels. Name their column here.", "data.label")
+        self._hparams, self._data, task = hparams, data, hparams["task"]
+        first = data.example[data.labels[0]]
+        classes = (
+            data.classes.get(data.labels[0], [])
+            if not data.labels[1:] and first[0].size == 1
+            else []
+        )
+        is_usable = classes[1:] and classes[0] >= 0 and classes[-1] < MOST_CLASSES
+        if task == "classification" and not is_usable:
+            raise JobError(
+                f"classes must be one column of whole numbers, from 0 to below {MOST_CLASSES:,}.",
+                "data.label",
+            )
+        has_few_gaps = is_usable and classes[-1] < 2 * len(classes)
+        self._classifies = task == "classification" or (task == "auto" and has_few_gaps)
+        widths = (data.example[name][0].size for name in data.labels)
+        self.width = int(classes[-1]) + 1 if self._classifies else sum(widths)
+
+    def model(self, inputs: Any, scores: keras.KerasTensor, name: str) -> keras.Model:
+        """`scores` has `width` columns."""
+        if self._classifies:
+            outputs = layers.Softmax(dtype="float32")(scores)
+            loss, metric = "sparse_categorical_crossentropy", "accuracy"
+        else:
+            mean, std = moments(self._data, self._data.labels)
+            outputs = layers.Rescaling(std.tolist(), mean.tolist(), dtype="float32")(scores)
+            loss, metric = "mse", "mae"
+        model = keras.Model(inputs, outputs, name=name)
+        model.compile(keras.optimizers.Adam(float(self._hparams["lr"])), loss, metrics=[metric])
+        return model

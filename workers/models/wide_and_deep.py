@@ -1,0 +1,88 @@
+"""Wide and deep (Cheng et al., 2016): a linear model to memorise, and an MLP to generalise."""
+
+from __future__ import annotations
+
+import keras
+import numpy as np
+from keras import layers
+
+from orchestrator.core.errors import JobError, nearest
+from orchestrator.core.sections import Values
+from workers.data.summary import Summary
+from workers.models.labels import Head, moments, standardized
+from workers.models.parts import dense
+
+
+def build(hparams: Values, data: Summary) -> keras.Model:
+    head, categorical, buckets = (
+        Head(hparams, data),
+        _categorical(hparams, data),
+        hparams["buckets"],
+    )
+    inputs, ids, quantities = {}, {}, []
+    for name in data.features:
+        column = data.example[name]
+        is_text = column.dtype.kind not in "biuf"
+        dtype = "string" if is_text else "int64" if name in categorical else "float32"
+        given = inputs[name] = keras.Input((column[0].size if column.ndim > 1 else 1,), dtype=dtype)
+        if name in categorical and (words := data.vocabularies.get(name)):
+            lookup = layers.StringLookup(vocabulary=words, oov_token="\x00")
+            ids[name] = lookup(given), lookup.vocabulary_size()
+        elif name in categorical:
+            ids[name] = layers.Hashing(buckets)(given), buckets
+        if name not in categorical or not (is_text or "categorical" in hparams):
+            quantities.append(
+                standardized(keras.ops.cast(given, "float32"), *moments(data, [name]))
+            )
+
+    crossed = [
+        (layers.HashedCrossing(buckets)((ids[a][0], ids[b][0])), buckets)
+        for a, b in hparams["crosses"]
+    ]
+    scores = [
+        _looked_up(x, size, head.width, "zeros", f"wide_{i}")
+        for i, (x, size) in enumerate([*ids.values(), *crossed])
+    ]
+    if quantities:
+        scores.append(dense(hparams, head.width, "wide_numbers")(layers.Concatenate()(quantities)))
+
+    start = 0.05 * hparams["initializer_gain"]
+    deep = [
+        _looked_up(
+            x,
+            size,
+            hparams["embedding_width"],
+            keras.initializers.RandomUniform(-start, start),
+            f"deep_{i}",
+        )
+        for i, (x, size) in enumerate(ids.values())
+    ]
+    x = layers.Concatenate()(deep + quantities)
+    for index, width in enumerate(hparams["hidden"]):
+        x = layers.Dropout(hparams["dropout"])(
+            dense(hparams, width, f"hidden_{index}", activation="relu")(x)
+        )
+    scores.append(dense(hparams, head.width, "deep_scores")(x))
+    return head.model(inputs, layers.Add()(scores), "wide_and_deep")
+
+
+def _looked_up(
+    ids: keras.KerasTensor, size: int, width: int, start: object, name: str
+) -> keras.KerasTensor:
+    return keras.ops.sum(layers.Embedding(size, width, start, name=name)(ids), 1)
+
+
+def _categorical(hparams: Values, data: Summary) -> list[str]:
+    """By default, whole numbers are both categories and quantities."""
+    kinds = {name: data.example[name].dtype.kind for name in data.features}
+    texts = [name for name, kind in kinds.items() if kind not in "biuf"]
+    whole = [name for name, kind in kinds.items() if kind in "biu" and data.example[name].ndim == 1]
+    chosen = [*texts, *hparams.get("categorical", whole)]
+    for key, names, known in [
+        ("categorical", chosen, [*texts, *(n for n, kind in kinds.items() if kind in "biu")]),
+        ("crosses", np.ravel(hparams["crosses"]).tolist(), chosen),
+    ]:
+        if unknown := [name for name in names if name not in known]:
+            message = f"{unknown[0]!r} is not a feature of categories. {nearest(unknown[0], known)}"
+            raise JobError(message, f"hparams.{key}")
+    return chosen

@@ -1,0 +1,1 @@
+"""Text problems: their tokens, batches, loss and decoding."""

@@ -1,0 +1,100 @@
+"""Which problem a step learns from, and the batches that it takes of that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.core.spec import Spec
+from orchestrator.core.tables.arrays import Array
+from workers.collective.exchange import Exchange
+from workers.collective.tree import share
+from workers.data.feed import Batch
+from workers.data.order import Stream, generator, layer_key
+from workers.seq.buckets import Batches
+from workers.seq.corpus import Corpus
+from workers.seq.tally import Tally
+
+MEMORY = 0.9  # of a problem's average loss, at each of its batches
+
+
+@dataclass(frozen=True)
+class TokenBatch(Batch):
+    problem: int = 0
+    step_tokens: int = 0  # to predict, over all of the step's shards
+
+
+@dataclass
+class Standing:
+    """All that the choice of problems depends on, besides the step. Checkpoints hold it."""
+
+    taken: Array  # batches of each problem
+    losses: Array  # each problem's moving average
+
+    @classmethod
+    def initial(cls, problems: int, vocabulary: int) -> Standing:
+        return cls(np.zeros(problems, np.int64), np.full(problems, math.log(vocabulary)))
+
+
+def chances(choice: str | None, losses: Array) -> Array:
+    weights = np.exp(losses - losses.max()) if choice == "adaptive" else np.ones(len(losses))
+    shares: Array = weights / weights.sum()
+    return shares
+
+
+class TokenFeed:
+    """A step takes one problem's batch; or, if they are distributed, a smaller one of each.
+
+    It reads nothing ahead, for the choice may depend on the loss of the step before.
+    """
+
+    def __init__(self, corpora: list[Corpus], spec: Spec, standing: Standing, tally: Tally) -> None:
+        self._corpora, self._spec, self._standing, self._tally = corpora, spec, standing, tally
+        count, shards, tokens = len(corpora), spec.train.shards or 1, spec.train.batch_tokens or 1
+        self._together = spec.problem_choice == "distributed"
+        self._shards = [
+            share(shards, p, count) if self._together else range(shards) for p in range(count)
+        ]
+        self._batches = [
+            Batches(corpus.lengths, tokens * len(self._shards[p]) // shards, spec.seed, p)
+            for p, corpus in enumerate(corpora)
+        ]
+        epochs = [batches.per_epoch for batches in self._batches]
+        self.steps_per_epoch = max(epochs) if self._together else sum(epochs)
+        self._chosen: list[int] = []
+
+    def stream(self, steps: range, exchange: Exchange) -> Generator[Sequence[Batch], None, None]:
+        for step in steps:
+            yield self.batches(step, exchange.held)
+
+    def batches(self, step: int, shards: Sequence[int]) -> list[TokenBatch]:
+        self._chosen = self._choose(step)
+        rows = {p: self._batches[p].rows(int(self._standing.taken[p])) for p in self._chosen}
+        step_rows = sum(map(len, rows.values()))
+        tokens = sum(self._corpora[p].tokens(rows[p]) for p in rows)
+        batches = []
+        for shard in shards:
+            problem = next(p for p in rows if shard in self._shards[p])
+            own = self._shards[problem]
+            part = share(len(rows[problem]), own.index(shard), len(own))
+            arrays = self._corpora[problem].arrays(rows[problem][part]) if part else []
+            key = layer_key(self._spec.seed, step, shard)
+            batches.append(TokenBatch(arrays, len(part), step_rows, key, (), problem, tokens))
+        return batches
+
+    def commit(self, feedback: Array) -> None:
+        """The feedback is the step's metric sums, which are the same on every worker."""
+        standing, losses = self._standing, self._tally.losses(feedback)
+        standing.taken[self._chosen] += 1
+        for problem, loss in losses.items():
+            standing.losses[problem] += (1 - MEMORY) * (loss - standing.losses[problem])
+
+    def _choose(self, step: int) -> list[int]:
+        if self._together:
+            return list(range(len(self._corpora)))
+        odds = np.cumsum(chances(self._spec.problem_choice, self._standing.losses))
+        drawn = generator(self._spec.seed, Stream.PROBLEMS, step).random()
+        return [int(np.searchsorted(odds[:-1], drawn, side="right"))]

@@ -1,0 +1,106 @@
+"""One shard's pass through a sequence model: its loss per token, and its metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.core.tables.arrays import Array
+from workers.data.feed import Batch
+from workers.seq.feed import TokenBatch
+from workers.seq.model import SequenceModel
+from workers.seq.tally import SUMS
+from workers.seq.vocabulary import PAD
+from workers.training.forward import Finish, Gather, Pass
+from workers.training.graphs import Lanes, OverShards, ShardFunction, Tensors
+from workers.training.scope import ShardScope
+from workers.training.weights import kernels
+
+
+def token_losses(
+    logits: tf.Tensor, labels: tf.Tensor, smoothing: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """From [rows, length, vocabulary] and [rows, length]: the smoothed loss, and the plain one.
+
+    Smoothing moves that share of a label's probability to all tokens alike, as Keras does.
+    """
+    plain = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+    if not smoothing:
+        return plain, plain
+    right = tf.gather(logits, labels, batch_dims=2)
+    return plain + smoothing * (right - tf.reduce_mean(logits, -1)), plain
+
+
+class TokenPasses:
+    """Batches of every length go through one graph."""
+
+    def __init__(
+        self,
+        model: SequenceModel,
+        smoothing: Any,
+        lanes: Lanes,
+        training: bool,
+        weight_noise: float | None,
+        finish: Finish,
+    ) -> None:
+        self._model, self._smoothing = model, smoothing
+        self._training, self._noise = training, weight_noise
+        self.outputs: OverShards = ShardFunction(
+            lambda *inputs: finish(self._run(*inputs)), [(0, 0)] * 3, lanes, model.keras.run_eagerly
+        )
+
+    def map(self, batches: Sequence[TokenBatch], gather: Gather) -> Iterator[Tensors | None]:
+        return self.outputs.map(batches, self._extras)
+
+    def _extras(self, batch: Batch) -> list[Array]:
+        own = cast(TokenBatch, batch)
+        which = np.arange(len(self._model.data.problems)) == own.problem
+        return [own.key, np.array([own.rows / own.step_rows, own.step_tokens]), which]
+
+    def _run(
+        self,
+        key: tf.Tensor,
+        totals: tf.Tensor,
+        which: tf.Tensor,
+        source: tf.Tensor,
+        target: tf.Tensor,
+        labels: tf.Tensor,
+    ) -> Pass:
+        model, counted = self._model.keras, tf.not_equal(labels, PAD)
+        with (
+            ShardScope(key, []) as scope,
+            tf.GradientTape(watch_accessed_variables=self._training) as tape,
+        ):
+            if self._noise:
+                scope.perturb(kernels(model), self._noise)
+            logits = self._model.logits(source, target, self._training)
+            mask = tf.cast(counted, logits.dtype)
+            losses, plain = token_losses(logits, labels, self._smoothing)
+            penalty = sum(tf.cast(tf.reduce_sum(each), logits.dtype) for each in model.losses)
+            loss = tf.reduce_sum((losses + penalty) * mask)
+            scaled = model.optimizer.scale_loss(loss / tf.cast(totals[1], loss.dtype))
+
+        def sums(dtype: str) -> Tensors:
+            is_right = tf.equal(tf.argmax(logits, -1, tf.int32), labels)
+            right = tf.gather(logits, labels, batch_dims=2)
+            rank = tf.reduce_sum(tf.cast(logits > right[..., None], tf.int32), -1)
+            given = [source, target] if self._model.data.has_source else [target]
+            is_padding = tf.equal(tf.concat(given, 1), PAD)
+            found = {
+                "loss": loss,
+                "surprise": plain * mask,
+                "tokens": counted,
+                "right": is_right & counted,
+                "top5": (rank < 5) & counted,
+                "rows": tf.shape(labels)[0],
+                "right_rows": tf.reduce_all(is_right | ~counted, 1),
+                "padding": is_padding,
+                "places": tf.size(is_padding),
+            }
+            own = tf.stack([tf.reduce_sum(tf.cast(found[name], dtype)) for name in SUMS])
+            return [own[:1], tf.where(which[:, None], own, 0)]
+
+        return Pass(scope, totals[0], scaled, tape, sums)

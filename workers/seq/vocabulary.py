@@ -1,0 +1,145 @@
+"""Between text and token ids.
+
+A job has one vocabulary, so that one model serves all of its problems: the special tokens, a tag
+for each problem, and then the characters, the words and the subwords, each kind in a run of ids.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import sentencepiece
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.problems import Kind, View
+from orchestrator.core.roles import Files
+from orchestrator.core.tables.arrays import Array
+from workers.data.cache import cached
+from workers.seq.texts import Library, Texts
+
+FORMAT = 1
+PAD, END, UNKNOWN = range(3)
+TOKENS, SUBWORDS = "vocabulary.json", "subwords.model"
+SIZES = {"words": 32_000, "subwords": 8_000}  # by default
+MOST_SENTENCES = 1_000_000  # to learn subwords from
+_SPECIAL = ["<pad>", "</s>", "<unk>"]
+_SPLIT: dict[str, Callable[[str], Iterable[str]]] = {"characters": list, "words": str.split}
+
+
+class Vocabulary:
+    def __init__(self, files: Files) -> None:
+        self.files, about = files, json.loads(files[TOKENS])
+        if about["format"] > FORMAT:
+            raise JobError("the run's vocabulary was written by a newer orch. Upgrade to read it.")
+        self.tokens: list[str] = about["tokens"]
+        self.tags: dict[str, int] = about["tags"]  # by problem
+        self._runs = {kind: range(*ends) for kind, ends in about["kinds"].items()}
+        self._cut: list[str] = about["cut"]  # kinds of which the training rows had more
+        self._ids = {kind: {self.tokens[i]: i for i in run} for kind, run in self._runs.items()}
+
+    @classmethod
+    def learned(cls, views: list[View], library: Library, note: Callable[[str], None]) -> Self:
+        """From the training rows of every problem."""
+        uses: dict[Kind, dict[Any, tuple[Texts, Any]]] = {}
+        sizes: dict[str, int] = {}
+        for view in views:
+            for side in filter(None, [view.source, view.target]):
+                kind, origin = view.kind(side), view.origin
+                uses.setdefault(kind, {})[origin.name, side] = library.train(origin), side
+                sizes[kind] = max(sizes.get(kind, 0), origin.vocab_size or 0)
+        sizes = {kind: size or SIZES.get(kind, 0) for kind, size in sizes.items()}
+
+        def write(folder: Path) -> None:
+            note("learning the vocabulary")
+            sides = {kind: list(uses[kind].values()) for kind in sorted(uses)}
+            for name, data in _learn([view.name for view in views], sides, sizes).items():
+                (folder / name).write_bytes(data)
+
+        rows = {
+            kind: [[t.identity, side] for t, side in each.values()] for kind, each in uses.items()
+        }
+        described = [FORMAT, sentencepiece.__version__, [view.name for view in views], rows, sizes]
+        return cached(
+            described, write, lambda f: cls({p.name: p.read_bytes() for p in f.iterdir()})
+        )
+
+    def encode(self, kind: Kind, lines: list[str]) -> list[list[int]]:
+        if kind == "subwords":  # its piece 0 is the unknown one
+            before = self._runs[kind].start - 1
+            return [
+                [before + i if i else UNKNOWN for i in ids]
+                for ids in self._pieces.encode(lines, num_threads=1)
+            ]
+        ids, split = self._ids[kind], _SPLIT[kind]
+        return [[ids.get(token, UNKNOWN) for token in split(line)] for line in lines]
+
+    def decode(self, kind: Kind, ids: Iterable[int]) -> str:
+        text = (" " if kind == "words" else "").join(self.tokens[i] for i in ids)
+        return (
+            text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").strip() if kind == "subwords" else text
+        )
+
+    def allowed(self, kind: Kind) -> Array:
+        """Which ids an output of that kind may hold."""
+        mask, run = np.zeros(len(self.tokens), bool), self._runs[kind]
+        mask[run.start : run.stop] = mask[END] = True
+        mask[UNKNOWN] = kind in self._cut
+        return mask
+
+    @cached_property
+    def _pieces(self) -> sentencepiece.SentencePieceProcessor:
+        return sentencepiece.SentencePieceProcessor(model_proto=self.files[SUBWORDS])
+
+
+def _learn(problems: list[str], sides: dict[Kind, list[Any]], sizes: dict[str, int]) -> Files:
+    files: Files = {}
+    found: dict[str, list[str]] = {}
+    cut = []
+    for kind, uses in sides.items():
+        lines = (line for texts, side in uses for block in texts.side(side) for line in block)
+        if kind == "subwords":
+            stride = -(-sum(texts.blocks.rows for texts, _ in uses) // MOST_SENTENCES)
+            files[SUBWORDS] = _subwords(islice(lines, 0, None, stride), sizes[kind])
+            pieces = sentencepiece.SentencePieceProcessor(model_proto=files[SUBWORDS])
+            found[kind] = pieces.id_to_piece(list(range(1, len(pieces))))
+        else:
+            counts = Counter(chain.from_iterable(map(_SPLIT[kind], lines)))
+            ranked = sorted(counts, key=lambda token: (-counts[token], token))
+            found[kind] = ranked[: sizes[kind]] if kind == "words" else ranked
+            cut += [kind] * (len(found[kind]) < len(ranked))
+    tokens = _SPECIAL + [f"<{name}>" for name in problems]
+    starts = list(accumulate(map(len, found.values()), initial=len(tokens)))
+    about = {
+        "format": FORMAT,
+        "tags": {name: len(_SPECIAL) + index for index, name in enumerate(problems)},
+        "kinds": {kind: starts[index : index + 2] for index, kind in enumerate(found)},
+        "cut": cut,
+        "tokens": [*tokens, *chain.from_iterable(found.values())],
+    }
+    return files | {TOKENS: json.dumps(about, indent=0).encode()}
+
+
+def _subwords(lines: Iterator[str], size: int) -> bytes:
+    """On one thread, so that every node learns the same."""
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=filter(None, lines), model_writer=(model := io.BytesIO()),
+            vocab_size=size, hard_vocab_limit=False, character_coverage=1.0, bos_id=-1, eos_id=-1,
+            normalization_rule_name="identity", max_sentence_length=1 << 16, num_threads=1,
+            minloglevel=2,
+        )  # fmt: skip
+    except RuntimeError as error:
+        if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            message = f"a vocab_size of {size} can't hold the characters. Use at least {least[1]}."
+            raise JobError(message, "problems") from None
+        raise JobError(f"SentencePiece can't learn from these rows: {error}", "problems") from None
+    return model.getvalue()
