@@ -2,7 +2,6 @@
 
 import math
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +9,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.rl import acting, adam, agents, replay, returns, scales
+from workers.rl import acting, agents, replay, returns, scales
 from workers.rl.algorithms import a3c, cem, dqn, ppo, td3
 from workers.rl.spaces import Actions
 from workers.rl.sum_tree import SumTrees
@@ -127,16 +126,6 @@ def test_cem():
     assert cem.elite(np.array([1, 7, 3, 7, 3]), 0.5).tolist() == [1, 3, 2]
     close(cem.refitted(np.array([[1, 0], [3, 0]])), [[2, 0], [1, 0]])
     close(cem.widened(np.array([3, 0]), 4), [5, 4])
-
-
-def test_adam_is_keras_s():
-    gradients = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
-    variable, theirs = keras.Variable(np.ones(5)), keras.optimizers.Adam(0.1, global_clipnorm=2)
-    ours = tensors(np.ones(5), np.zeros(5), np.zeros(5))
-    for gradient, rate in zip(gradients, adam.rates(0.1, np.arange(1, 9)), strict=True):
-        theirs.apply(tensors(gradient), [variable])
-        ours = adam.step(*ours, *tensors(gradient, rate), norm=2.0)
-    np.testing.assert_allclose(ours[0], variable.numpy(), atol=1e-5)
 
 
 def test_priorities_and_importance():

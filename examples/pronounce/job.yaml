@@ -3,7 +3,7 @@ model: transformer
 hparams_set: transformer_tiny
 hparams: {filter_width: 512}
 problems:
-  - {name: g2p, train: words.py:train, eval: words.py:dev, source: word, target: phones,
+  - {name: g2p, train: words.py:train, eval: words.py:held_out, source: word, target: phones,
      tokens: {source: characters, target: words}}
   - {name: p2g, reverse: g2p}
 problem_choice: uniform

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -99,8 +100,11 @@ class Job:
             for key, each in (self.spec.sweep.space if self.spec.sweep else {}).items():
                 for value in each.corners:
                     self._try(key, value)
+                if each.kind in ("uniform", "log_uniform"):  # its ends may happen to be whole
+                    inside = each.corners[0] + (each.corners[1] - each.corners[0]) / math.pi
+                    self._try(key, inside, " For whole numbers, use int_uniform.")
 
-    def _try(self, key: str, value: Any) -> None:
+    def _try(self, key: str, value: Any, advice: str = "") -> None:
         """A sweep's range must give jobs that make sense, at least with the rest left alone."""
         values = Settings(self.given).override({key: value, "sweep": None}).values
         try:
@@ -108,7 +112,7 @@ class Job:
                 presets.resolve(values, self.folder)
             parsed(self._set_aside(values, ""), self.folder)
         except JobError as error:
-            message = f"with {value!r:.40}: {error.located({})}"
+            message = f"with {value!r:.40}: {error.located({})}{advice}"
             raise JobError(message, f"sweep.space.{key}") from None
 
     def _set_aside(self, value: Any, key: str, beside: Any = None) -> Any:

@@ -35,7 +35,7 @@ detach_option = click.option("--detach", is_flag=True, help="Return at once, and
 def init(template: str, folder: Path) -> None:
     """Write a job that is ready to run.
 
-    TEMPLATE is digits, fashion_mnist, movielens, pronounce, sweep, cartpole or atari.
+    TEMPLATE is digits, fashion_mnist, movielens, pronounce, cartpole or atari.
     """
     package = Path(orch.__file__).parent  # a wheel has them inside, a checkout beside
     templates = next(filter(Path.is_dir, [package / "templates", package.parent / "examples"]))

@@ -351,8 +351,10 @@ def _train_rules(job: Values, kind: type[Hparams], implied: Values) -> Rules:
         ]
     for key in train.get("schedules", {}):
         is_read = key in kind.model_fields or job["rl"].get("agent")
+        is_whole = key in kind.model_fields and type(hparams[key]) is int
         rules += [
-            (key in _FIXED or (key in hparams and not is_read), f"train.schedules.{key}",
+            (key in _FIXED or is_whole or (key in hparams and not is_read),
+             f"train.schedules.{key}",
              f"{algorithm} uses this once, at the start, so it can't follow a schedule."),
             (key == "lr" and "schedule" in train, "train.schedules.lr",
              "train.schedule moves it too."),

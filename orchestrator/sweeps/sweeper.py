@@ -45,8 +45,10 @@ class Watched:
 
 
 class Sweeper:
-    def __init__(self, folder: RunFolder, address: str | None) -> None:
-        self._folder, self._address, self._spec = folder, address, folder.spec(ASKED_SPEC)
+    def __init__(self, folder: RunFolder, address: str | None, pace: float) -> None:
+        """`pace` is the seconds between two looks at the trials."""
+        self._folder, self._address, self._pace = folder, address, pace
+        self._spec = folder.spec(ASKED_SPEC)
         assert self._spec.sweep and self._spec.sweep.metric
         self._sweep, self._metric = self._spec.sweep, self._spec.sweep.metric
         self._mode = direction(self._metric, self._sweep.mode, "sweep.metric")
@@ -54,7 +56,16 @@ class Sweeper:
         self._history = folder.history()
         self._watched: dict[int, Watched] = {}
 
-    def run(self) -> None:
+    def attend(self) -> None:
+        """Take the sweep to an end, and record that."""
+        try:
+            self._run()
+        except OrchError as error:
+            self._folder.fail(error)
+        except Exception:
+            self._folder.fail(RunFailed(traceback.format_exc()))
+
+    def _run(self) -> None:
         folder, planned = self._folder, max(self._sweep.trials or 0, len(self._history.trials))
         folder.write_spec(self._spec)
         self._record("plan", steps=planned, metric=self._metric, mode=self._mode)
@@ -72,7 +83,7 @@ class Sweeper:
             if waiting and not wanted.stop and len(self._watched) < self._sweep.parallel:
                 self._start(waiting[0])
             else:
-                time.sleep(max(0.2, folder.store.pace))
+                time.sleep(self._pace)
         return None
 
     def _is_due(self, number: int) -> bool:
@@ -185,11 +196,7 @@ def main(request: dict[str, Any]) -> None:
     if not request["detach"]:
         processes.when_orphaned(folder.pause)
     try:
-        Sweeper(folder, request["address"]).run()
-    except OrchError as error:
-        folder.fail(error)
-    except Exception:
-        folder.fail(RunFailed(traceback.format_exc()))
+        Sweeper(folder, request["address"], max(0.2, folder.store.pace)).attend()
     finally:
         launch.pause_all()
         folder.store.seal()

@@ -24,7 +24,8 @@ def build(hparams: Values, data: Summary) -> keras.Model:
         column = data.example[name]
         is_text = column.dtype.kind not in "biuf"
         dtype = "string" if is_text else "int64" if name in categorical else "float32"
-        given = inputs[name] = keras.Input((column[0].size if column.ndim > 1 else 1,), dtype=dtype)
+        spelt = name if name.isidentifier() and name.isascii() else None  # as TensorFlow allows
+        given = inputs[name] = keras.Input((column[:1].size,), dtype=dtype, name=spelt)
         if name in categorical and (words := data.vocabularies.get(name)):
             lookup = layers.StringLookup(vocabulary=words, oov_token="\x00")
             ids[name] = lookup(given), lookup.vocabulary_size()

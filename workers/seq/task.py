@@ -208,9 +208,8 @@ class SequenceTask:
         def anew() -> keras.Model:
             return self._built(self.dials.plain).keras
 
-        model = self._model.keras
         saved = exported(
-            model, ModelState(model), saved_model, anew if self._spec.train.schedules else None
+            self._model.keras, saved_model, anew if self._spec.train.schedules else None
         )
         beside = {f"assets.extra/{name}": data for name, data in self._vocabulary.files.items()}
         return replace(saved, files=saved.files | beside)

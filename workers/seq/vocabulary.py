@@ -129,13 +129,13 @@ def _learn(problems: list[str], sides: dict[Kind, list[Any]], sizes: dict[str, i
 
 
 def _subwords(lines: Iterator[str], size: int) -> bytes:
-    """On one thread, so that every node learns the same."""
+    """By byte-pair encoding, which only counts, so that every node learns the same."""
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=filter(None, lines), model_writer=(model := io.BytesIO()),
-            vocab_size=size, hard_vocab_limit=False, character_coverage=1.0, bos_id=-1, eos_id=-1,
+            model_type="bpe", vocab_size=size, hard_vocab_limit=False, character_coverage=1.0,
             normalization_rule_name="identity", max_sentence_length=1 << 16, num_threads=1,
-            minloglevel=2,
+            bos_id=-1, eos_id=-1, minloglevel=2,
         )  # fmt: skip
     except RuntimeError as error:
         if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):

@@ -38,14 +38,19 @@ def unsavable(model: keras.Model) -> dict[str, str]:
 
 
 def exported(
-    model: keras.Model, state: ModelState, saved_model: bool, anew: Callable[[], keras.Model] | None
+    model: keras.Model, saved_model: bool, anew: Callable[[], keras.Model] | None
 ) -> Saved:
-    """A model that reads a schedule can't be saved, so its state moves to one built `anew`."""
+    """A model that reads a schedule can't be saved, so its weights move to one built `anew`."""
     if anew:
-        arrays, model = state.get(), anew()
-        model.optimizer.build(model.trainable_weights)
-        (state := ModelState(model)).set(arrays)
-    with state.finalized():
+        trained, model = model, anew()
+        model.set_weights(trained.get_weights())
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+        for ours, theirs in zip(
+            model.optimizer.variables, trained.optimizer.variables, strict=True
+        ):
+            ours.assign(theirs)
+    with ModelState(model).finalized():
         return Saved(digest(model.get_weights()), saved_files(model, saved_model))
 
 

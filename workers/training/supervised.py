@@ -155,12 +155,8 @@ class SupervisedTask:
         return dict(zip(names if len(names) > 1 else ["prediction"], outputs, strict=True))
 
     def export(self, saved_model: bool) -> Saved:
-        return exported(
-            self._model,
-            self.state,
-            saved_model,
-            self._built_anew if self._spec.train.schedules else None,
-        )
+        anew = self._built_anew if self._spec.train.schedules else None
+        return exported(self._model, saved_model, anew)
 
     def _built_anew(self) -> keras.Model:
         """With plain numbers for the hyperparameters that follow a schedule."""
