@@ -193,7 +193,7 @@ def test_the_atari_example_rehearses():
         ("dqn", "Pendulum-v1", {}, r"dqn can't choose continuous.* Use a3c, ppo, ddpg, td3 or cem"),
         ("td3", "CartPole-v1", {}, r"td3 can't choose discrete.* Use dqn, a3c, ppo or cem"),
         ("ppo", "Cartpole-v1", {}, "no environment 'Cartpole-v1'. Did you mean 'CartPole-v1'"),
-        ("pop", "CartPole-v1", {}, "no algorithm 'pop'. Choose from: dqn, a3c, ppo"),
+        ("pop", "CartPole-v1", {}, "no algorithm 'pop'. Did you mean 'ppo'"),
         ("ppo", "CartPole-v1", {"rl": {"gamma": 1}}, "Did you mean 'hparams.gamma'"),
         ("ppo", "CartPole-v1", {"hparams": {"n_steps": 1}}, "'hparams.rollout_steps'"),
         ("ppo", "CartPole-v1", {"rl": {"wrappers": ["NormalizeReward"]}}, "rl.normalize_rewards"),

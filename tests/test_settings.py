@@ -120,7 +120,7 @@ def test_dropout_and_momentum_follow_schedules_and_are_saved_as_they_end(train):
 @pytest.mark.parametrize(
     "build, settings, message",
     [
-        (lambda h: small(None, "mse", layers.Dropout(float(h["lr"]))), 
+        (lambda h: small(None, "mse", layers.Dropout(float(h["lr"]))),
          {"schedules": {"lr": "linear"}}, "no step reads hparams.lr.*train.schedule"),
         (lambda: small(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9))),
          {"schedule": "linear"}, "a schedule of its own"),

@@ -71,9 +71,12 @@ class ObjectStore:
     def read(self, name: str, offset: int = 0) -> bytes | None:
         def get() -> bytes | None:
             try:
-                with self._system.open_input_file(self._path(name)) as file:
-                    file.seek(min(offset, file.size()))
-                    return bytes(file.read())
+                while True:  # its size and its bytes take a request each, and it may change between
+                    with self._system.open_input_file(self._path(name)) as file:
+                        file.seek(min(offset, size := file.size()))
+                        data = bytes(file.read())
+                    if self._system.get_file_info(self._path(name)).size == size:
+                        return data
             except FileNotFoundError:
                 return None
 
