@@ -120,6 +120,8 @@ def test_a_language_model_goes_on_from_a_prefix_and_its_seed_fixes_the_sample(
     assert decode({7: "the", 3: "the"}) == [drawn[7], drawn[3]]
     assert decode(dict.fromkeys(range(12), "the"), seed=1) != drawn
     assert decode({0: "the dog"}, beam_size=2) == ["the dog ran off"]
+    assert decode({0: "one dog ran"}, beam_size=2, extra_length=0) == ["one dog ran"]  # not <unk>
+    assert decode({0: "one dog"}, beam_size=2)[0].startswith("one dog ")
     assert pool.task.examples(None)[0] == ("the cat", "the cat sat down")
     assert list(keras.saving.load_model(pool.export(tmp_path / "m.keras")).input) == ["target"]
 

@@ -55,13 +55,15 @@ class Decoder:
             draws = [generator(search.seed or 0, Stream.DECODING, number) for number in lines]
             temperature = 1.0 if search.temperature is None else search.temperature
             found = searching.sample(advance, rules, temperature, draws)
-        return [
-            Decoded(
-                [(vocabulary.decode(kind, ids), score) for ids, score in beams],
-                len(all_) > view.max_length,
-            )
-            for beams, all_ in zip(found, whole, strict=True)
-        ]
+
+        decoded = []
+        for line, all_, prefix, beams in zip(lines.values(), whole, prefixes, found, strict=True):
+            was_cut, start = len(all_) > view.max_length, vocabulary.decode(kind, prefix)
+            # A prefix stays as it was written, even where the model read an unknown token.
+            written = line if prefix and not was_cut else start
+            texts = [(written + vocabulary.decode(kind, ids)[len(start) :], s) for ids, s in beams]
+            decoded.append(Decoded(texts, was_cut))
+        return decoded
 
     def advancing(self, source: Array) -> searching.Advance:
         """The state stays in TensorFlow, which reorders it as the hypotheses change."""
