@@ -177,3 +177,13 @@ def test_errors_are_counted_against_the_nearest_reference():
     bleu = scores([("x", "a b c d x f", "a b c d e f g")], by_characters=False)["bleu"]
     assert bleu == pytest.approx(100 * np.exp(1 - 7 / 6) * (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25)
     assert scores([("x", "spelt", "spelt")], by_characters=True)["bleu"] == pytest.approx(100)
+
+
+def test_a_problem_with_no_source_takes_no_tokens_for_one():
+    def job(tokens):
+        problem = {"name": "lm", "train": {"text": ["a"]}, "target": "text", "tokens": tokens}
+        return orch.Job(model="lstm", problems=[problem], train={"steps": 1})
+
+    assert job({"target": "words"}).spec.problems[0].tokens.target == "words"
+    with pytest.raises(orch.JobError, match=r"has no source.*tokens: words"):
+        job({"source": "words"})

@@ -147,6 +147,8 @@ def _rules(problem: Problem, origins: dict[str, Problem]) -> Rules:
         (problem.source and not problem.target, "target", "name the column to predict here."),
         (any(parallel) and not all(parallel) and not problem.source, "eval",
          "give train and eval in the same way, or name the table's columns in source and target."),
+        (not problem.has_source and tokens.source not in (Tokens().source, tokens.target), "tokens",
+         f"{problem.name!r} has no source. Give its target's kind, as in tokens: {tokens.source}."),
         (problem.vocab_size and kinds == {"characters"}, "vocab_size",
          "every character is kept. Leave this out, or set tokens to words or subwords."),
     ]  # fmt: skip
