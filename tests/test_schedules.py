@@ -76,6 +76,8 @@ def test_extending_a_run_moves_no_schedule():
         ({"schedule": {"decay": "piecewise", "points": [[5, 1], [5, 0]]}},
          "train.schedule.points", "rise"),
         ({"schedule": {"batch_scaling": "sqrt"}}, "train.schedule.base_batch", "needs this key"),
+        ({"schedule": {"base": -1}}, "train.schedule", "rate of -1"),
+        ({"schedule": {"decay": "piecewise", "points": {0: 1, 9: -2}}}, "train.schedule", "of -2"),
         ({"schedules": {"mx": "linear"}}, "train.schedules.mx", "Did you mean 'mix'"),
         ({"schedules": {"mix": {"edn": 1}}}, "train.schedules.mix.edn", "Did you mean 'end'"),
         ({"optimizer": "adm"}, "train.optimizer", "Did you mean 'adam'"),
@@ -91,3 +93,18 @@ def test_a_setting_that_can_t_work_is_refused(train, key, message):
 
 def test_every_optimizer_that_a_job_may_name_is_keras_s():
     assert all(issubclass(getattr(keras.optimizers, n), keras.Optimizer) for n in spec._OPTIMIZERS)
+
+
+@pytest.mark.parametrize(
+    "name, schedule, message",
+    [
+        ("width", "cosine", "fixed once the model is built. Choose from: dropout, label_smoothing"),
+        ("lr", "cosine", "train.schedule moves the learning rate"),
+        ("dropout", {"decay": "piecewise", "points": {0: 0, 9: 2}}, "gives 2, but dropout must"),
+        ("label_smoothing", {"decay": "linear", "base": -0.5}, "gives -0.5"),
+    ],
+)
+def test_a_schedule_that_a_built_in_model_can_t_follow_is_refused(name, schedule, message):
+    train = {"steps": 9, "schedules": {name: schedule}}
+    with pytest.raises(orch.JobError, match=f"train.schedules.{name}: .*{message}"):
+        orch.Job(model="lstm", problems=["add_numbers"], train=train)

@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from orchestrator.core.errors import JobError
+from orchestrator.core.errors import JobError, listed
+from orchestrator.core.schedules import Schedule
 from orchestrator.core.sections import Count, Positive, Section, Text, Values, checked
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -16,6 +17,7 @@ Initializer = Literal[
     "glorot_uniform", "glorot_normal", "he_uniform", "he_normal", "lecun_uniform", "lecun_normal",
     "orthogonal",
 ]  # fmt: skip
+_MOVING = ("dropout", "attention_dropout", "label_smoothing")  # the rates that every step reads
 
 
 class Hparams(Section):
@@ -119,4 +121,19 @@ def with_defaults(job: Values) -> Values:
     if isinstance(hparams, Transformer) and hparams.width % (2 * hparams.heads):
         message = f"this must be a multiple of twice hparams.heads ({hparams.heads})."
         raise JobError(message, "hparams.width")
+    for key, schedule in (job.get("train", {}).get("schedules") or {}).items():
+        if isinstance(value := getattr(hparams, key, None), int | float):
+            _check_schedule(kind, key, Schedule.model_validate(schedule).levels(value))
     return job | {"hparams": hparams.model_dump(exclude_none=True)}
+
+
+def _check_schedule(kind: type[Hparams], name: str, levels: list[float]) -> None:
+    key = f"train.schedules.{name}"
+    if name not in _MOVING:
+        others = listed(each for each in _MOVING if each in kind.model_fields)
+        rate = "train.schedule moves the learning rate"
+        raise JobError(
+            f"this is fixed once the model is built. Choose from: {others}; {rate}.", key
+        )
+    if outside := [level for level in levels if not 0 <= level < 1]:
+        raise JobError(f"this gives {outside[0]:g}, but {name} must be from 0 to below 1.", key)

@@ -83,6 +83,12 @@ class Schedule(Section):
 
         return value
 
+    def levels(self, base: float) -> list[float]:
+        """The values that it names outright. `base` is the unscheduled one."""
+        if self.points:
+            return [(1 if self.base is None else self.base) * level for _, level in self.points]
+        return [base if self.base is None else self.base]
+
     def completed(self, key: str, length: Values, width: Any) -> Self:
         """Checked, and with the defaults that come from the job. A run records them, so extending
         it moves none. `length` is the job's `steps` or `epochs`."""
@@ -101,6 +107,8 @@ class Schedule(Section):
         for broken, name, message in done._rules(takes):
             if broken:
                 raise JobError(message, f"{key}.{name}")
+        if key == "train.schedule" and (lowest := min(done.levels(1))) < 0:
+            raise JobError(f"this gives a learning rate of {lowest:g}, which is below 0.", key)
         return done
 
     def _rules(self, takes: tuple[str, ...]) -> Rules:
