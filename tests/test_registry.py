@@ -109,6 +109,14 @@ def test_a_file_registers_a_range_a_problem_and_an_algorithm(job, tmp_path):
     assert 80**2 < result.metrics["train"]["value_loss"] < 101**2
 
 
+def test_a_set_overrides_a_registered_algorithm_s_defaults(job, tmp_path):
+    more = "from orchestrator import register\n@register.hparams_set\ndef mild(): return "
+    (tmp_path / "more.py").write_text(more + "{'greed': 1.0}")
+    text = "rl: {algorithm: greedy_ppo, env: CartPole-v1, steps: 750}\nhparams_set: mild"
+    assert job(text).spec.hparams["greed"] == 1
+    assert job(text, "hparams.greed=2").spec.hparams["greed"] == 2
+
+
 def test_a_program_and_a_package_register_too(job, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_decorated", {})
     orch.register.hparams_set("wide")(lambda: {"hidden": [7]})
@@ -165,6 +173,8 @@ def test_a_name_that_is_not_there_is_refused(job, overrides, message):
         ("@orch.register.model\ndef a(:", "more.py:2: SyntaxError"),
         ("import orchestrator as orch\n@orch.register.hparams_set\ndef bad(): 1 / 0",
          "'bad' raised ZeroDivisionError.*more.py:3"),
+        ("import orchestrator as orch\n@orch.register.hparams_set\ndef bad(): return {'train': 3}",
+         "the train of 'bad' must be a dict, not 3"),
     ],
 )  # fmt: skip
 def test_a_flawed_registration_is_named(job, tmp_path, text, message):
@@ -219,6 +229,21 @@ def test_wide_and_deep_learns_a_quantity_from_text_ids_and_numbers(tmp_path, ps)
     assert run_inline(job, str(tmp_path)).wait().metrics["eval"]["mae"] < 20
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert set(model.input) == {"town", "shop", "size"}
+
+
+@pytest.mark.parametrize(
+    "label, hparams, message",
+    [
+        ("town", {}, "data.label: column 'town' is text"),
+        ("y", {"categorical": ["ids"], "crosses": [["town", "ids"]]}, "'ids' has 2 values a row"),
+    ],
+)
+def test_columns_that_a_built_in_model_can_t_use_are_named(tmp_path, label, hparams, message):
+    rows = {"town": np.array(["a", "b"] * 20), "ids": np.ones((40, 2), int), "y": np.arange(40) % 2}
+    data = {"train": rows, "label": label}
+    job = orch.Job(model="wide_and_deep", hparams=hparams, data=data, train={"steps": 1})
+    with pytest.raises(orch.JobError, match=message):
+        run_inline(job, str(tmp_path)).wait()
 
 
 @pytest.mark.parametrize(

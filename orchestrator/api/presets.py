@@ -22,6 +22,8 @@ from orchestrator.core.references import is_function
 from orchestrator.core.registry import BUILT_IN, Entry
 from orchestrator.core.sections import Values
 
+_SECTIONS = {"hparams_set": "train", "algorithm": "hparams"}  # what each kind may also bring
+
 
 def resolve(job: Values, folder: Path) -> None:
     """Values of a wrong type are left as they are, for the spec to refuse."""
@@ -29,8 +31,8 @@ def resolve(job: Values, folder: Path) -> None:
         if re.search(r"[./:\\]", model):
             raise JobError(f"write FILE:FUNCTION, like model.py:build, not {model!r}.", "model")
         job["model"] = _code(registry.find("model", model, folder, "model"))
-    _algorithm(job, folder)
     _hparams_set(job, folder)
+    _algorithm(job, folder)  # second, so that a set overrides an algorithm's defaults
     if isinstance(job.get("problems"), str | dict):
         job["problems"] = [job["problems"]]
     if isinstance(problems := job.get("problems"), list):
@@ -63,6 +65,9 @@ def settings_of(entry: Entry, folder: Path, key: str | None = None) -> Values:
         ) from None
     if not isinstance(given, dict):
         raise JobError(f"{entry.name!r} must return a dict, but it returned {given!r:.60}.", key)
+    section = _SECTIONS.get(entry.kind)
+    if section and not isinstance(inner := given.get(section, {}), dict):
+        raise JobError(f"the {section} of {entry.name!r} must be a dict, not {inner!r:.60}.", key)
     return given
 
 

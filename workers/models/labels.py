@@ -43,6 +43,9 @@ class Head:
     def __init__(self, hparams: Values, data: Summary) -> None:
         if not data.labels:
             raise JobError("a built-in model needs labels. Name their column here.", "data.label")
+        if texts := [name for name in data.labels if data.example[name].dtype.kind not in "biuf"]:
+            message = f"column {texts[0]!r} is text, but a built-in model predicts numbers."
+            raise JobError(f"{message} Number its classes from 0.", "data.label")
         self._hparams, self._data, task = hparams, data, hparams["task"]
         first = data.example[data.labels[0]]
         classes = (
@@ -53,7 +56,8 @@ class Head:
         is_usable = classes[1:] and classes[0] >= 0 and classes[-1] < MOST_CLASSES
         if task == "classification" and not is_usable:
             raise JobError(
-                f"classes must be one column of whole numbers, from 0 to below {MOST_CLASSES:,}.",
+                "classes must be one column of whole numbers (1, and not 1.0), "
+                f"from 0 to below {MOST_CLASSES:,}.",
                 "data.label",
             )
         has_few_gaps = is_usable and classes[-1] < 2 * len(classes)

@@ -86,4 +86,8 @@ def _categorical(hparams: Values, data: Summary) -> list[str]:
         if unknown := [name for name in names if name not in known]:
             message = f"{unknown[0]!r} is not a feature of categories. {nearest(unknown[0], known)}"
             raise JobError(message, f"hparams.{key}")
+    for name in np.ravel(hparams["crosses"]).tolist():
+        if (size := data.example[name][:1].size) > 1:
+            message = f"{name!r} has {size} values a row. Only single values can be crossed."
+            raise JobError(message, "hparams.crosses")
     return chosen
