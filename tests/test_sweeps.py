@@ -210,3 +210,13 @@ def test_a_real_sweep_is_interrupted_resumed_and_exported(job, tmp_path):
         assert not shell.processes()
     kernel, bias = keras.saving.load_model(tmp_path / "best.keras").get_weights()
     assert (kernel.item(), bias.item()) == pytest.approx((2, 1), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "key, value", [("optimizer", {"lr": 0.1}), ("schedule", {"decay": "noam", "warmup": 5})]
+)
+def test_a_search_of_a_rate_that_another_key_replaces_is_refused(key, value):
+    job = {"model": "lstm", "problems": ["add_numbers"], "sweep": {"space": "learning_rate"}}
+    orch.Job(**job, train={"steps": 9})
+    with pytest.raises(orch.JobError, match=f"train.{key} sets the learning rate in its place"):
+        orch.Job(**job, train={"steps": 9, key: value})

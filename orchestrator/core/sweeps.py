@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from orchestrator.core.errors import JobError, listed
+from orchestrator.core.models import MODELS
+from orchestrator.core.schedules import DECAYS, Schedule
 from orchestrator.core.sections import Count, Few, Flag, Integer, Mode, Plain, Section, Text, Values
 
 MOST_TRIALS = 10_000
@@ -85,6 +87,9 @@ def with_defaults(job: Values, sweep: Sweep) -> Values:
     for key, each in sweep.space.items():
         if problem := _problem(key, each, sweep.search):
             raise JobError(problem, f"sweep.space.{key}")
+    if "hparams.lr" in sweep.space and (other := _replacing_lr(job, sweep)):
+        message = f"{other} sets the learning rate in its place, so searching this does nothing."
+        raise JobError(message, "sweep.space.hparams.lr")
     trials = sweep.trials or TRIALS
     if sweep.search == "grid":
         trials = min(sweep.trials or sweep.grid_size, sweep.grid_size)
@@ -93,6 +98,18 @@ def with_defaults(job: Values, sweep: Sweep) -> Values:
         raise JobError(message, "sweep.space")
     metric = sweep.metric or ("return_mean" if "rl" in job else "loss")
     return job | {"sweep": job["sweep"] | {"trials": trials, "metric": metric}}
+
+
+def _replacing_lr(job: Values, sweep: Sweep) -> str | None:
+    """The key that overrides a built-in model's `hparams.lr` in every trial."""
+    varied = (key.startswith(("train.schedule", "train.optimizer")) for key in sweep.space)
+    if job.get("model") not in MODELS or any(varied):
+        return None
+    train = job.get("train", {})
+    schedule = Schedule.model_validate(train.get("schedule") or {})
+    if schedule.base is not None or (schedule.decay in DECAYS and DECAYS[schedule.decay].is_whole):
+        return "train.schedule"
+    return "train.optimizer" if "learning_rate" in (train.get("optimizer") or {}) else None
 
 
 def _problem(key: str, each: Range, search: str) -> str | None:
