@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import orchestrator as orch
 from orchestrator.core import jobfile, machine
+from orchestrator.core.jobfile import Settings
 from orchestrator.core.spec import Spec
 from orchestrator.driver.plan import cores_per_worker, with_arithmetic
 from orchestrator.runtime.resources import check_room
@@ -202,3 +203,22 @@ def test_room_is_counted_node_by_node():
         check_room({"CPU": 1, "GPU": 1}, 4, [(small, 9), (large, 2)])
     with pytest.raises(orch.JobError, match="available are 6 CPU, at most 3 CPU on one node"):
         check_room({"CPU": 2}, 3, [(small, 2)])
+
+
+def test_an_override_keeps_what_a_shorthand_said():
+    problems = [
+        {"source": "a", "target": "b", "tokens": "words"},
+        {"target": "b", "tokens": "words"},
+    ]
+    given = Settings({"train": {"schedules": {"dropout": "cosine"}}, "problems": problems})
+    changes = [
+        "train.schedules.dropout.warmup=2",
+        "problems.0.tokens.source=subwords",
+        "problems.1.tokens.target=subwords",
+    ]
+    values = given.override(changes).values
+    assert values["train"]["schedules"]["dropout"] == {"decay": "cosine", "warmup": 2}
+    assert [each["tokens"] for each in values["problems"]] == [
+        {"source": "subwords", "target": "words"},
+        {"target": "subwords"},
+    ]

@@ -133,6 +133,7 @@ def test_tokens_give_their_text_back_from_the_stored_vocabulary_too(prepare, kin
         and vocabulary.allowed(kind)[:4].sum() == 1
     )
     assert UNKNOWN in vocabulary.encode(kind, ["the ж"])[0]
+    assert vocabulary.first_half(kind, "ж the the the").startswith("ж t")
     assert kind == "characters" or len(encoded[0]) < len(lines[0]) * 0.7
 
 

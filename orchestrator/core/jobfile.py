@@ -27,11 +27,11 @@ _TEXT_KEYS = re.compile(  # where 007 is not 7
     r"(name|data\.(label|features|weight)|environment\.variables"
     r"|problems\.\d+\.(name|source|target|reverse|copy))\b"
 )
-_SHORTHANDS = {  # what a section's lone name stands for
-    "train.optimizer": "name",
-    "ps.optimizer": "name",
-    "train.schedule": "decay",
-    "problems.": "problem",
+_SHORTHANDS = {  # the keys that a section's lone name stands for
+    r"(train|ps)\.optimizer": ["name"],
+    r"train\.schedule(s\.[^.]+)?|data\.balance\.[^.]+": ["decay"],
+    r"problems\.\d+": ["problem"],
+    r"problems\.\d+\.tokens": ["source", "target"],
 }
 
 Overrides = Mapping[str, Any] | Iterable[str]  # {"a.b": 1}, or ["a.b=1"]
@@ -61,8 +61,11 @@ class Settings:
         *sections, name = path
         for depth, section in enumerate(sections, 1):
             here, inner = ".".join(path[:depth]), _item(target, section)
-            if isinstance(inner, str) and (short := _SHORTHANDS.get(here.rstrip("0123456789"))):
-                _put(target, section, {short: inner})
+            short = next((keys for at, keys in _SHORTHANDS.items() if re.fullmatch(at, here)), [])
+            if isinstance(inner, str) and short:
+                # A language model has no source, so only its target has tokens.
+                short = [key for key in short if key != "source" or _has_source(target)]
+                _put(target, section, dict.fromkeys(short, inner))
             elif not isinstance(inner, list if here == "problems" else dict):
                 _put(target, section, {})
                 self.places[here] = "--set"
@@ -71,6 +74,11 @@ class Settings:
         key = ".".join(path)
         self.places = {k: place for k, place in self.places.items() if not k.startswith(f"{key}.")}
         self.places[key] = "--set"
+
+
+def _has_source(problem: Mapping[str, Any]) -> bool:
+    rows = problem.get("train")
+    return "source" in (rows if isinstance(rows, dict) else problem) or "problem" in problem
 
 
 def _item(within: Any, key: str) -> Any:

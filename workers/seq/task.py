@@ -197,8 +197,7 @@ class SequenceTask:
             for s in (view.source or view.target, view.target)
         )
         if not view.source:
-            halves = (ids[: -(-len(ids) // 2)] for ids in self._vocabulary.encode(kind, targets))
-            inputs = [self._vocabulary.decode(kind, ids) for ids in halves]
+            inputs = [self._vocabulary.first_half(kind, line) for line in targets]
         return list(zip(inputs, targets, strict=True))
 
     def predict(self, start: int, stop: int) -> Arrays:

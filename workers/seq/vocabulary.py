@@ -88,6 +88,14 @@ class Vocabulary:
             text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").strip() if kind == "subwords" else text
         )
 
+    def first_half(self, kind: Kind, line: str) -> str:
+        """Of its tokens, as they are written: even those that are unknown."""
+        if kind == "subwords":
+            pieces = self._pieces.encode(line, out_type=str)
+            return str(self._pieces.decode(pieces[: -(-len(pieces) // 2)]))
+        tokens = list(_SPLIT[kind](line))
+        return (" " if kind == "words" else "").join(tokens[: -(-len(tokens) // 2)])
+
     def allowed(self, kind: Kind) -> Array:
         """Which ids an output of that kind may hold."""
         mask, run = np.zeros(len(self.tokens), bool), self._runs[kind]
