@@ -52,3 +52,10 @@ def undisturbed(tmp_path_factory):
         status = trial.json(*trial.submit("cluster.workers=1"))
         status["losses"] = [event["metrics"] for event in events_of(trial.handle, "step")]
         return status
+
+
+@pytest.fixture
+def train(tmp_path):
+    from tests.inline import Trainer
+
+    return Trainer(tmp_path)

@@ -166,7 +166,7 @@ class FakeWorker(FakeActor):
     def __init__(self, world, index):
         super().__init__(world, index)
         self.weights = self.aborted = self.interrupted = 0
-        self.seat = None
+        self.seat, self.slow = None, False
 
     def served(self, role):
         """Wait for each actor of that role, and return them."""
@@ -217,7 +217,7 @@ class FakeWorker(FakeActor):
         assert self.step >= 0, "the group was seated with no state"
         return self.step
 
-    def run(self, until, ticket):
+    def run(self, until, ticket, cuts):
         while self.step < until:
             self.world.hook("step", self)
             while self.world.hung:
@@ -230,6 +230,7 @@ class FakeWorker(FakeActor):
             peers = yield from self.collective((self.step, ticket <= self.interrupted))
             assert {step for step, _ in peers} == {self.step}
             self.world.applied.append(self.step)
+            self.world.cuts.add((self.step, cuts))
             self.weights, self.step = advance(self.weights, self.step), self.step + 1
             if self.step % self.spec.train.log_every == 0:
                 self.logged.append(Logged(self.step, self.world.now, {"loss": self.weights}))
@@ -239,10 +240,12 @@ class FakeWorker(FakeActor):
 
     def evaluate(self, ticket):
         yield
-        while self.world.hung:
+        while self.world.hung or self.slow:
             yield
-        yield from self.served("simulator")
-        flags = yield from self.collective(ticket <= self.interrupted)
+        flags = []
+        if self.seat:  # an evaluator has none
+            yield from self.served("simulator")
+            flags = yield from self.collective(ticket <= self.interrupted)
         return (
             None if any(flags) else Score(10, {"loss": self.world.score(self.step, self.weights)})
         )
@@ -282,6 +285,7 @@ class World:
         self.folder = RunFolder(MemoryStore())
         self.folder.create("fake", self.spec, Code("/", "/", {}, []), {})
         self.now, self.hung, self.workers, self.applied = 0.0, False, [], []
+        self.cuts = set()  # each step that was taken, with how often the rate had been lowered
         self.cut = 0  # seconds that every worker says it has waited for its peers
         self.hook = lambda moment, worker: None
         self.score = lambda step, weights: weights % 1000
@@ -298,10 +302,18 @@ class World:
         cluster = self.spec.cluster
         roles = plan(self.spec, cluster.fewest if again else cluster.at_start)
         setup = Setup(self.spec, Code("/", "/", {}, []), "attempt", 1)
-        self.driver = Driver(self.folder, self, roles, setup, lambda: self.now, self.writer)
+        self.driver = Driver(
+            self.folder, self, roles, setup, lambda: self.now, self.writer, self.export
+        )
+
+    def export(self, step):
+        state = self.folder.checkpoints.at(step).files["state"]
+        return {"weights_sha256": str(json.loads(state)[1])}
 
     def launch(self, role, index):
-        self.workers.append((FakeService if role.count else FakeWorker)(self, index))
+        self.workers.append(
+            (FakeService if role.name in ("simulator", "replay") else FakeWorker)(self, index)
+        )
         return self.workers[-1]
 
     def release(self, role, index):

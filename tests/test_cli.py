@@ -219,6 +219,7 @@ def test_a_wheel_holds_the_templates_and_the_patch(tmp_path):
     installed = Shell(tmp_path, PYTHONPATH=str(tmp_path / "site"))
     for example in (Path(__file__).parents[1] / "examples").iterdir():
         installed.orch("init", example.name, example.name)
-        installed.orch("validate", example.name)
+        if not (example / "prepare.py").exists():
+            installed.orch("validate", example.name)
         files = {path.name for path in example.iterdir() if path.is_file()}
         assert set(os.listdir(tmp_path / example.name)) == files

@@ -10,28 +10,8 @@ from keras import layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import orchestrator as orch
-from orchestrator.api.rehearsal import run_inline
 from tests.commands import events_of
-
-X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
-ROWS = {"x": X, "y": X.sum(axis=1)}
-
-
-def linear(*middle, optimizer="sgd", shape=(3,), **settings):
-    model = keras.Sequential([keras.Input(shape), *middle, layers.Dense(1)])
-    model.compile(optimizer, **{"loss": "mse"} | settings)
-    return model
-
-
-@pytest.fixture
-def train(tmp_path):
-    def train(model=lambda: linear(), data=None, train=None, **sections):
-        data = {"train": ROWS, "label": "y"} | (data or {})
-        train = {"steps": 6, "batch_size": 10, "shards": 2} | (train or {})
-        job = orch.Job(model=model, data=data, train=train, **sections)
-        return run_inline(job, str(tmp_path / "run"))
-
-    return train
+from tests.inline import ROWS, X, linear
 
 
 def test_a_loss_of_nan_fails_the_run_at_its_step_and_the_last_checkpoint_stays(train):
@@ -65,11 +45,6 @@ def test_a_loss_that_no_scale_can_save_fails_under_mixed_precision_too(train):
         train(build, {"train": ROWS | {"y": np.full(40, np.nan)}}).wait()
 
 
-class Stepper(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
-
-
 class Largest(keras.metrics.Metric):
     def __init__(self, **settings):
         super().__init__(**settings)
@@ -94,7 +69,6 @@ def two_inputs():
     [
         (lambda: None, {}, "must return a compiled keras.Model"),
         (lambda: keras.Sequential([layers.Dense(1)]), {}, "not compiled"),
-        (lambda: Stepper([layers.Dense(1)]), {}, "has its own train_step"),
         (lambda: linear(metrics=[Largest()]), {}, "not a sum over batches"),
         (lambda: linear(), {"label": None, "features": "x"}, "data.label: the model's loss needs"),
         (lambda: linear(), {"train": ROWS | {"id": np.arange(40)}}, r"\(3,\), but .* \(4,\)"),

@@ -116,7 +116,7 @@ def test_every_binary_format_holds_arrays_alike(tmp_path, monkeypatch):
         ("a.csv", b"PK\3\4\0\0\0\0", "not text"),
         ("a.jsonl", '{"x": 1}\n{"x": 2\n', "a.jsonl:2: each line must be one whole JSON object"),
         ("a.jsonl", '{"x": 1}\n\n{"x": "2"}\n', "a.jsonl:3: column 'x'"),
-        ("a.jsonl", '{"x": [1]}\n{"x": [1, 2]}\n', "row 2: column 'x' has a list of 2 values"),
+        ("a.jsonl", '{"x": [[1]]}\n{"x": [[1, 2]]}\n', "row 2: column 'x' has lists within lists"),
         ("a.jsonl", '{"x": 1, "y": 1}\n{"x": 2}\n', "row 2: column 'y' has a missing value"),
         ("a.parquet", "x,y\n1,2\n", "can't read .*a.parquet as parquet"),
         ("a.npz", "x,y\n1,2\n", "can't read .*a.npz as npz"),
@@ -165,3 +165,29 @@ def test_a_csv_of_predictions_holds_no_formula(tmp_path):
     predictions.write(tmp_path / "out.csv", outputs, [str(tmp_path / "in.csv")], ["note", "n"])
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows == [["note", "n", "prediction_0", "prediction_1"], ["'=1+1", "-1", "0.5", "2"]]
+
+
+def records(path, *examples):
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(path), "GZIP" if "gz" in path.name else None) as writer:
+        for features in examples:
+            lists = {name: {"int64_list": {"value": v}} for name, v in features.items()}
+            writer.write(tf.train.Example(features={"feature": lists}).SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecords.gz", "gz.tfrecord"])
+def test_a_tfrecord_with_an_empty_feature_is_read(tmp_path, name):
+    found = load(records(tmp_path / name, {"n": [1], "ids": [4]}, {"n": [-2], "ids": []}))
+    assert (found["n"], [row.tolist() for row in found["ids"]]) == ([1, -2], [[4], []])
+
+
+def test_a_tfrecord_that_is_cut_short_or_damaged_is_refused_with_the_offset(tmp_path):
+    whole = records(tmp_path / "a.tfrecord", {"n": [1]}, {"n": [2]}).read_bytes()
+    half = len(whole) // 2
+    for end in range(half + 1, len(whole)):
+        with pytest.raises(JobError, match=f"offset {half} is cut short"):
+            load(tmp_path / "a.tfrecord", whole[:end])
+    with pytest.raises(JobError, match=f"offset {half} is damaged"):
+        load(tmp_path / "a.tfrecord", whole[:-5] + b"\7" + whole[-4:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -28,7 +29,14 @@ def overfull(node: tuple[str, int], needed: float) -> str | None:
 class Service:
     """The actors of one role, as one generation knows them. Losing one breaks the group."""
 
-    def __init__(self, role: str, actors: Mapping[int, Actor], generation: int) -> None:
+    def __init__(
+        self,
+        role: str,
+        actors: Mapping[int, Actor],
+        generation: int,
+        waited: dict[str, float] | None = None,
+    ) -> None:
+        self._waited = defaultdict(float) if waited is None else waited
         self.role, self.indices, self.generation = role, sorted(actors), generation
         self.over = False
         self._actors = actors
@@ -46,7 +54,9 @@ class Service:
 
     def answers(self, calls: dict[int, Future[Any]], *others: Future[Any]) -> dict[int, Any]:
         """Take those that have ended out of `calls`. It waits a moment for one, or for `others`."""
+        start = time.perf_counter()
         futures.wait([*calls.values(), *others], _PATIENCE, futures.FIRST_COMPLETED)
+        self._waited[self.role] += time.perf_counter() - start
         self.check()
         ended = {}
         for index in [index for index, call in calls.items() if call.done()]:
@@ -75,6 +85,7 @@ class Services:
         self.note = note  # says what a long exchange with them is at
         self.interrupted: Callable[[], bool] = bool  # and asks whether to break it off
         self.caveats: list[str] = []  # what they have said against reproducibility
+        self.waited: dict[str, float] = defaultdict(float)  # seconds, by role
         self._roles: dict[str, Service] = {}
 
     def __getitem__(self, role: str) -> Service:
@@ -83,7 +94,8 @@ class Services:
     def join(self, seat: Seat) -> None:
         self.leave()
         self._roles = {
-            r: Service(r, actors, seat.generation) for r, actors in seat.services.items()
+            r: Service(r, actors, seat.generation, self.waited)
+            for r, actors in seat.services.items()
         }
 
     def leave(self) -> None:

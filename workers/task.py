@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from orchestrator.core.roles import Decoded, Facts, Logged, Metrics, Saved, Score, Search
+from orchestrator.core.roles import Decoded, Facts, Feedback, Logged, Metrics, Saved, Score, Search
 from orchestrator.core.tables.arrays import Array
 from workers.collective.exchange import Exchange
 
@@ -52,14 +52,57 @@ class State(Protocol):
     def not_finite(self, arrays: Arrays) -> str | None:
         """The name of a weight that has blown up."""
 
+    def caveats(self) -> list[str]:
+        """What has come to change, and is no part of this."""
+
 
 class Turning(Protocol):
     """What follows the job's schedules."""
 
     now: dict[str, float]
 
-    def turn(self, done: int) -> None:
-        """After that many steps; or in an RL job, environment steps."""
+    def turn(self, done: int, cuts: int = 0) -> None:
+        """After that many steps (in an RL job, environment steps), and that many plateaus."""
+
+
+class Hooks:
+    """The user's code around the steps. This is a job that has none.
+
+    What `opening` and `closing` return runs on one worker, whose state the others then take. So a
+    file is written once, and whatever it does to the model holds for all. `after_step` runs on
+    every worker.
+    """
+
+    @property
+    def turns(self) -> int:
+        """How many of those have run."""
+        return 0
+
+    @property
+    def moved(self) -> bool:
+        """Has the run's end changed the weights?"""
+        return False
+
+    def opening(self, step: int) -> Callable[[], None] | None:
+        return None
+
+    def after_step(self, step: int, sums: Array) -> None:
+        pass
+
+    def closing(self, step: int, feedback: Feedback) -> Callable[[], None] | None:
+        return None
+
+    def is_stopped(self, gather: Callable[[Array], Array]) -> bool:
+        return False
+
+    def get(self) -> Arrays:
+        return {}
+
+    def set(self, arrays: Arrays) -> None:
+        pass
+
+    def caveats(self) -> list[str]:
+        return []
 
 
 class Task(Protocol[Batches]):
@@ -76,6 +119,9 @@ class Task(Protocol[Batches]):
 
     @property
     def state(self) -> State: ...
+
+    @property
+    def hooks(self) -> Hooks: ...
 
     def facts(self) -> Facts: ...
 
@@ -95,6 +141,11 @@ class Decoding(Protocol):
     def decode(self, lines: dict[int, str], search: Search) -> list[Decoded]: ...
 
     def examples(self, problem: str | None) -> list[tuple[str, str]]: ...
+
+
+class Detailed(Protocol):
+    def details(self, step: int) -> bytes:
+        """A TensorBoard summary of the state after that step."""
 
 
 class Assembling(Protocol):

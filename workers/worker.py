@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
@@ -13,10 +14,13 @@ from safetensors import numpy as safetensors
 
 from orchestrator.core.errors import RunFailed
 from orchestrator.core.roles import (
+    STATE,
     Decoded,
     Facts,
+    Feedback,
     Files,
     Logged,
+    Pace,
     Report,
     Saved,
     Score,
@@ -29,10 +33,11 @@ from workers.collective.group import Group
 from workers.failures import explained
 from workers.role import BaseRole
 from workers.services import Services
-from workers.task import Arrays, Assembling, Decoding, Stride, Task, digest
+from workers.task import Arrays, Assembling, Decoding, Detailed, Stride, Task, digest
 from workers.training import device
+from workers.watching import Stopwatch, Tracer
 
-STATE = "state.safetensors"
+_HOOKS = "hooks."  # leads the names of their state
 
 
 class Worker(BaseRole):
@@ -40,30 +45,70 @@ class Worker(BaseRole):
         super().__init__()
         self._group = Group()
         self._services = Services(self._note)
-        self._interrupted = 0
+        self._watch = Stopwatch(self._group, lambda: self._services.waited["ps"])
+        self._tracer = Tracer()
+        self._interrupted = self._cuts = 0
+        self._pace = Pace()
         self._logged: deque[Logged] = deque()
         self._copy: Arrays = {}
         self._task: Task[Any]
         self._exchange: Exchange
 
     @explained
-    def run(self, until: int, ticket: int) -> Report:
-        feed, objective, exchange = self._task.feed, self._task.objective, self._exchange
+    def run(self, until: int, ticket: int, cuts: int = 0) -> Report:
+        task, exchange, watch = self._task, self._exchange, self._watch
         self._services.interrupted = lambda: ticket <= self._interrupted
-        with closing(feed.stream(range(self.step, until), exchange)) as coming:
-            for batches in coming:
-                stride = objective.learn(self.step, batches, exchange, ticket <= self._interrupted)
-                # No collective follows, so on this worker the stride happens whole or not at all.
-                feed.commit(stride.feedback)
-                self._advance(stride)
+        self._stand_at(self.step, cuts)
+        with closing(task.feed.stream(range(self.step, until), exchange)) as coming, self._tracer:
+            for batches in watch.awaiting(coming):
+                self._on_one(task.hooks.opening(self.step))
+                if task.hooks.is_stopped(exchange.gather):
+                    break
+                self._tracer.at(self.step, exchange.rank == 0 and self._setup.spec.profile)
+                with watch.timing("compute"):
+                    stride = task.objective.learn(
+                        self.step, batches, exchange, ticket <= self._interrupted
+                    )
+                    # No collective follows, so on this worker it happens whole or not at all.
+                    task.feed.commit(stride.feedback)
+                    self._advance(stride)
+                    task.hooks.after_step(self.step, stride.sums)
                 if stride.interrupted:
                     break
-        self._stand_at(self._task.settle(self.step))
-        return self._report()
+        self._stand_at(task.settle(self.step))
+        return replace(
+            self._account(), usage=watch.read(), details=self._details(), files=self._tracer.files()
+        )
+
+    @explained
+    def conclude(self, feedback: Feedback) -> Report:
+        self._on_one(self._task.hooks.closing(self.step, feedback))
+        return self._account()
+
+    def _on_one(self, act: Callable[[], None] | None) -> None:
+        if act and self._exchange.rank == 0:
+            act()
+        if act and self._exchange.size > 1:
+            self._follow(0, is_behind=self._exchange.rank > 0)
+
+    def _account(self) -> Report:
+        hooks, report = self._task.hooks, self._report()
+        stopped, caveats = (
+            hooks.is_stopped(self._exchange.gather),
+            [*report.caveats, *hooks.caveats(), *self._task.state.caveats()],
+        )
+        return replace(report, stopped=stopped, moved=hooks.moved, caveats=caveats)
+
+    def _details(self) -> bytes:
+        if not (wanted := self._setup.spec.tensorboard) or self._exchange.rank > 0:
+            return b""
+        is_due = self.step % (wanted.every or self._epoch) == 0 or self.step == self._last_step
+        return cast(Detailed, self._task).details(self.step) if is_due and self.step else b""
 
     def _advance(self, stride: Stride) -> None:
         step, every = self.step + stride.steps, self._setup.spec.train.log_every
         self._sums += stride.sums
+        self._watch.steps += stride.steps
         used = self._task.dials.now
         if stride.logged is not None:
             self._logged.extend(replace(e, metrics=e.metrics | used) for e in stride.logged)
@@ -72,9 +117,9 @@ class Worker(BaseRole):
             self._sums[:] = 0
         self._stand_at(step)
 
-    def _stand_at(self, step: int) -> None:
-        self.step = step
-        self._task.dials.turn(self._pace.units_at(step))
+    def _stand_at(self, step: int, cuts: int | None = None) -> None:
+        self.step, self._cuts = step, self._cuts if cuts is None else cuts
+        self._task.dials.turn(self._pace.units_at(step), self._cuts)
 
     # Getting ready
 
@@ -99,11 +144,11 @@ class Worker(BaseRole):
             from workers.training.supervised import SupervisedTask
 
             self._task = SupervisedTask(setup, load, self._note)
-        self.step, self._sums = 0, np.zeros(self._task.sums)
+        self.step, self._cuts, self._sums = 0, 0, np.zeros(self._task.sums)
         facts = self._task.facts()
         if setup.has_peers:
             self._group.load(self._note)
-        self._pace = facts.pace
+        self._pace, self._epoch = facts.pace, facts.steps_per_epoch
         self._last_step = facts.pace.reaching(spec.length(facts.steps_per_epoch))
         self._exchange = LocalExchange(spec.train.shards or 1)
         self._note("")
@@ -133,15 +178,18 @@ class Worker(BaseRole):
         self._exchange = (
             GroupExchange(shards, self._group) if seat.size > 1 else LocalExchange(shards)
         )
-        steps = self._exchange.gather(np.array([self.step if seat.has_state else -1]))
-        if steps.min() < steps.max():
-            ahead = int(steps.argmax())
-            ours = safetensors.save(self._snapshot()) if seat.rank == ahead else None
-            theirs = self._exchange.spread(ours, ahead)  # it arrives whole or not at all
-            if steps[seat.rank] < steps[ahead]:
-                self._restore(safetensors.load(theirs))
+        reached = self.step + self._task.hooks.turns if seat.has_state else -1
+        peers = self._exchange.gather(np.array([reached]))
+        if peers.min() < peers.max():
+            self._follow(int(peers.argmax()), is_behind=reached < peers.max())
         self._stand_at(self._task.settle(self.step))
         return self.step
+
+    def _follow(self, leader: int, is_behind: bool) -> None:
+        ours = safetensors.save(self._snapshot()) if self._exchange.rank == leader else None
+        theirs = self._exchange.spread(ours, leader)  # it arrives whole or not at all
+        if is_behind:
+            self._restore(safetensors.load(theirs))
 
     @explained
     def save(self) -> None:
@@ -155,16 +203,22 @@ class Worker(BaseRole):
                 f"the weight {weight} became NaN or infinite by step {copy['step']}. Lower the "
                 "learning rate, or clip the gradients. Earlier checkpoints are kept."
             )
-        return Saved(digest(copy.values()), {STATE: safetensors.save(copy)} if with_files else {})
+        # A callback that reads the clock differs from worker to worker, and does no harm by that.
+        shared = (array for name, array in copy.items() if not name.startswith(_HOOKS))
+        return Saved(digest(shared), {STATE: safetensors.save(copy)} if with_files else {})
 
     def _snapshot(self) -> Arrays:
-        return {**self._task.state.get(), "step": np.array(self.step), "sums": self._sums.copy()}
+        own = {"step": np.array(self.step), "cuts": np.array(self._cuts), "sums": self._sums.copy()}
+        hooks = {_HOOKS + name: array for name, array in self._task.hooks.get().items()}
+        return self._task.state.get() | own | hooks
 
     def _restore(self, arrays: Arrays) -> None:
         step, sums = int(arrays.pop("step")), arrays.pop("sums").copy()
+        cuts, names = int(arrays.pop("cuts", 0)), [n for n in arrays if n.startswith(_HOOKS)]
+        self._task.hooks.set({name.removeprefix(_HOOKS): arrays.pop(name) for name in names})
         self._task.state.set(arrays)
         self._sums = sums
-        self._stand_at(step)
+        self._stand_at(step, cuts)
         self._logged = deque(entry for entry in list(self._logged) if entry.step <= step)
 
     # Using the model

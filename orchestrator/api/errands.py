@@ -67,7 +67,13 @@ def predict(
         raise JobError("a sequence model writes text. Use `orch decode`.")
     keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
     rows, path = _source(folder, data, keep), str(_local(output))
-    writers.check_format(Path(output))
+    if Path(output).suffix:
+        writers.check_format(Path(output))
+    elif keep or os.path.isfile(path) or (os.path.isdir(path) and os.listdir(path)):
+        raise JobError(
+            f"{output} has no ending, so it is a folder for images. It must be new or empty, and "
+            "keeps no columns. For a table, end the name in .csv or .parquet."
+        )
     if os.path.realpath(path) in {os.path.realpath(file.name) for file in expand(rows)}:
         raise JobError(f"{output} is also the input. Write the predictions to another file.")
     workers = workers or folder.spec().cluster.at_start
@@ -119,9 +125,10 @@ def request(
 ) -> dict[str, Any]:
     if workers < 1:
         raise JobError(f"at least 1 worker is needed, not {workers}.")
-    if which not in ("latest", "best") and not str(which).isdecimal():
+    if which not in (None, "latest", "best") and not str(which).isdecimal():
         raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
-    return {"location": folder.location, "purpose": purpose, "checkpoint": str(which),
+    chosen = None if which is None else str(which)
+    return {"location": folder.location, "purpose": purpose, "checkpoint": chosen,
             "workers": workers, "address": address}  # fmt: skip
 
 

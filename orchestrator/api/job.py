@@ -6,6 +6,7 @@ import copy
 import math
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from orchestrator.api.snapshot import snapshot
 from orchestrator.core import jobfile, pickling
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RunFolder
 from orchestrator.core.jobfile import Overrides, Settings
 from orchestrator.core.references import IN_RUN, absolute, is_function
 from orchestrator.core.schedules import Schedule
@@ -26,7 +28,7 @@ from orchestrator.runtime import classes
 _ROWS = re.compile(r"(data|problems\.\d+)\.(train|eval)")
 _FUNCTIONS = re.compile(
     rf"model|data\.transform|{_ROWS.pattern}|rl\.(env|network|agent|wrappers\.\d+)"
-    r"|train\.(schedule|schedules\.\w+)\.decay"
+    r"|train\.(callbacks|objective|(schedule|schedules\.\w+)\.decay)"
 )
 
 
@@ -66,9 +68,26 @@ class Job:
                 functions["rl.env"] = spec.rl.env  # Gymnasium's MODULE:ID
             code = snapshot(self.folder, functions, pickles)
             sources.check(spec, code, self._tables)
+            self._read_pretrained()
             if spec.rl and not any(re.match(r"rl\.(env|wrap)", k) for k in functions | pickles):
                 classes.named("check_environment")(spec, code)
             return code
+
+    def stats(self) -> dict[str, Any]:
+        """What `orch stats --json` prints: of each source, its rows and each column's figures."""
+        if self.spec.kind != "data":
+            raise JobError("only a job with a data section has columns to describe.")
+        code = self.validate()
+        with self._located(), tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+            folder = RunFolder(scratch)
+            for name, data in self.tables().items():
+                folder.store.write(name, data)
+            found: dict[str, Any] = classes.named("survey")(
+                self.spec.located(folder.locate),
+                code,
+                lambda *given: classes.named("call_source")(*given),
+            )
+            return found
 
     def without_sweep(self) -> Self:
         job = copy.copy(self)
@@ -76,10 +95,10 @@ class Job:
         return job
 
     def tables(self) -> dict[str, bytes]:
-        """The rows that were given as objects, as Arrow files, by their name in the run folder."""
+        """What a run keeps beside the code, by name: rows given as objects, and `init_from`."""
         import pyarrow as pa
 
-        files = {}
+        files = dict(self._read_pretrained())
         for reference, table in self._tables.items():
             with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
                 writer.write_table(table.unify_dictionaries(), max_chunksize=16384)
@@ -89,10 +108,19 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{k}={v!r}' for k, v in self.spec.values().items())})"
 
+    def _read_pretrained(self) -> dict[str, bytes]:
+        """Once, for a run that it names may still be moving."""
+        if (source := self.spec.init_from) and not self._pretrained:
+            from orchestrator.core import pretrained
+
+            self._pretrained[pretrained.FILE] = pretrained.packed(source.path, source.checkpoint)
+        return self._pretrained
+
     def _adopt(self, settings: Settings, folder: Path, has_tables: bool) -> None:
         self.folder, self.places, self._has_tables = folder, settings.places, has_tables
         self._functions: dict[str, Callable[..., Any]] = {}  # by job key
         self._tables: dict[str, Any] = {}
+        self._pretrained: dict[str, bytes] = {}
         with self._located():
             presets.resolve(settings.values, folder)
             self.given: Values = self._set_aside(settings.values, "")  # with no default filled in
@@ -121,10 +149,14 @@ class Job:
             self._functions[key] = value
             return f"{IN_RUN}code/{key}.pkl"
         if self._has_tables and _ROWS.fullmatch(key) and _is_table(value, key, beside):
-            from orchestrator.core.tables.arrays import to_table
+            import pyarrow as pa
+
+            from orchestrator.core.tables.datasets import tables_of
 
             reference = f"{IN_RUN}data/{key.removeprefix('data.')}.arrow"
-            self._tables[reference] = to_table(value, key)
+            self._tables[reference] = pa.concat_tables(
+                tables_of(value, key), promote_options="permissive"
+            )
             return reference
         if isinstance(value, dict):
             return {
@@ -153,7 +185,11 @@ def parsed(values: Values, folder: Path) -> Spec:
 
     spec = Spec.parse(values).located(lambda source: absolute(source, folder))
     rl, train, storage = spec.rl, spec.train, spec.cluster.storage
-    named = {"data.transform": spec.data.transform}
+    named = {
+        "data.transform": spec.data.transform,
+        "train.callbacks": train.callbacks,
+        "train.objective": train.objective,
+    }
     for key, name in (
         named | ({"rl.network": rl.network, "rl.agent": rl.agent} if rl else {})
     ).items():
@@ -162,6 +198,8 @@ def parsed(values: Values, folder: Path) -> Spec:
 
     spec = spec.replace("cluster", storage=storage and absolute(storage, folder)).replace(
         "train",
+        callbacks=train.callbacks and function(train.callbacks),
+        objective=train.objective and function(train.objective),
         schedule=train.schedule and moved(train.schedule),
         schedules=train.schedules and {name: moved(s) for name, s in train.schedules.items()},
     )
@@ -170,6 +208,8 @@ def parsed(values: Values, folder: Path) -> Spec:
         own = {k: function(name) for k in ("env", "network", "agent") if (name := getattr(rl, k))}
         return spec.replace("rl", wrappers=wrappers, **own)
     spec = spec.replace("data", transform=spec.data.transform and function(spec.data.transform))
+    if spec.init_from:
+        spec = spec.replace("init_from", path=absolute(spec.init_from.path, folder))
     return spec.model_copy(update={"model": function(spec.model)})
 
 

@@ -28,6 +28,7 @@ def rehearse(job: Job) -> dict[str, Any]:
             short.spec = job.spec.replace("rl", steps=1).model_copy(update={"hparams": hparams})
         else:
             short.spec = job.spec.replace("train", steps=1, epochs=None)
+        short.spec = short.spec.model_copy(update={"profile": None})
         run = run_inline(short, scratch)
         run.wait()
         said = [event["message"] for event in run.events() if event["event"] == "warning"]
@@ -46,7 +47,7 @@ def run_inline(job: Job, output: str, **train: Any) -> Run:
 def drive_inline(folder: RunFolder, spec: Spec) -> Run:
     folder.begin()
     setup = setup_of(folder, spec, embedded=True)
-    exporter = partial(export_apart, folder, here=True) if spec.ps else None
+    exporter = partial(export_apart, folder, here=True)
     with closing(InlineCluster()) as cluster:
         Driver(folder, cluster, plan(spec, 1), setup, exporter=exporter).run()
     return Run(folder)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 RUNS = "runs"
 Location = str | os.PathLike[str]
 Lines = Location | Iterable[str]  # a text file, or its lines
-Which = str | int  # a checkpoint: "latest", "best" or a step
+Which = str | int | None  # a checkpoint: "latest", "best", a step, or that of the run's model
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Run:
         """What `orch status --json` prints."""
         history, live = self._history()
         steps = self.folder.checkpoints.steps()
+        caveats = [*history.caveats, *filter(None, [history.out_of_time])]
         return {
             "id": self.id,
             "state": history.state,
@@ -80,10 +81,13 @@ class Run:
             "output": self.output,
             "metrics": history.metrics,
             "weights_sha256": history.weights_sha256,
-            "reproducible": not history.caveats,
-            "reproducible_reason": " ".join(history.caveats) or None,
+            "reproducible": not caveats,
+            "reproducible_reason": " ".join(caveats) or None,
             "recoveries": history.recoveries,
             "workers": history.workers if live else 0,
+            "step_time": history.step_time or None,
+            "peak_memory": history.peaks.get("peak_memory"),
+            "peak_gpu_memory": history.peaks.get("peak_gpu_memory") or None,
             "checkpoints": [
                 {"step": step, "path": child(self.output, self.folder.checkpoints.folder(step))}
                 for step in steps
@@ -193,7 +197,7 @@ class Run:
         self,
         data: Location | None = None,
         *,
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         workers: int = 1,
         address: str | None = None,
         episodes: int | None = None,
@@ -219,11 +223,14 @@ class Run:
         output: Location,
         *,
         keep: Sequence[str] = (),
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         workers: int | None = None,
         address: str | None = None,
     ) -> dict[str, Any]:
-        """Write the outputs for each row of `data`, in order, with the columns in `keep`."""
+        """Write the outputs for each row of `data`, in order, with the columns in `keep`.
+
+        An `output` with no ending is a folder, which gets those that are images as PNG files.
+        """
         from orchestrator.api import errands
 
         return errands.predict(self._trained, data, output, keep, checkpoint, workers, address)
@@ -233,7 +240,7 @@ class Run:
         lines: Lines | None = None,
         *,
         references: Lines | None = None,
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         workers: int = 1,
         address: str | None = None,
         **search: Any,
@@ -249,7 +256,7 @@ class Run:
     def decoder(
         self,
         *,
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         workers: int = 1,
         address: str | None = None,
         **search: Any,
@@ -263,7 +270,7 @@ class Run:
         self,
         output: Location | None = None,
         *,
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         embeddings: Location | None = None,
     ) -> dict[str, Any]:
         """Write a `.keras` file; or for a path with no such ending, a SavedModel.

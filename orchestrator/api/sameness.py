@@ -17,7 +17,7 @@ from orchestrator.core.spec import Spec
 from orchestrator.core.stamps import check_unchanged
 
 _LENGTH = ("train.epochs", "train.steps", "rl.steps")
-_FREE = ("ps.shards", "sweep.trials", "sweep.parallel")
+_FREE = ("ps.shards", "train.max_time", "sweep.trials", "sweep.parallel")
 
 
 def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
@@ -54,7 +54,7 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
         free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
-            f"stopped. Only cluster.*{', ps.shards' if spec.ps else ''}{free} can."
+            f"stopped. Only cluster.*{', ps.shards' if spec.ps else ''}, train.max_time{free} can."
         )
     pace = Pace(**history.plan.get("pace", {}))
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
@@ -63,8 +63,8 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     extended = history.state == "succeeded" and last != history.plan.get("steps")
     if extended and (end := folder.checkpoints.latest(lambda *_: None)) and end.progress["stopped"]:
         raise JobError(
-            f"the run stopped at step {end.step}, by rl.stop_at_return or train.early_stopping, "
-            "and a longer one would too. Submit it anew, without that."
+            f"the run stopped at step {end.step}, by rl.stop_at_return, train.early_stopping or a "
+            "callback, and a longer one would too. Submit it anew, without that."
         )
     rate = spec.train.schedule
     if rate and (rate.steps or rate.epochs) and not rate.end and spec.length(1) != stored.length(1):

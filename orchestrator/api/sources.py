@@ -22,21 +22,26 @@ def check(spec: Spec, code: Code, tables: Mapping[str, Any]) -> None:
     for key in "train", "eval":
         for index, source in enumerate(getattr(spec.data, key) or []):
             with _blaming(f"data.{key}.{index}"):
-                headers = _headers(source, tables)
+                headers = _headers(source, tables, bool(spec.data.image))
             for origin, names in headers.items():
                 needed = needed or columns.columns_to_read(spec.data, code, names, origin)
-                columns.require(needed, names, origin, f"data.{key}")
+                spare = spec.data.exclude or [] if key == "eval" else []
+                columns.require([n for n in needed if n not in spare], names, origin, f"data.{key}")
     for index, problem in enumerate(spec.problems or []):
         _check_problem(problem, tables, f"problems.{index}")
 
 
-def _headers(source: str, tables: Mapping[str, Any]) -> dict[str, list[str]]:
+def _headers(source: str, tables: Mapping[str, Any], has_size: bool) -> dict[str, list[str]]:
     from orchestrator.core.tables.files import expand
     from orchestrator.core.tables.readers import column_names
 
     if source in tables:
         return {"the table": tables[source].column_names}
     files = [] if is_function(source) else expand([source])[:_FIRST]
+    if not has_size and (folder := next((f for f in files if f.kind == "images"), None)):
+        raise JobError(
+            f"{folder.name} holds images. Give their size, like data.image: {{size: 64}}."
+        )
     return {file.name: column_names(file) for file in files}
 
 

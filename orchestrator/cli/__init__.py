@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli import decode, doctor, jobs, models, registry, runs
+from orchestrator.cli import decode, doctor, jobs, models, registry, runs, stats
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchError
 
@@ -32,6 +32,7 @@ class _Orch(click.Group):
     cls=_Orch,
     commands=[
         *jobs.COMMANDS,
+        stats.stats,
         *runs.COMMANDS,
         *models.COMMANDS,
         decode.decode,

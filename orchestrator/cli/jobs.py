@@ -35,7 +35,8 @@ detach_option = click.option("--detach", is_flag=True, help="Return at once, and
 def init(template: str, folder: Path) -> None:
     """Write a job that is ready to run.
 
-    TEMPLATE is digits, fashion_mnist, movielens, pronounce, cartpole or atari.
+    TEMPLATE is digits, fashion_mnist, fine_tune, tabular, gan, mixture, movielens, pronounce,
+    cartpole or atari.
     """
     package = Path(orch.__file__).parent  # a wheel has them inside, a checkout beside
     templates = next(filter(Path.is_dir, [package / "templates", package.parent / "examples"]))
@@ -51,7 +52,9 @@ def init(template: str, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
     except OSError as error:
         raise cannot_write(folder, error) from error
-    say(f"Wrote {folder}. Train it with: orch submit {shlex.quote(str(folder / 'job.yaml'))}")
+    steps = [f"python {shlex.quote(str(folder / f.name))}" for f in files if f.name == "prepare.py"]
+    steps.append(f"orch submit {shlex.quote(str(folder / 'job.yaml'))}")
+    say(f"Wrote {folder}. Train it with: {' && '.join(steps)}")
 
 
 @click.command()

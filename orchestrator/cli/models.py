@@ -12,7 +12,9 @@ from orchestrator.cli.runs import run_argument
 from orchestrator.core.events import by_problem, format_metrics
 
 checkpoint_option = click.option(
-    "--checkpoint", default="latest", show_default=True, metavar="best|latest|STEP"
+    "--checkpoint",
+    metavar="best|latest|STEP",
+    help="[default: latest, or with restore_best the best]",
 )
 
 
@@ -41,7 +43,13 @@ def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
 @click.command()
 @run_argument
 @click.argument("data", metavar="INPUT")
-@click.option("-o", "--output", required=True, metavar="FILE", help="Its ending is its format.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="FILE",
+    help="Its ending is its format. With none, a folder for images.",
+)
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy it from INPUT. Repeatable.")
 @checkpoint_option
 @click.option("--workers", type=click.IntRange(1), help="[default: the job's]")

@@ -55,6 +55,10 @@ def describe_status(status: dict[str, Any]) -> str:
         "eval": format_metrics(scored := status["metrics"]["eval"]) + by_problem(scored),
         "checkpoints": steps,
         "best": best and f"{unit} {best[unit]}, {best['metric']} {best['value']:.4g}",
+        "step time": _step_time(status["step_time"]),
+        "peak memory": status["peak_memory"]
+        and f"{status['peak_memory'] / 1e6:,.0f} MB a worker"
+        + (f", and {gpu / 1e6:,.0f} MB of its GPU's" if (gpu := status["peak_gpu_memory"]) else ""),
         "recoveries": status["recoveries"],
         "reproducible": "yes" if status["reproducible"] else f"no: {status['reproducible_reason']}",
         "weights": status["weights_sha256"],
@@ -62,6 +66,13 @@ def describe_status(status: dict[str, Any]) -> str:
         **{f"{a['role']} {a['index']}": f"pid {a['pid']} on {a['node']}" for a in status["actors"]},
     }
     return "\n".join([status["id"], *(f"  {k:<13}{v}" for k, v in rows.items() if v)])
+
+
+def _step_time(seconds: dict[str, float] | None) -> str:
+    if not seconds or not (whole := sum(seconds.values())):
+        return ""
+    shares = (f"{part} {spent / whole:.0%}" for part, spent in seconds.items())
+    return f"{1000 * whole:,.1f} ms: {', '.join(shares)}"
 
 
 def describe_trials(status: dict[str, Any]) -> str:

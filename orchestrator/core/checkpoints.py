@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from orchestrator.core.errors import JobError, OrchError, listed
 from orchestrator.core.roles import Files, Segment
 from orchestrator.core.store import Store
 
-FORMAT = 2  # 1 had no segments
+FORMAT = 3  # 1 had no segments; in 1 and 2, every file was stored under its own name
 MANIFEST = "manifest.json"
 SEGMENTS = "checkpoints/segments"
 
@@ -61,28 +61,34 @@ class Checkpoints:
         return self._verified(SEGMENTS, checksum, checksum)
 
     def write(self, checkpoint: Checkpoint) -> None:
-        """Writing a step again is safe: its files are the same, so only the manifest changes."""
+        """A step may be written again, even with other files. The old one stands until then."""
         folder, stored = self.folder(checkpoint.step), self._store.names(SEGMENTS)
         if lacking := {checksum for _, checksum in checkpoint.segments}.difference(stored):
             raise OrchError(
                 f"{SEGMENTS}/{min(lacking)} is missing. It was deleted, or a node has a copy of "
                 "the run's folder at the same path, and wrote there."
             )
-        for name, data in checkpoint.files.items():
-            self._store.write(f"{folder}/{name}", data)
         files = {name: _sha256(data) for name, data in checkpoint.files.items()}
+        old = self._stored(folder)
+        places = {
+            name: name if old.get(name, sum_) == sum_ else f"{sum_[:8]}.{name}"
+            for name, sum_ in files.items()
+        }
+        for name, data in checkpoint.files.items():
+            self._store.write(f"{folder}/{places[name]}", data)
         body = {"format": FORMAT, "step": checkpoint.step, "progress": checkpoint.progress,
-                "files": files, "segments": checkpoint.segments}  # fmt: skip
+                "files": files, "places": places, "segments": checkpoint.segments}  # fmt: skip
         manifest = body | {"sha256": _checksum(body)}
         self._store.write(f"{folder}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
+        for name in old.keys() - places.values():
+            self._store.delete(f"{folder}/{name}")
 
     def read(self, step: int) -> Checkpoint:
         """All but the bytes of its segments, which only a resume needs."""
         folder = self.folder(step)
         manifest = self._manifest(folder)
-        files = {
-            name: self._verified(folder, name, sum_) for name, sum_ in manifest["files"].items()
-        }
+        places = manifest["places"]
+        files = {n: self._verified(folder, places[n], s) for n, s in manifest["files"].items()}
         segments = [(unit, checksum) for unit, checksum in manifest.get("segments", [])]
         return Checkpoint(step, manifest["progress"], files, segments)
 
@@ -116,15 +122,32 @@ class Checkpoints:
             raise JobError(f"there is no checkpoint at step {step}. The run has: {kept}.")
         return self.read(step)
 
+    def choose(self, which: str | None, warnings: list[str]) -> Checkpoint:
+        """`best`, `latest` or a step; or with none, the one that the run's model is made from."""
+        if which and which.isdecimal():
+            return self.at(int(which))
+        if which and which not in ("best", "latest"):
+            raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
+        latest = self.latest(lambda _, damage: warnings.append(f"{damage}. It is skipped."))
+        if latest is None:
+            raise JobError(" ".join([*warnings, "The run has no checkpoint to use yet."]))
+        best, kept = latest.progress["best"], latest.progress.get("kept")
+        if which == "best" and not (best or kept):
+            raise JobError(
+                "the run has no best checkpoint. A job names its metric in checkpoint.best."
+            )
+        chosen = (best or kept) if which == "best" else None if which else kept
+        return self.at(chosen["step"]) if chosen and chosen["step"] != latest.step else latest
+
     def set_aside(self, step: int) -> None:
         """Stop counting a damaged checkpoint. Its files stay until the run is past that step."""
         self._store.delete(f"{self.folder(step)}/{MANIFEST}")
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Remove all but the newest `keep` and the best, and the remains of unfinished writes."""
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        """Remove all but the newest `keep` and the spared, and what unfinished writes left."""
         steps = self.steps()
         for step in self._folders():
-            if step < steps[-1] and step not in (*steps[-keep:], best):
+            if step < steps[-1] and step not in (*steps[-keep:], *spared):
                 self.set_aside(step)
                 self._store.delete(self.folder(step))
         unused = set(self._store.names(SEGMENTS))
@@ -149,6 +172,14 @@ class Checkpoints:
             raise Damaged(f"{folder} is damaged: {name} {problem}")
         return data
 
+    def _stored(self, folder: str) -> dict[str, str]:
+        """The checksum of each file that a checkpoint there relies on."""
+        try:
+            manifest = self._manifest(folder)
+        except Damaged:
+            return {}
+        return {manifest["places"][name]: sum_ for name, sum_ in manifest["files"].items()}
+
     def _folders(self) -> list[int]:
         found = (re.fullmatch(r"step-(\d+)", name) for name in self._store.names("checkpoints"))
         return sorted(int(match[1]) for match in found if match)
@@ -163,7 +194,7 @@ class Checkpoints:
             raise Damaged(f"{folder} is damaged: its manifest can't be read")
         if manifest["format"] > FORMAT:
             raise JobError(f"{folder} was written by a newer orch. Upgrade to read it.")
-        return manifest
+        return {"places": {name: name for name in manifest["files"]}} | manifest
 
 
 def _sha256(data: bytes) -> str:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from orchestrator.core.code import Code
+from orchestrator.core.data import Data
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.spec import Data
 
 
 def columns_to_read(data: Data, code: Code, available: Sequence[str], origin: str) -> list[str]:
@@ -15,13 +15,22 @@ def columns_to_read(data: Data, code: Code, available: Sequence[str], origin: st
     present = set(available)
     for key in "label", "weight", "features":
         for index, name in enumerate(getattr(data, key) or []):
-            if name not in present and not (data.transform and _mentions(code, name)):
+            is_mask = name.endswith("_mask") and name.removesuffix("_mask") in present
+            if (
+                name not in present
+                and not is_mask
+                and not (data.transform and _mentions(code, name))
+            ):
                 raise no_such_column(name, available, origin, f"data.{key}", index)
-    if data.features is None and not data.transform and present <= set(data.targets):
+    for key, name in data.named().items():
+        if name not in present:
+            raise no_such_column(name, available, origin, f"data.{key}")
+    kept = [name for name in available if name not in (data.exclude or [])]
+    if data.features is None and not data.transform and set(kept) <= set(data.targets):
         raise JobError(f"{origin} has no column left to be a feature.", "data.train")
-    if data.features is None or data.transform:
-        return list(available)
-    return [name for name in available if name in {*data.features, *data.targets}]
+    used = kept if data.features is None or data.transform else [*data.features, *data.targets]
+    used += [name.removesuffix("_mask") for name in used if name not in present]
+    return [name for name in available if name in {*used, *data.splitting}]
 
 
 def require(needed: Sequence[str], available: Sequence[str], origin: str, key: str | None) -> None:

@@ -91,6 +91,8 @@ def describe(event: Event) -> str | None:
             return f"lost {role} {index}: {reason}"
         case {"event": "rollback", "step": step}:
             return f"going back to step {step}"
+        case {"event": "out_of_time"}:
+            return "stopping: train.max_time is up. `orch resume --set train.max_time=...` goes on"
         case {"event": "irreproducible", "reason": reason}:
             return f"warning: this run is not reproducible: {reason}"
         case {"event": "stall", "step": step, "seconds": seconds, "stacks": stacks}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ class History:
     refused: bool = False  # it failed because the job is bad
     step: int = 0
     logged: int = 0  # the last step that has a `step` event
+    evaluated: int = 0  # the step of the last `eval` event
+    ran: float = 0.0  # seconds in the state `running`
     attempts: int = 0
     recoveries: int = 0
     workers: int = 0
@@ -29,12 +32,22 @@ class History:
     caveats: list[str] = field(default_factory=list)
     actors: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
     trials: dict[int, Trial] = field(default_factory=dict)  # of a sweep
+    out_of_time: str = ""  # a caveat, until the run is given more
+    peaks: dict[str, int] = field(default_factory=dict)  # of a worker's memory
+    _seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _timed: int = 0  # steps
+    _time: float = 0.0
     _faults: int = 0  # those not yet survived
     _exported: str | None = None
 
     @property
     def weights_sha256(self) -> str | None:
         return self._exported if self.state == "succeeded" else None
+
+    @property
+    def step_time(self) -> dict[str, float]:
+        """The seconds of a mean step, by where they went."""
+        return {part: seconds / self._timed for part, seconds in self._seconds.items()}
 
     @property
     def ranked(self) -> list[Trial]:
@@ -52,6 +65,9 @@ class History:
     def add(self, event: Event) -> None:
         if event["event"] in ("step", "eval", "regroup", "checkpoint"):
             self.step = max(self.step, event["step"])
+        if self.state == "running" and event["event"] != "attempt" and not event.get("submitted"):
+            self.ran += max(0, event["time"] - self._time)
+        self._time = max(self._time, event["time"])
         match event["event"]:
             case "state":
                 self._enter(event)
@@ -63,7 +79,11 @@ class History:
             case "step":
                 self.metrics["train"], self.logged = event["metrics"], event["step"]
             case "eval":
-                self.metrics["eval"] = event["metrics"]
+                self.metrics["eval"], self.evaluated = event["metrics"], event["step"]
+            case "timing":
+                self._add_timing(event)
+            case "out_of_time":
+                self.out_of_time = f"train.max_time ended it, at step {event['step']}."
             case "checkpoint" | "restore":
                 self.best = event["best"]
             case "rollback":
@@ -72,6 +92,7 @@ class History:
                 self.workers = event["workers"]
             case "export":
                 self._exported = event["weights_sha256"]
+                self.metrics["eval"] = event.get("metrics") or self.metrics["eval"]
             case "trial":
                 self.trials[event["trial"]] = {
                     k: event[k] for k in event if k not in ("time", "event")
@@ -90,7 +111,16 @@ class History:
         if self.state in ("running", "succeeded"):
             self.recoveries, self._faults = self.recoveries + self._faults, 0
 
+    def _add_timing(self, event: Event) -> None:
+        self._timed += event["steps"]
+        for part, seconds in event["seconds"].items():
+            self._seconds[part] += seconds
+        for key in "peak_memory", "peak_gpu_memory":
+            self.peaks[key] = max(self.peaks.get(key, 0), event[key])
+
     def _enter(self, event: Event) -> None:
+        if event.get("submitted"):
+            self.out_of_time = ""
         self.state, self.reason = event["state"], event.get("reason")
         self.refused = event.get("refused", False)
         if self.state == "failed":

@@ -24,7 +24,8 @@ _TAG = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_TAG + kind for kind in ("null", "bool", "int", "float")}
 _AS_WRITTEN = {_TAG + kind for kind in ("str", "timestamp", "value", "map", "seq")}
 _TEXT_KEYS = re.compile(  # where 007 is not 7
-    r"(name|data\.(label|features|weight)|environment\.variables"
+    r"(name|data\.(label|features|weight|inputs|outputs|exclude|group)|init_from"
+    r"|environment\.variables"
     r"|problems\.\d+\.(name|source|target|reverse|copy))\b"
 )
 _SHORTHANDS = {  # the keys that a section's lone name stands for

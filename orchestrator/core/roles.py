@@ -16,6 +16,8 @@ Metrics = dict[str, Any]  # by Keras's names: a number, or a list for a per-clas
 Purpose = Literal["train", "evaluate", "predict", "decode", "export"]
 Segment = tuple[int, str]  # an immutable piece of a unit's state: the unit, and its SHA-256
 
+STATE = "state.safetensors"  # the workers' file in a checkpoint
+
 # An actor has three threads. These methods must not queue behind a step, so they have their own.
 LANES = {"poll": "control", "interrupt": "control", "abort": "control", "stacks": "control",
          "collect": "transfer"}  # fmt: skip
@@ -98,6 +100,7 @@ class Facts:
     pace: Pace = Pace()
     parameters: list[Parameter] = field(default_factory=list)
     too_large: str = ""  # why an export can't assemble the model
+    reports: dict[str, tuple[str, str]] = field(default_factory=dict)  # by log: a note, a table
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,24 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What some steps cost one worker."""
+
+    steps: int
+    seconds: dict[str, float]  # in data, compute, exchange and waiting
+    peak_memory: int
+    peak_gpu_memory: int
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What callbacks are told, at the end of an epoch or of the run."""
+
+    score: Metrics | None
+    finished: bool
+
+
+@dataclass(frozen=True)
 class Report:
     """The answer to a heartbeat."""
 
@@ -133,6 +154,13 @@ class Report:
     in_collective: float = 0.0  # for how many seconds it has been waiting for its peers
     node: str = "127.0.0.1"
     caveats: list[str] = field(default_factory=list)  # reasons against reproducibility, found late
+
+    # Only `run` and `conclude` fill these in.
+    stopped: bool = False  # by a callback
+    moved: bool = False  # as training ended, a callback changed the weights
+    usage: Usage | None = None
+    details: bytes = b""  # a TensorBoard summary of this step
+    files: Files = field(default_factory=dict)  # for the run folder
 
 
 @dataclass(frozen=True)
@@ -206,8 +234,14 @@ class Learner(Role, Protocol):
     def assign(self, seat: Seat) -> int:
         """Join a group, and agree on the state. Returns the step."""
 
-    def run(self, until: int, ticket: int) -> Report:
-        """Train until that step, or an interrupt. Every peer stops after the same step."""
+    def run(self, until: int, ticket: int, cuts: int = 0) -> Report:
+        """Train until that step, or an interrupt. Every peer stops after the same step.
+
+        `cuts` is how often a plateau has lowered the learning rate.
+        """
+
+    def conclude(self, feedback: Feedback) -> Report:
+        """With the group, have the callbacks end the epoch, or the run; unless they have."""
 
     def evaluate(self, ticket: int) -> Score | None:
         """Score every evaluation row, with the group. None if it was interrupted."""

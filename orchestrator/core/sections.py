@@ -19,7 +19,8 @@ from pydantic import (
 from orchestrator.core.errors import JobError, nearest
 
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"environment.pip", "train.early_stopping.restore_best"}
+_NOT_YET = {"environment.pip"}
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def _whole(value: Any) -> Any:
@@ -40,6 +41,15 @@ def _bytes(value: Any) -> Any:
     if type(value) not in (int, float) or value < 1e6:
         raise ValueError("Input should be a size with its unit, like 4GB or 512MiB")
     return value
+
+
+def _duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+\.?\d*) *(d|h|m(?:in)?|s) *"
+    if not re.fullmatch(f"({part})+", value):
+        raise ValueError("Input should be a number of seconds, or a time like 90m or 1h30m")
+    return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(part, value))
 
 
 def _plain(value: Any) -> Any:
@@ -78,6 +88,7 @@ Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Seconds = Positive
+Duration = Annotated[Seconds, BeforeValidator(_duration)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]

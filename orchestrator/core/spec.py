@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from orchestrator.core import algorithms, models, problems, sweeps
+from orchestrator.core.data import Data
 from orchestrator.core.errors import JobError, nearest
 from orchestrator.core.problems import Problem
 from orchestrator.core.references import is_function
-from orchestrator.core.schedules import DECAYS, Schedule
+from orchestrator.core.schedules import DECAYS
 from orchestrator.core.sections import (
     Bytes,
     Count,
@@ -21,20 +22,26 @@ from orchestrator.core.sections import (
     Mode,
     Named,
     Plain,
-    Positive,
     Rules,
     Seconds,
     Section,
     Text,
     Texts,
     Values,
-    Weight,
     Whole,
     Words,
     Wrapper,
     checked,
 )
 from orchestrator.core.sweeps import Sweep
+from orchestrator.core.train import (
+    OF_THE_OPTIMIZER,
+    OF_THE_STEP,
+    InitFrom,
+    Profile,
+    TensorBoard,
+    Train,
+)
 
 BATCH_TOKENS = 1024  # by default
 _OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
@@ -47,6 +54,9 @@ _NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
         "ps": "Its learners keep whole networks",
         "train.epochs": "Its length is rl.steps",
         "train.steps": "Its length is rl.steps",
+        "train.reduce_lr_on_plateau": "Use train.schedule",
+        "train.precision": "Its networks are float32",
+        "train.recompute": "Its networks keep their activations",
     },
     "problems": {
         "data": "Each problem names its own rows",
@@ -58,62 +68,14 @@ _ONLY_WITH = {
     "rl": ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
            "cluster.replay_shards"),
     "problems": ("problem_choice", "train.batch_tokens"),
+    "data": ("init_from", "tensorboard", "train.callbacks", "train.objective", "eval.max_rows"),
 }  # fmt: skip
-
-
-class Data(Section):
-    train: Texts = Field(default_factory=list)
-    eval: Texts | None = None
-    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    label: Texts | None = None
-    features: Texts | None = None
-    weight: Texts | None = None
-    shuffle: Flag = True
-    transform: Text | None = None
-
-    @property
-    def has_eval(self) -> bool:
-        return self.eval is not None or self.eval_fraction is not None
-
-    @property
-    def targets(self) -> list[str]:
-        """The columns that only the loss and the metrics see."""
-        return [*(self.label or []), *(self.weight or [])]
-
-
-class EarlyStopping(Section):
-    metric: Text = "loss"
-    patience: Whole = 3
-    mode: Mode | None = None
-
-
-class Train(Section):
-    batch_size: Count = 32
-    batch_tokens: Count | None = None
-    epochs: Count | None = None
-    steps: Count | None = None
-    shards: Few | None = None
-    threads: Few | None = None
-    log_every: Count = 50
-    early_stopping: EarlyStopping | None = None
-    optimizer: Named | None = None
-    schedule: Schedule | None = None  # of the learning rate
-    schedules: dict[str, Schedule] | None = None  # of hyperparameters
-    clip_norm: Positive | None = None
-    clip_value: Positive | None = None
-    weight_decay: Weight | None = None
-    weight_noise: Weight | None = None
-    gradient_noise: Weight | None = None
-
-    def all_schedules(self) -> dict[str, Schedule]:
-        """By their job keys."""
-        found = {f"train.schedules.{name}": each for name, each in (self.schedules or {}).items()}
-        return found | ({"train.schedule": self.schedule} if self.schedule else {})
 
 
 class Eval(Section):
     every: Count | None = None
     sidecar: Flag = False
+    max_rows: Count | None = None
     episodes: Annotated[Count, Field(le=100_000)] | None = None
     max_steps: Count | None = None
 
@@ -202,6 +164,7 @@ class Spec(Section):
     hparams_set: Text | None = None  # only a record: `hparams` has its values
     hparams: dict[str, Plain] = {}
     seed: Annotated[Whole, Field(lt=2**32)] = 0
+    init_from: InitFrom | None = None
     data: Data = Data()
     problems: Annotated[list[Problem], Field(min_length=1, max_length=256)] | None = None
     problem_choice: Literal["uniform", "adaptive", "distributed"] | None = None
@@ -210,6 +173,8 @@ class Spec(Section):
     train: Train = Train()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    profile: Profile | None = None
+    tensorboard: TensorBoard | None = None
     cluster: Cluster = Cluster()
     environment: Environment = Environment()
     sweep: Sweep | None = None
@@ -255,6 +220,7 @@ class Spec(Section):
     def functions(self) -> dict[str, str]:
         """Every reference to a function, by its key."""
         named = {"model": self.model, "data.transform": self.data.transform, **self.sources()}
+        named |= {"train.callbacks": self.train.callbacks, "train.objective": self.train.objective}
         named |= {f"{key}.decay": each.decay for key, each in self.train.all_schedules().items()}
         if rl := self.rl:
             named |= {"rl.env": rl.env, "rl.network": rl.network, "rl.agent": rl.agent}
@@ -292,7 +258,7 @@ def _check_kind(spec: Spec) -> None:
     """A job learns from data, from problems or by RL, and has only the keys of its kind."""
     given = spec.model_dump(exclude_unset=True)
     keys = {*given, *(f"{a}.{b}" for a, part in given.items() if type(part) is dict for b in part)}
-    named = {"rl": "an rl section", "problems": "problems"}
+    named = {"rl": "an rl section", "problems": "problems", "data": "a data section"}
     for key, advice in _NOT_WITH.get(spec.kind, {}).items():
         if key in keys:
             raise JobError(f"a job with {named[spec.kind]} doesn't take this key. {advice}.", key)
@@ -338,6 +304,9 @@ def _with_defaults(spec: Spec) -> Values:
             job["train"]["schedules"][name] = done
         else:
             job["train"]["schedule"] = done
+    for name, schedule in spec.data.schedules().items():
+        if schedule.decay in DECAYS:
+            job["data"]["balance"][name] = schedule.completed(f"data.balance.{name}", length, None)
     return job
 
 
@@ -360,13 +329,18 @@ def _rules(spec: Spec) -> Rules:
         *map(optimizer.get, ["clipnorm", "clipvalue", "global_clipnorm"]),
     ]
     count, smoothing = len(spec.problems or []), spec.hparams.get("label_smoothing", 0)
+    board, tuning = spec.tensorboard, train.first_set(*OF_THE_OPTIMIZER, *OF_THE_STEP)
+    whole = {"init_from": spec.init_from, "tensorboard": board, "eval.sidecar": spec.eval.sidecar,
+             "train.callbacks": train.callbacks, "train.objective": train.objective}  # fmt: skip
     return [
         (not spec.length(1), "train", "set train.epochs or train.steps."),
         (train.epochs and train.steps, "train.steps", "set train.epochs or train.steps, not both."),
-        (data.eval and data.eval_fraction, "data.eval_fraction", "set this or data.eval."),
+        *data.rules(),
         (train.early_stopping and not spec.has_eval, "train.early_stopping", no_eval),
         (spec.checkpoint.best and not spec.has_eval, "checkpoint.best", no_eval),
-        (spec.eval.every and not spec.has_eval, "eval.every", no_eval),
+        (train.reduce_lr_on_plateau and not spec.has_eval, "train.reduce_lr_on_plateau", no_eval),
+        *((getattr(spec.eval, key) and not spec.has_eval, f"eval.{key}", no_eval)
+          for key in ("every", "sidecar", "max_rows")),
         (spec.sweep and not spec.has_eval, "sweep", no_eval),
         (sum(map(bool, clips)) > 1, "train.clip_value" if train.clip_value else "train.clip_norm",
          "gradients are clipped in one way only. Keep one."),
@@ -381,7 +355,16 @@ def _rules(spec: Spec) -> Rules:
          f"each shard keeps to one problem, so {count} problems need at least {count}."),
         (spec.ps and spec.ps.mode == "sync" and spec.ps.max_staleness is not None,
          "ps.max_staleness", "nothing is stale in sync mode. Set ps.mode to async."),
-        (spec.eval.sidecar, "eval.sidecar", "this version has no sidecar. Set it to false."),
+        *((spec.ps and given, key, "this needs the whole model on a worker, so not with ps.")
+          for key, given in whole.items()),
+        (spec.eval.sidecar and spec.rl, "eval.sidecar", "an RL job scores on its simulators."),
+        (spec.eval.sidecar and train.callbacks, "eval.sidecar",
+         "train.callbacks need each epoch's score at once. Keep one of the two."),
+        (train.objective and tuning, tuning, "train.objective would not heed this."),
+        (spec.profile and spec.profile.steps[0] > spec.profile.steps[1], "profile.steps",
+         "give the first step, and then the last."),
+        (board and not (board.histograms or board.images), "tensorboard",
+         "set histograms or images. The curves are always there."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",
          "this is the direction of checkpoint.best, which is not set."),
         (cluster.fewest > cluster.most, "cluster.workers", "min is larger than max."),

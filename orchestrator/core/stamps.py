@@ -14,6 +14,8 @@ def check_unchanged(before: Stamps, now: Stamps) -> None:
             change = "is gone" if name in before else "was added"
         elif before[name]["sha256"] != now[name]["sha256"]:
             change = "has changed"
+        elif before[name].get("images") != now[name].get("images", before[name].get("images")):
+            change = "names an image that has changed"
         else:
             continue
         raise JobError(

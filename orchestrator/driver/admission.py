@@ -38,6 +38,9 @@ def admit(facts: Facts, spec: Spec, folder: RunFolder, recorder: Recorder) -> Ti
 
     if not plan:
         _log_parameters(facts.parameters, folder, recorder)
+        for name, (note, table) in facts.reports.items():
+            folder.store.append(f"logs/{name}.log", f"{table}\n".encode())
+            recorder.record("note", message=f"{note}. See logs/{name}.log")
     for warning in [] if plan else facts.warnings:
         recorder.record("warning", message=warning)
     for name, value in standard["platform"].items():

@@ -17,15 +17,18 @@ from orchestrator.core.checkpoints import Damaged
 from orchestrator.core.errors import OrchError, RunFailed
 from orchestrator.core.events import finite
 from orchestrator.core.folder import MODEL, RunFolder, Wanted
-from orchestrator.core.roles import Cluster, Facts, Report, RoleSpec, Seat, Setup
+from orchestrator.core.roles import Cluster, Facts, Feedback, Metrics, Report, RoleSpec, Seat, Setup
 from orchestrator.driver import policy
 from orchestrator.driver.admission import admit
+from orchestrator.driver.budget import Budget
 from orchestrator.driver.crew import Crew, Member
+from orchestrator.driver.plan import EVALUATOR
 from orchestrator.driver.progress import Progress, Timetable
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.repeats import Repeats
 from orchestrator.driver.saver import Saver
 from orchestrator.driver.services import Services, refill
+from orchestrator.driver.sidecar import Sidecar
 from orchestrator.driver.stalls import Stalls
 from orchestrator.driver.work import Work
 
@@ -46,12 +49,19 @@ class Driver:
         writer: Executor | None = None,
         exporter: Callable[[int], dict[str, Any]] | None = None,
     ) -> None:
-        """An `exporter` makes the model from that step's checkpoint, where no worker may."""
+        """An `exporter` makes the model from that step's checkpoint, where no worker holds it."""
         self.ended = False
         self.recorder = Recorder(folder, clock)
         self._folder, self._cluster, self._spec, self._clock = folder, cluster, setup.spec, clock
-        self._crew, *others = (Crew(cluster, role, setup, self, clock) for role in roles)
-        self._services = Services(others)
+        self._crew, *others = (
+            Crew(cluster, r, setup, self, clock) for r in roles if r.name != EVALUATOR
+        )
+        self._services, self._sidecar = Services(others), None
+        if roles[-1].name == EVALUATOR:
+            crew = Crew(cluster, roles[-1], replace(setup, purpose="evaluate"), self, clock)
+            patience = setup.spec.cluster.start_timeout
+            self._sidecar = Sidecar(crew, folder.checkpoints, self.recorder, clock, patience)
+        self._budget = Budget(setup.spec.train.max_time, self.recorder, clock)
         self._writer = writer = writer or ThreadPoolExecutor(1, "checkpoint")
         self._exporter = exporter
         self._exporting: Future[dict[str, Any]] | None = None
@@ -61,7 +71,7 @@ class Driver:
         self._stalls = Stalls(setup.spec.cluster.stall_warning, self.recorder, clock)
 
         self._timetable: Timetable | None = None
-        self._progress = Progress()
+        self._progress = self._written = Progress()
         self._wanted = Wanted()
         self._group: list[Member] = []
         self._seated: list[Member] = []  # the services that the group knows of
@@ -85,6 +95,12 @@ class Driver:
             for crew in self._needs():
                 crew.watch(self.recorder.cursor)
             self._saver.tick()
+            self._budget.tick()
+            if self._sidecar:
+                self._sidecar.crew.watch(self.recorder.cursor)
+                self._sidecar.tick(
+                    self._progress.pending, self._written.pending == self._progress.pending
+                )
             if self._work and self._work.settle():
                 work, self._work = self._work, None
                 (self._on_broken if work.broken else self._on_done)(work)
@@ -124,6 +140,11 @@ class Driver:
     def _has_state(self) -> bool:
         return self._crew.has_state and self._services.intact
 
+    @property
+    def _kept(self) -> int:
+        """The step whose weights the model gets."""
+        return int(self._progress.kept["step"]) if self._progress.kept else self._progress.step
+
     def _chosen(self) -> list[Member]:
         """The group that is wanted. While it holds a checkpoint's only copies, it gains nobody."""
         ready = sorted(self._crew.ready, key=lambda member: (not member.has_state, member.index))
@@ -146,6 +167,8 @@ class Driver:
             suspect=self._repeats.suspect,
             stop="paused" if self._doom else self._wanted.stop,
             exported=self._exported,
+            out_of_time=self._budget.is_spent,
+            heard=bool(self._sidecar and self._progress.pending in self._sidecar.scores),
         )
 
     # Acting
@@ -160,14 +183,23 @@ class Driver:
             case policy.Regroup():
                 self._regroup(decision)
             case policy.Train(until):
-                self._start(decision, self._group, "run", until, self._ticket)
+                self._start(decision, self._group, "run", until, self._ticket, self._progress.cuts)
             case policy.Evaluate():
                 self._start(decision, self._group, "evaluate", self._ticket)
+            case policy.Defer():
+                self._progress = replace(self._progress, pending=self._progress.step)
+            case policy.Hear() if self._sidecar:
+                self._on_scored(self._sidecar.scores[self._progress.pending])
+            case policy.Conclude(finished):
+                is_fresh = self._progress.evaluated == self._progress.step
+                feedback = Feedback(self._progress.score if is_fresh else None, finished)
+                self._start(decision, self._group, "conclude", feedback)
             case policy.Save():
                 self._start(decision, self._group + self._services.keepers, "save")
-            case policy.Export() if self._exporter:
-                step = self._progress.step
-                self._exporting = self._exporting or self._writer.submit(self._exporter, step)
+            case policy.Export() if self._exporter and (
+                self._spec.ps or self._kept != self._progress.step
+            ):
+                self._exporting = self._exporting or self._writer.submit(self._exporter, self._kept)
                 if self._exporting.done():
                     self._on_exported(**self._exporting.result())
             case policy.Export():
@@ -190,7 +222,10 @@ class Driver:
         checkpoint = self._folder.checkpoints.resumable(skipped)
         self._progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         self._saver.newest, self._saved_at, self._group = self._progress, self._clock(), []
+        self._written = self._progress
         self.recorder.start_from(self._progress.step)
+        if self._sidecar:
+            self._sidecar.restart(self._progress.pending)
         if checkpoint:
             self.recorder.record("restore", step=checkpoint.step, best=self._progress.best)
         first, keepers = self._chosen()[0], self._services.keepers
@@ -226,6 +261,7 @@ class Driver:
     def _watch_for_stalls(self) -> None:
         work = self._work
         busy = [*([*work.calls, *work.relies_on] if work else []), *self._saver.holders]
+        busy = busy or (self._sidecar.busy if self._sidecar else [])
         busy = busy or [m for m in self._crew.members if m.warming and m.report]
         activities = {member.report.activity for member in busy if member.report}
         self._stalls.watch((self.recorder.step, work and work.ticket, activities), busy)
@@ -237,6 +273,8 @@ class Driver:
         if not self._wanted.stop and not self._doom:
             self._crew.grow(size)
             self._services.grow(workers_placed=self._crew.placed >= self._needed)
+            if self._sidecar and self._crew.placed >= self._needed:
+                self._sidecar.crew.grow(1)
         busy = self._work.members if self._work else []
         for member in self._crew.shrink(size, keep=[*self._group, *self._chosen(), *busy]):
             self.recorder.record("retire", role=member.role, index=member.index)
@@ -291,17 +329,16 @@ class Driver:
                 self._reach(result)
                 self.recorder.record("regroup", step=result, workers=len(self._group))
             case policy.Train():
-                for report in work.results:
-                    self.recorder.log(report.logged)
-                    self.recorder.caveats(*report.caveats)
+                self._on_stretch(work.results)
                 self._reach(result.step)
-            case policy.Evaluate() if result and self._timetable:
+                self._progress = replace(self._progress, stopped=result.stopped)
+            case policy.Conclude(finished):
+                self._on_stretch(work.results)
+                self._progress = self._progress.after_callbacks(finished, result)
+            case policy.Evaluate() if result:
                 step, metrics = self._progress.step, finite(result.metrics)
-                self._progress = self._timetable.scored(self._progress, metrics)
                 self.recorder.record("eval", step=step, rows=result.rows, metrics=metrics)
-                if self._progress.stopped:
-                    message = f"stopping early: {self._timetable.why_stopped(self._progress)}"
-                    self.recorder.record("note", message=message)
+                self._on_scored(metrics)
             case policy.Save():
                 self._saver.begin(self._progress, self._group, work.members[len(self._group) :])
                 self._saved_at = self._clock()
@@ -309,10 +346,27 @@ class Driver:
                 self._folder.store.write(MODEL, result.files[MODEL])
                 self._on_exported(result.digest)
 
+    def _on_stretch(self, reports: list[Report]) -> None:
+        self.recorder.stretch(reports)
+        if reports[0].stopped:
+            self.recorder.note("stopping early: a callback has set stop_training")
+
+    def _on_scored(self, score: Metrics) -> None:
+        assert self._timetable
+        before, self._progress = self._progress, self._timetable.scored(self._progress, score)
+        for remark in self._timetable.remarks(before, self._progress):
+            self.recorder.record("note", message=remark)
+
     def _on_exported(self, weights_sha256: str, note: str = "", **_: Any) -> None:
         if note:
             self.recorder.record("warning", message=note)
-        self.recorder.record("export", step=self._progress.step, weights_sha256=weights_sha256)
+        progress, earlier = self._progress, {}
+        if self._timetable and progress.step < self._timetable.last and not progress.stopped:
+            self.recorder.record("out_of_time", step=progress.step)
+        if progress.kept and self._kept != progress.step:
+            self.recorder.record("note", message=f"the model has the weights of step {self._kept}")
+            earlier = {"metrics": progress.kept["score"]}
+        self.recorder.record("export", step=self._kept, weights_sha256=weights_sha256, **earlier)
         self._exported = True
 
     def _reach(self, step: int) -> None:
@@ -336,6 +390,7 @@ class Driver:
             self._repeats.note(f"to {doing} at step {step}", reason or str(work.broken), leeway)
 
     def _on_saved(self, progress: Progress) -> None:
+        self._written = progress
         self.recorder.record("checkpoint", step=progress.step, best=progress.best)
 
     def on_report(self, member: Member, report: Report) -> None:
@@ -367,5 +422,7 @@ class Driver:
         self.recorder.record("fault", role=member.role, index=member.index, reason=reason)
         if member in self._saver.holders[:1]:
             self._repeats.note(f"to save step {self._saver.newest.step}", reason, leeway=1)
-        if member.warming and len(member.crew.ready) < self._needs()[member.crew]:
+        if self._sidecar and member in self._sidecar.busy:
+            self._repeats.note(f"to score step {self._progress.pending}", reason)
+        if member.warming and len(member.crew.ready) < self._needs().get(member.crew, 1):
             self._repeats.note(_WARMING.format(member), reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.core import machine
@@ -10,6 +11,7 @@ from orchestrator.core.folder import RunFolder
 from orchestrator.core.roles import Purpose, RoleSpec, Setup
 from orchestrator.core.spec import Spec
 
+EVALUATOR = "evaluator"
 ROWS_PER_SHARD = 32  # with fewer, a shard's fixed costs show, and batch norm grows noisy
 TOKENS_PER_SHARD = 256
 
@@ -25,6 +27,8 @@ def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec
         roles.append(RoleSpec("replay", shards, count=shards, keeps_state=True))
     if cluster.simulators and purpose != "export":
         roles.append(RoleSpec("simulator", 1, cluster.cpus_per_simulator, count=cluster.simulators))
+    if spec.eval.sidecar and purpose == "train":
+        roles.append(replace(roles[0], name=EVALUATOR, at_start=1, count=1))
     return roles
 
 

@@ -10,7 +10,7 @@ from orchestrator.driver.progress import Progress, Timetable
 
 @dataclass(frozen=True)
 class Wait:
-    for_workers: bool = False  # otherwise for a checkpoint to be written
+    for_workers: bool = False  # otherwise for a checkpoint to be written, or scored
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,23 @@ class Evaluate:
 
 
 @dataclass(frozen=True)
+class Defer:
+    """Leave this step's score to the sidecar."""
+
+
+@dataclass(frozen=True)
+class Hear:
+    """Act on the sidecar's score."""
+
+
+@dataclass(frozen=True)
+class Conclude:
+    """Have the callbacks end the epoch, or the run."""
+
+    finished: bool
+
+
+@dataclass(frozen=True)
 class Save:
     pass
 
@@ -48,7 +65,9 @@ class End:
     state: str
 
 
-Decision = Wait | Restore | Regroup | Train | Evaluate | Save | Export | End
+Decision = (
+    Wait | Restore | Regroup | Train | Evaluate | Defer | Hear | Conclude | Save | Export | End
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +84,8 @@ class View:
     suspect: range  # steps to take one at a time, to pin down a fault that may repeat
     stop: Stop | None
     exported: bool
+    out_of_time: bool = False
+    heard: bool = False  # the pending score has come
 
 
 def decide(view: View) -> Decision:
@@ -79,39 +100,59 @@ def decide(view: View) -> Decision:
         return Regroup()
 
     step = progress.step
-    finished = progress.stopped or step >= timetable.last
-    scoring = timetable.evaluations
-    unscored = scoring and progress.evaluated != step and (finished or scoring.due(step))
-    if unscored and view.served and not view.stop:
-        return Evaluate()
+    finished = progress.stopped or step >= timetable.last or (view.out_of_time and step > 0)
+    owed = _feedback(timetable, progress, finished)
+    if owed and view.served and not view.stop and (view.heard or not isinstance(owed, Hear)):
+        return owed
 
     halting = finished or view.stop or not view.enough
-    is_best = progress.best is not None and progress.best["step"] == step
-    due = halting or is_best or view.overdue or timetable.checkpoints.due(step)
-    if due and progress != view.saved:
+    due = halting or view.overdue or step in progress.spared or timetable.checkpoints.due(step)
+    # A wait for the sidecar saves only what that is to score.
+    is_early = isinstance(owed, Hear) and not view.stop and progress.pending != step
+    if due and progress != view.saved and not is_early:
         return Wait() if view.writing else Save()
 
     if (finished or view.stop) and view.writing:
         return Wait()
-    if finished and not unscored:
+    if finished and not owed:
         return End("succeeded") if view.exported else Export()
     if view.stop:
         return End(view.stop)
-    return (
-        Train(_next_stop(step, timetable, view.suspect)) if view.enough else Wait(for_workers=True)
+    if owed or not view.enough:
+        return Wait(for_workers=not isinstance(owed, Hear))
+    return Train(_next_stop(step, timetable, view.suspect))
+
+
+def _feedback(timetable: Timetable, progress: Progress, finished: bool) -> Decision | None:
+    """What must happen before the next step, or the end. A sidecar's score takes effect when the
+    next one falls due, however early it came."""
+    step = progress.step
+    is_due = finished or timetable.scores_at(step)
+    if progress.pending and (finished or (is_due and progress.pending != step)):
+        return Hear()
+    is_scored = step in (progress.evaluated, progress.pending) or (
+        progress.stopped and progress.kept
     )
+    if timetable.evaluations and is_due and not is_scored:
+        return Defer() if timetable.has_sidecar and not finished else Evaluate()
+    if not (epochs := timetable.epochs):
+        return None
+    is_open = (
+        progress.closed != step if finished else epochs.due(step) and progress.concluded != step
+    )
+    return Conclude(finished) if is_open else None
 
 
 def should_interrupt(doing: Decision, view: View) -> bool:
     """Is there a reason to have the workers stop early, at a step that they agree on?"""
     if isinstance(doing, Train):
-        return bool(view.stop) or not view.grouped or (view.overdue and not view.writing)
+        is_late = view.out_of_time or (view.overdue and not view.writing)
+        return bool(view.stop) or not view.grouped or is_late
     return isinstance(doing, Evaluate) and bool(view.stop)
 
 
 def _next_stop(step: int, timetable: Timetable, suspect: range) -> int:
     if step in suspect:
         return step + 1
-    periods = filter(None, [timetable.evaluations, timetable.checkpoints])
-    stops = [timetable.last, suspect.start, *(every.after(step) for every in periods)]
+    stops = [timetable.last, suspect.start, *(every.after(step) for every in timetable.periods)]
     return min(stop for stop in stops if stop > step)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.roles import Facts, Metrics, Pace
+from orchestrator.core.roles import Facts, Metrics, Pace, Report
 from orchestrator.core.sections import Mode
 from orchestrator.core.spec import Spec
+from orchestrator.core.train import EarlyStopping, Plateau
 
 _DIRECTION = re.compile(
     r"""(?<![a-z])(?:
@@ -41,25 +42,49 @@ class Progress:
     best: dict[str, Any] | None = None  # for `checkpoint.best`: its step, metric and value
     to_beat: float | None = None  # for early stopping
     waited: int = 0  # evaluations since that was set
+    peak: dict[str, Any] | None = None  # the step that set it, and its whole score
     stopped: bool = False
+    kept: dict[str, Any] | None = None  # likewise, where the model is to come from a checkpoint
+    plateau: dict[str, Any] | None = None  # its own `to_beat` and `waited`, and `cooling`
+    cuts: int = 0  # of the learning rate
+    pending: int = 0  # the step whose score the sidecar owes
+    concluded: int = 0  # the step at which callbacks last ended an epoch,
+    closed: int = 0  # and the run
+
+    @property
+    def spared(self) -> set[int]:
+        """The steps whose checkpoints may yet be needed."""
+        return {self.pending, *(e["step"] for e in (self.best, self.peak, self.kept) if e)}
+
+    def after_callbacks(self, finished: bool, report: Report) -> Self:
+        """Weights that a callback has put back are scored anew."""
+        ended = replace(self, concluded=self.step, stopped=self.stopped or report.stopped)
+        if not (finished or report.stopped):
+            return ended
+        return replace(ended, closed=self.step, evaluated=0 if report.moved else self.evaluated)
 
 
 @dataclass(frozen=True)
 class Goal:
     metric: str
     mode: Mode
+    margin: float = 0.0
 
     @classmethod
-    def of(cls, metric: str, mode: Mode | None, known: Sequence[str], key: str) -> Self:
+    def of(
+        cls, metric: str, mode: Mode | None, known: Sequence[str], key: str, margin: float = 0.0
+    ) -> Self:
         if metric not in known:
             raise JobError(f"the model reports no metric {metric!r}. {nearest(metric, known)}", key)
-        return cls(metric, direction(metric, mode, key))
+        return cls(metric, direction(metric, mode, key), margin)
 
     def beats(self, score: Metrics, best: float | None) -> bool:
         value = score[self.metric]
         if value is None or not math.isfinite(value):
             return False
-        return best is None or bool(value > best if self.mode == "max" else value < best)
+        return best is None or bool(
+            (value - best if self.mode == "max" else best - value) > self.margin
+        )
 
 
 @dataclass(frozen=True)
@@ -84,45 +109,105 @@ class Timetable:
     evaluations: Every | None  # None: there is nothing to evaluate on
     checkpoints: Every
     best: Goal | None = None
-    stopping: Goal | None = None
-    patience: int = 0
+    stopping: tuple[Goal, EarlyStopping] | None = None
+    plateau: tuple[Goal, Plateau] | None = None
     enough_return: float | None = None
+    has_sidecar: bool = False
+    epochs: Every | None = None  # only for callbacks
+    details: Every | None = None  # for TensorBoard
 
     @classmethod
     def of(cls, spec: Spec, facts: Facts) -> Self:
-        epoch, best, stop = facts.steps_per_epoch, spec.checkpoint.best, spec.train.early_stopping
+        def every(period: int | None) -> Every:
+            return Every(period or facts.steps_per_epoch, facts.pace)
+
+        def watched(key: str) -> Any:
+            rule = getattr(spec.train, key)
+            return rule and (
+                Goal.of(rule.metric, rule.mode, facts.metrics, f"train.{key}", rule.min_delta),
+                rule,
+            )
+
+        last, best = facts.pace.reaching(spec.length(facts.steps_per_epoch)), spec.checkpoint.best
+        if spec.profile and spec.profile.steps[0] > last:
+            raise JobError(f"the run has only {last:,} steps.", "profile.steps")
         return cls(
-            facts.pace.reaching(spec.length(epoch)),
-            Every(spec.eval.every or epoch, facts.pace) if spec.has_eval else None,
-            Every(spec.checkpoint.every or epoch, facts.pace),
+            last,
+            every(spec.eval.every) if spec.has_eval else None,
+            every(spec.checkpoint.every),
             Goal.of(best, spec.checkpoint.mode, facts.metrics, "checkpoint.best") if best else None,
-            Goal.of(stop.metric, stop.mode, facts.metrics, "train.early_stopping")
-            if stop
-            else None,
-            stop.patience if stop else 0,
+            watched("early_stopping"),
+            watched("reduce_lr_on_plateau"),
             spec.rl.stop_at_return if spec.rl else None,
+            spec.eval.sidecar,
+            every(None) if spec.train.callbacks else None,
+            every(spec.tensorboard.every) if spec.tensorboard else None,
         )
+
+    @property
+    def periods(self) -> list[Every]:
+        return list(filter(None, [self.evaluations, self.checkpoints, self.epochs, self.details]))
+
+    def scores_at(self, step: int) -> bool:
+        return any(every.due(step) for every in filter(None, [self.evaluations, self.epochs]))
 
     def is_solved(self, score: Metrics) -> bool:
         return self.enough_return is not None and score["return_mean"] >= self.enough_return
 
-    def why_stopped(self, progress: Progress) -> str:
-        if progress.score and self.is_solved(progress.score):
-            return f"the mean return has reached {self.enough_return:g}"
-        return f"no better score in {progress.waited} tries"
+    def remarks(self, before: Progress, after: Progress) -> list[str]:
+        """What a score has brought about."""
+        if after.stopped and not before.stopped:
+            if after.score and self.is_solved(after.score):
+                return [f"stopping early: the mean return has reached {self.enough_return:g}"]
+            return [f"stopping early: no better score in {after.waited} tries"]
+        return [f"a plateau: lowering the learning rate from step {after.step}"] * (
+            after.cuts > before.cuts
+        )
 
     def scored(self, progress: Progress, score: Metrics) -> Progress:
-        step = progress.step
-        progress = replace(progress, evaluated=step, score=score)
+        """With the score of the pending step, or else of this one."""
+        step = progress.pending or progress.step
+        progress, this = (
+            replace(progress, evaluated=step, score=score, pending=0),
+            {"step": step, "score": score},
+        )
         if self.best and self.best.beats(score, progress.best["value"] if progress.best else None):
             best = {"step": step, "metric": self.best.metric, "value": score[self.best.metric]}
             progress = replace(progress, best=best)
         if self.is_solved(score):
             return replace(progress, stopped=True)
-        # The extra evaluation at the end doesn't count, or extending a run would change it.
-        if not (self.stopping and self.evaluations and self.evaluations.due(step)):
+        # An extra evaluation at the end doesn't count, or extending a run would change it.
+        counts = self.evaluations and self.evaluations.due(step) and progress.closed != step
+        if self.plateau and counts:
+            progress = _watch_plateau(progress, score, *self.plateau)
+        if not self.stopping:
             return progress
-        if self.stopping.beats(score, progress.to_beat):
-            return replace(progress, to_beat=score[self.stopping.metric], waited=0)
-        waited = progress.waited + 1
-        return replace(progress, waited=waited, stopped=waited >= self.patience)
+        goal, rule = self.stopping
+        is_better = goal.beats(score, progress.to_beat)
+        if counts and is_better:
+            peak = this if rule.restore_best else None
+            progress = replace(progress, to_beat=score[goal.metric], waited=0, peak=peak)
+        elif counts:
+            progress = replace(
+                progress, waited=progress.waited + 1, stopped=progress.waited + 1 >= rule.patience
+            )
+        if rule.restore_best:
+            return replace(progress, kept=this if is_better else progress.peak)
+        # A run that stops on a score keeps the weights that were scored.
+        return (
+            replace(progress, kept=this) if progress.stopped and step != progress.step else progress
+        )
+
+
+def _watch_plateau(progress: Progress, score: Metrics, goal: Goal, rule: Plateau) -> Progress:
+    """As Keras's ReduceLROnPlateau counts."""
+    state = dict(progress.plateau or {"to_beat": None, "waited": 0, "cooling": 0})
+    state["cooling"] = max(0, state["cooling"] - 1)
+    if goal.beats(score, state["to_beat"]):
+        state |= {"to_beat": score[goal.metric], "waited": 0}
+    elif not state["cooling"]:
+        state["waited"] += 1
+        if state["waited"] >= rule.patience:
+            state |= {"waited": 0, "cooling": rule.cooldown}
+            return replace(progress, plateau=state, cuts=progress.cuts + 1)
+    return replace(progress, plateau=state)

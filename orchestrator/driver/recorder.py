@@ -6,6 +6,7 @@ import io
 import os
 import time
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -14,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from orchestrator.core import events
 from orchestrator.core.events import Event
 from orchestrator.core.folder import RunFolder
-from orchestrator.core.roles import Logged
+from orchestrator.core.roles import Logged, Metrics, Report
 
 _CURVES = {"step": "train", "eval": "eval"}
 
@@ -58,6 +59,31 @@ class Recorder:
                 self.cursor = entry.step
                 self.record("step", time=entry.time, step=entry.step, metrics=entry.metrics)
 
+    def stretch(self, reports: list[Report]) -> None:
+        """What the workers say at the end of a stretch of steps."""
+        for report in reports:
+            self.log(report.logged)
+            self.caveats(*report.caveats)
+            for name, data in report.files.items():
+                self._folder.store.write(name, data)
+            if report.details:
+                self.flush(now=True)  # TensorBoard takes a step out of order for a rollback
+                self._add_to(
+                    "train",
+                    [(time.time(), report.step, summary_pb2.Summary.FromString(report.details))],
+                )
+        if used := [report.usage for report in reports if report.usage and report.usage.steps]:
+            self.record(
+                "timing",
+                step=reports[0].step,
+                steps=max(each.steps for each in used),
+                seconds={
+                    part: round(fmean(e.seconds[part] for e in used), 6) for part in used[0].seconds
+                },
+                peak_memory=max(each.peak_memory for each in used),
+                peak_gpu_memory=max(each.peak_gpu_memory for each in used),
+            )
+
     def start_from(self, step: int) -> None:
         if step < max(self.step, self.history.step):
             self.record("rollback", step=step)
@@ -71,12 +97,18 @@ class Recorder:
             self._events = []
             events.write(self._folder.store, batch)
             for kind, curve in _CURVES.items():
-                self._draw(curve, [event for event in batch if event["event"] == kind])
+                points = [
+                    (e["time"], e["step"], _scalars(e["metrics"]))
+                    for e in batch
+                    if e["event"] == kind
+                ]
+                self._add_to(curve, points)
         if self.step != self._published:
             self._folder.write_step(self.step)
             self._published = self.step
 
-    def _draw(self, curve: str, points: list[Event]) -> None:
+    def _add_to(self, curve: str, points: list[tuple[float, int, Any]]) -> None:
+        """Each point is a time, a step and a summary."""
         if not points:
             return
         writer = RecordWriter(data := io.BytesIO())
@@ -85,13 +117,13 @@ class Recorder:
             header = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:1")
             writer.write(header.SerializeToString())
             self._boards_begun.add(curve)
-        for point in points:
-            values = [
-                summary_pb2.Summary.Value(tag=name, simple_value=value)
-                for name, value in point["metrics"].items()
-                if isinstance(value, int | float)
-            ]
-            summary = summary_pb2.Summary(value=values)
-            record = event_pb2.Event(wall_time=point["time"], step=point["step"], summary=summary)
-            writer.write(record.SerializeToString())
+        for when, step, summary in points:
+            writer.write(
+                event_pb2.Event(wall_time=when, step=step, summary=summary).SerializeToString()
+            )
         self._folder.store.append(f"tensorboard/{curve}/{self._board}", data.getvalue())
+
+
+def _scalars(metrics: Metrics) -> Any:
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+    return summary_pb2.Summary(value=[{"tag": k, "simple_value": v} for k, v in numbers.items()])

@@ -92,5 +92,5 @@ class Saver:
             except ActorLost:
                 return False
         self._checkpoints.write(Checkpoint(progress.step, asdict(progress), files, segments))
-        self._checkpoints.prune(self._keep, progress.best["step"] if progress.best else None)
+        self._checkpoints.prune(self._keep, progress.spared)
         return True

@@ -29,8 +29,7 @@ def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, a
             if not again:
                 cluster.check_room(roles)
             folder.write_spec(spec)
-            exporter = partial(export_apart, folder) if spec.ps else None
-            driver = Driver(folder, cluster, roles, setup, exporter=exporter)
+            driver = Driver(folder, cluster, roles, setup, exporter=partial(export_apart, folder))
             driver.recorder.record(
                 "actor", role="driver", index=0, pid=os.getpid(), node=cluster.node
             )

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core import problems
-from orchestrator.core.checkpoints import Checkpoint, Checkpoints
+from orchestrator.core.checkpoints import Checkpoint
 from orchestrator.core.errors import JobError, OrchError, RunFailed
 from orchestrator.core.events import finite
 from orchestrator.core.folder import MODEL, RunFolder
 from orchestrator.core.store import DiskStore
-from orchestrator.core.tables import predictions
+from orchestrator.core.tables import images, predictions
 from orchestrator.driver.errands import Errand
 from orchestrator.driver.plan import plan, setup_of
 from orchestrator.runtime import processes
@@ -74,24 +74,11 @@ def _running(
 
 
 def export_apart(folder: RunFolder, step: int, here: bool = False) -> dict[str, Any]:
-    """Give a run with tables its model, in a process that is neither a worker nor the driver."""
+    """Give a run its model from a checkpoint, in a process of its own."""
     request = {"purpose": "export", "output": None, "workers": 1, "address": None}
     if here:
         return perform(folder, folder.checkpoints.at(step), request | {"scratch": ""})
     return send(**request, location=folder.location, checkpoint=str(step))
-
-
-def choose(checkpoints: Checkpoints, which: str, warnings: list[str]) -> Checkpoint:
-    if which.isdecimal():
-        return checkpoints.at(int(which))
-    latest = checkpoints.latest(lambda _, damage: warnings.append(f"{damage}. It is skipped."))
-    if latest is None:
-        raise JobError(" ".join([*warnings, "The run has no checkpoint to use yet."]))
-    if which == "latest":
-        return latest
-    if not latest.progress["best"]:
-        raise JobError("the run has no best checkpoint. A job names its metric in checkpoint.best.")
-    return checkpoints.at(latest.progress["best"]["step"])
 
 
 def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) -> dict[str, Any]:
@@ -176,6 +163,8 @@ def _export(errand: Errand, output: Path) -> dict[str, Any]:
 
 
 def _predict(errand: Errand, output: Path, request: dict[str, Any]) -> dict[str, Any]:
+    if not output.suffix:
+        return {"rows": images.write(output, errand.predict(), errand.facts.rows)}
     return {"rows": predictions.write(output, errand.predict(), request["rows"], request["keep"])}
 
 
@@ -191,7 +180,7 @@ def main(request: dict[str, Any]) -> None:
     folder = RunFolder(request["location"])
     try:
         warnings: list[str] = []
-        checkpoint = choose(folder.checkpoints, request["checkpoint"], warnings)
+        checkpoint = folder.checkpoints.choose(request["checkpoint"], warnings)
         answer = perform(folder, checkpoint, request | {"warnings": warnings}) | {
             "warnings": warnings
         }

@@ -144,7 +144,8 @@ class Sweeper:
             return
         scores = [self._score(metrics) for _, metrics in sorted(watched.scores.items())]
         is_news, trial["scores"] = len(scores) > len(trial["scores"]), scores
-        found = {"value": scores[-1] if scores else None, "metrics": history.metrics["eval"]}
+        last = history.metrics["eval"]  # with restore_best, the best's
+        found = {"value": self._score(last) if scores else None, "metrics": last}
 
         if not is_live and history.state == "succeeded" and found["value"] is None:
             self._update(trial, state="failed", reason=f"its {self._metric} is not a number.")

@@ -30,6 +30,8 @@ class Group:
         self._lock = threading.Lock()
         self._generation = self._aborted = 0
         self._since = math.inf
+        self.spent = self.moving = 0.0  # seconds in collectives; and of those, in moving bytes
+        self._traded = 0.0  # those of the last, if it was an alltoall
 
     @property
     def waited(self) -> float:
@@ -91,13 +93,22 @@ class Group:
     def _call(self, collective: str, array: Array, **options: Any) -> Array:
         import tensorflow as tf
 
+        start = time.perf_counter()
         try:
             with tf.device("/CPU:0"), self._waiting():
                 result = getattr(self._hvd, collective)(array, **options)
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
             raise GroupBroken(f"a peer was lost during {collective}") from error
+        self._count(collective, time.perf_counter() - start)
         received: Array = on_host(result[0] if collective == "alltoall" else result)
         return received
+
+    def _count(self, collective: str, seconds: float) -> None:
+        """Nobody is late for the allgather that follows an alltoall, and the two move equally many
+        bytes. So it shows how much of the alltoall was no wait."""
+        self.spent += seconds
+        self.moving += self._traded and seconds + min(seconds, self._traded)
+        self._traded = seconds if collective == "alltoall" else 0.0
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -7,7 +7,9 @@ import copy
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.core.errors import JobError
-from orchestrator.core.tables.arrays import Array, to_arrow, to_numpy
+from orchestrator.core.tables.arrays import Array, is_ragged, ragged, to_arrow, to_numpy
 from workers.data.order import Stream, generator
 
 BLOCK_BYTES = 2 << 20
@@ -31,60 +33,115 @@ class Blocks:
     def __init__(self, folder: Path) -> None:
         self._index = json.loads((folder / "index.json").read_text())
         self._file = pa.OSFile(str(folder / "blocks.arrows"))  # open, it outlives a cleared cache
-        self._split: tuple[int, list[int], bool] | None = None
+        self._mask: Callable[[int], Array] | None = None  # which of a block's rows these are
         self.counts: list[int] = self._index["counts"]
         self.stamps: dict[str, dict[str, Any]] = self._index["stamps"]
         self.dtypes = {name: np.dtype(dtype) for name, dtype in self._index["dtypes"].items()}
+        self.longest: dict[str, int] = self._index["longest"]  # of lists that differ in length
+        self._mapped = pa.memory_map(str(folder / "blocks.arrows"))
 
     @property
     def rows(self) -> int:
         return sum(self.counts)
 
-    def load(self, blocks: Sequence[int]) -> Columns:
+    def load(self, blocks: Sequence[int], names: Sequence[str] | None = None) -> Columns:
         """Those blocks' rows, one block after another."""
-        tables = [self._read(block) for block in blocks]
-        schema = pa.unify_schemas([t.schema for t in tables], promote_options="permissive")
-        whole = pa.concat_tables(t if t.schema == schema else t.cast(schema, False) for t in tables)
-        return {n: to_numpy(whole[n]).astype(dtype, copy=False) for n, dtype in self.dtypes.items()}
+        return self._arrays([self._read(block) for block in blocks], names or list(self.dtypes))
+
+    def take(self, rows: Array) -> Columns:
+        """Rows from anywhere. Only their own pages of the file are read."""
+        order, starts = np.argsort(rows, kind="stable"), np.cumsum([0, *self.counts])
+        blocks, tables = np.searchsorted(starts, rows[order], "right") - 1, []
+        for block in np.unique(blocks).tolist():
+            start, stop = self._index["offsets"][block : block + 2]
+            self._mapped.seek(start)
+            table = pa.ipc.open_stream(self._mapped.read_buffer(stop - start)).read_all()
+            within = rows[order][blocks == block] - starts[block]
+            tables.append(
+                table.take(np.flatnonzero(self._mask(block))[within] if self._mask else within)
+            )
+        return {
+            name: a[np.argsort(order)]
+            for name, a in self._arrays(tables, list(self.dtypes)).items()
+        }
 
     def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
         """The rows to train on, and that fraction held out at random from every block."""
         ends = [round(fraction * end) for end in accumulate(self.counts, initial=0)]
         held = [after - before for before, after in pairwise(ends)]
+        stream = Stream.CAP if self._mask else Stream.SPLIT
+        return self._parted(
+            held, lambda b: generator(seed, stream, b).permutation(self.counts[b]) < held[b]
+        )
+
+    def split_by(self, masks: Iterable[Array]) -> tuple[Self, Self]:
+        """Likewise, given which rows of each block to hold out. They are kept as bits."""
+        bits = [np.packbits(mask) for mask in masks]
+        held = [int(np.bitwise_count(each).sum()) for each in bits]
+        return self._parted(held, lambda b: np.unpackbits(bits[b], count=self.counts[b]).view(bool))
+
+    def capped(self, most: int | None, seed: int) -> Self:
+        """At most that many rows, drawn at random."""
+        return self.split(most / self.rows, seed)[1] if most and most < self.rows else self
+
+    def first(self, name: str, is_it: Callable[[Any], bool]) -> str | None:
+        """Where a column first holds such a value, in the whole source."""
+        (whole := copy.copy(self))._mask = None
+        values = (v for b in range(len(self.counts)) for v in whole._read(b)[name].to_pylist())
+        row, value = next((each for each in enumerate(values) if is_it(each[1])), (None, None))
+        if row is None:
+            return None
+        starts, origins = zip(*self._index["origins"], strict=True)
+        which = bisect.bisect_right(starts, row) - 1
+        kept = " of those kept" * ("dropped" in self.stamps[origins[which]])
+        return f"{origins[which]}, row {row - starts[which] + 1}{kept}, holds {value!r:.40}"
+
+    def _parted(self, held: list[int], is_held: Callable[[int], Array]) -> tuple[Self, Self]:
         if not 0 < sum(held) < self.rows:
             message = f"of {self.rows} rows, this leaves none to train or none to evaluate on."
             raise JobError(message, "data.eval_fraction")
+
+        def mask(wanted: bool, block: int) -> Array:
+            ours = self._mask(block) if self._mask else np.ones(self.counts[block], bool)
+            ours[np.flatnonzero(ours)] = is_held(block) == wanted
+            return ours
+
         kept, held_out = copy.copy(self), copy.copy(self)
         kept.counts = [count - out for count, out in zip(self.counts, held, strict=True)]
         held_out.counts = held
-        kept._split, held_out._split = (seed, held, False), (seed, held, True)
+        kept._mask, held_out._mask = partial(mask, False), partial(mask, True)
         return kept, held_out
-
-    def first_text(self, name: str) -> str:
-        """Where a column first holds what can't be a number; or else, numbers written as text."""
-        whole = copy.copy(self)
-        whole._split = None
-        values = (v for b in range(len(self.counts)) for v in whole._read(b)[name].to_pylist())
-        odd = ((row, value) for row, value in enumerate(values) if not _is_number(value))
-        row, value = next(odd, (0, whole._read(0)[name][0].as_py()))
-        starts, origins = zip(*self._index["origins"], strict=True)
-        which = bisect.bisect_right(starts, row) - 1
-        return f"{origins[which]}, row {row - starts[which] + 1}, holds {value!r:.40}"
 
     def _read(self, block: int) -> pa.Table:
         start, stop = self._index["offsets"][block : block + 2]
         data = os.pread(self._file.fileno(), stop - start, start)
         table = pa.ipc.open_stream(data).read_all()
-        if self._split is None:
-            return table
-        seed, held, wanted = self._split
-        is_held = generator(seed, Stream.SPLIT, block).permutation(len(table)) < held[block]
-        return table.filter(is_held == wanted)
+        return table.filter(self._mask(block)) if self._mask else table
+
+    def _arrays(self, tables: list[pa.Table], names: Sequence[str]) -> Columns:
+        found, plain = {}, [name for name in names if name not in self.longest]
+        if plain:
+            parts = [table.select(plain) for table in tables]
+            schema = pa.unify_schemas([t.schema for t in parts], promote_options="permissive")
+            whole = pa.concat_tables(
+                t if t.schema == schema else t.cast(schema, False) for t in parts
+            )
+            found = {n: to_numpy(whole[n]).astype(self.dtypes[n], copy=False) for n in plain}
+        for name in set(names) - set(plain):
+            rows = (row for table in tables for row in to_numpy(table[name]))
+            found[name] = ragged(row.astype(self.dtypes[name], copy=False) for row in rows)
+        return {name: found[name] for name in names}
 
 
 def write(folder: Path, chunks: Iterable[tuple[str, Columns]], stamps: dict[str, Any]) -> None:
     """Cut chunks of rows, each with the name of its source, into blocks of equally many rows."""
-    index: dict[str, Any] = {"counts": [], "offsets": [0], "origins": [], "dtypes": {}}
+    index: dict[str, Any] = {
+        "counts": [],
+        "offsets": [0],
+        "origins": [],
+        "dtypes": {},
+        "longest": {},
+    }
     with (folder / "blocks.arrows").open("wb") as file:
         for block in _recut(_described(chunks, index)):
             with pa.ipc.new_stream(file, block.schema) as writer:
@@ -103,6 +160,8 @@ def row_bytes(columns: Columns) -> int:
         if array.dtype != object:
             return 4 * math.prod(array.shape[1:])
         first = array[:64]
+        if is_ragged(array):
+            return 128 + 4 * sum(row.size for row in first) // len(first)
         return sum(64 + len(v) if isinstance(v, str | bytes) else 64 for v in first.flat) // len(
             first
         )
@@ -110,7 +169,7 @@ def row_bytes(columns: Columns) -> int:
     return max(1, sum(map(size, columns.values())))
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     try:
         np.asarray(value, float)
     except (TypeError, ValueError):
@@ -121,20 +180,32 @@ def _is_number(value: Any) -> bool:
 def _described(chunks: Iterable[tuple[str, Columns]], index: dict[str, Any]) -> Iterator[Columns]:
     """Note where each source starts and what type each column needs, and see that they agree."""
     kinds: dict[str, str] = {}
+    lengths: dict[str, set[int]] = defaultdict(set)  # the least and the most, of lists
     rows = 0
     for origin, columns in chunks:
         if not index["origins"] or index["origins"][-1][1] != origin:
             index["origins"].append((rows, origin))
         for name, array in columns.items():
+            lists: Any = array if is_ragged(array) else array[:1] if array.ndim > 1 else []
+            if found := lengths[name] | set(map(len, lists)):
+                lengths[name] = {min(found), max(found)}
+                if len(lengths[name]) > 1 or not min(found):
+                    index["longest"][name] = max(found)
+            items = max(lists, key=len) if found and len(lists) else array
+            if not len(items) and name in kinds:
+                continue
+            kind = "numbers" if items.dtype.kind in "biuf" else "text"
             kind = (
-                f"{'numbers' if array.dtype.kind in 'biuf' else 'text'} of shape {array.shape[1:]}"
+                f"lists of {kind} of shape {items.shape[1:]}".removesuffix(" of shape ()")
+                if len(lists)
+                else kind
             )
             if kinds.setdefault(name, kind) != kind:
                 raise JobError(
                     f"{origin}: from row {rows - index['origins'][-1][0] + 1}, column {name!r} "
                     f"holds {kind}, but the rows before hold {kinds[name]}."
                 )
-            index["dtypes"][name] = np.result_type(array, index["dtypes"].get(name, array)).str
+            index["dtypes"][name] = np.result_type(items, index["dtypes"].get(name, items)).str
         rows += len(next(iter(columns.values())))
         yield columns
 
@@ -144,13 +215,21 @@ def _recut(chunks: Iterator[Columns]) -> Iterator[pa.Table]:
     for columns in chunks:
         size = size or max(1, BLOCK_BYTES // row_bytes(columns))
         if left is not None:
-            columns = {name: np.concatenate([left[name], columns[name]]) for name in left}
+            columns = {name: joined([left[name], columns[name]]) for name in left}
         rows = len(next(iter(columns.values())))
         for start in range(0, rows - size + 1, size):
             yield _table({name: array[start : start + size] for name, array in columns.items()})
         left = {name: array[rows - rows % size :] for name, array in columns.items()}
     if left is not None and len(last := _table(left)):
         yield last
+
+
+def joined(parts: list[Array]) -> Array:
+    """One after another, even if their rows differ in length."""
+    parts = [part for part in parts if len(part)] or parts
+    if any(is_ragged(part) or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return ragged(row for part in parts for row in part)
+    return np.concatenate(parts)
 
 
 def _table(columns: Columns) -> pa.Table:

@@ -46,8 +46,10 @@ class RowFeed:
         transform: Transform | None,
         encode: Callable[[Columns], Columns],
         training: bool,
+        draw: Callable[[int, range], Columns] | None = None,
     ) -> None:
-        self.rows = data.rows
+        """`draw` gives a part of a step's rows, in place of the epoch's. It needs a `transform`."""
+        self.rows, self._draw = data.rows, draw
         # In async mode a worker takes whole batches, so the shards only limit their number.
         is_whole = training and spec.ps and spec.ps.mode == "async"
         self.shards = 1 if is_whole else spec.train.shards or 1
@@ -68,14 +70,18 @@ class RowFeed:
     def batch(self, step: int, shard: int) -> Batch:
         epoch, index = divmod(step, self.steps_per_epoch)
         size, seed = self._spec.train.batch_size, self._spec.seed
-        whole = range(self.rows)[index * size : (index + 1) * size]
+        whole = range(size) if self._draw else range(self.rows)[index * size : (index + 1) * size]
         # A short last batch goes to fewer shards, so that batch norm still sees enough rows.
-        used = -(-self.shards * len(whole) // min(size, self.rows))
+        used = -(-self.shards * len(whole) // (size if self._draw else min(size, self.rows)))
         part = share(len(whole), shard, used) if shard < used else range(0)
         key = layer_key(seed, step, shard)
         if not part:
             return Batch([], 0, len(whole), key)
-        columns = self._take(epoch, whole[part.start : part.stop])
+        columns = (
+            self._draw(step, part)
+            if self._draw
+            else self._take(epoch, whole[part.start : part.stop])
+        )
         if self._transform:
             stream = Stream.TRANSFORM if self._training else Stream.SCORING
             random = generator(seed, stream, step, shard)

@@ -36,6 +36,10 @@ class Stream(IntEnum):
     BUCKETS = 17
     DECODING = 18
     GRADIENTS = 19
+    CAP = 20
+    CLASSES = 21
+    LAPS = 22
+    OBJECTIVE = 23
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:

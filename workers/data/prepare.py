@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.core.data import Data
 from orchestrator.core.errors import JobError
 from orchestrator.core.references import is_function
-from orchestrator.core.tables import readers
-from orchestrator.core.tables.arrays import BadRow, to_numpy, to_table
-from orchestrator.core.tables.files import File, expand
+from orchestrator.core.tables import images, readers
+from orchestrator.core.tables.arrays import is_ragged
+from orchestrator.core.tables.datasets import tables_of
+from orchestrator.core.tables.files import File, ImageFolder, expand
 from workers.data import blocks
 from workers.data.blocks import Blocks, Columns
 from workers.data.cache import cached
+from workers.data.convert import Converter, text_columns
 
 Stamps = dict[str, Any]
 Chunks = Iterator[tuple[str, Columns]]  # each with the name of its source
@@ -27,10 +31,12 @@ Chunks = Iterator[tuple[str, Columns]]  # each with the name of its source
 
 @dataclass(frozen=True)
 class Selection:
-    """Which columns to take from a source."""
+    """Which columns to take from a source, and how."""
 
     choose: Callable[[Sequence[str], str], list[str]]  # from its columns and its name
-    complete: Sequence[str] | None  # those in which a missing value is refused; None for all
+    complete: Sequence[str] | None  # those to which `data.missing` applies; None for all
+    data: Data = field(default_factory=Data)
+    may_drop: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,15 +44,19 @@ class Preparer:
     call: Callable[[str], Any]  # runs a function that returns rows
     attempt: str
     note: Callable[[str], None]
+    folder: str = "."  # the job's
 
     def prepare(self, sources: list[str], selection: Selection) -> Blocks:
-        parts = [p for s in sources for p in ([s] if is_function(s) else expand([s]))]
-        chosen = [
-            selection.choose(readers.column_names(p), p.name) for p in parts if isinstance(p, File)
+        parts = _parts(sources)
+        files = [part for part in parts if isinstance(part, File)]
+        reading = [
+            [self._reading(file, selection) for file in files],
+            selection.complete,
+            selection.may_drop,
+            selection.data.model_dump(include={"dtypes", "missing", "image"}),
+            selection.data.missing and selection.data.targets,
         ]
-        return self.blocks(
-            parts, [chosen, selection.complete], partial(self._chunks, parts, selection)
-        )
+        return self.blocks(parts, reading, partial(self.chunks, sources, selection))
 
     def blocks(
         self, parts: Sequence[File | str], reading: Any, chunks: Callable[[Stamps], Chunks]
@@ -62,31 +72,72 @@ class Preparer:
         described = [[p.name, p.version()] if isinstance(p, File) else p for p in parts]
         return cached([blocks.BLOCK_BYTES, described, reading], write, Blocks, attempt)
 
-    def _chunks(self, parts: list[File | str], selection: Selection, stamps: Stamps) -> Chunks:
+    def chunks(self, sources: list[str], selection: Selection, stamps: Stamps | None) -> Chunks:
         names: list[str] = []
         total = 0
-        for part in parts:
+        for part in _parts(sources):
             origin = part.name if isinstance(part, File) else part
             self.note(f"reading {origin}")
-            if isinstance(part, File):
-                stamps[origin] = part.stamp()
-                names = _same(names, selection.choose(readers.column_names(part), origin), origin)
-                tables = readers.read(part, names)
-            else:
-                table = to_table(self.call(part), origin)
-                names = _same(names, selection.choose(table.column_names, origin), origin)
-                tables = iter([table.select(names)] if len(table) else [])
-            digest, row = hashlib.sha256(), 0
-            for table in tables:
-                columns = _arrays(table, selection.complete, origin, row)
-                if not isinstance(part, File):
-                    _update(digest, columns)
-                row += len(table)
-                yield origin, columns
-            stamps.setdefault(origin, {"sha256": digest.hexdigest()})
-            total += row
+            stamp = part.stamp() if isinstance(part, File) and stamps is not None else {}
+            digest = hashlib.sha256()
+            converter = Converter(
+                selection.data, selection.complete, selection.may_drop, origin, self._folders(part)
+            )
+            for table in self._tables(part, selection):
+                names = _same(names, table.column_names, origin)
+                for columns in converter.chunks(table.select(names)):
+                    if not isinstance(part, File):
+                        _update(digest, columns)
+                    total += len(columns[names[0]])
+                    yield origin, columns
+            if stamps is not None:
+                stamps[origin] = stamp or {"sha256": digest.hexdigest()}
+                stamps[origin] |= {"dropped": converter.dropped} if converter.dropped else {}
+                stamps[origin] |= (
+                    {"images": converter.pictures.hexdigest()} if selection.data.image else {}
+                )
         if not total:
-            raise JobError(f"{origin} has no rows.")
+            raise JobError(
+                f"{origin} has no rows{' without a missing value' * bool(converter.dropped)}."
+            )
+
+    def _tables(self, part: File | str, selection: Selection) -> Iterator[pa.Table]:
+        if isinstance(part, File):
+            names = selection.choose(readers.column_names(part), part.name)
+            yield from readers.read(part, names, as_text=text_columns(selection.data))
+            return
+        for table in tables_of(self.call(part), part):
+            yield table.select(selection.choose(table.column_names, part))
+
+    def _reading(self, file: File, selection: Selection) -> Any:
+        """Its columns; and the versions of the images that they name, which may change alone."""
+        names, digest = selection.choose(readers.column_names(file), file.name), hashlib.sha256()
+        if (image := selection.data.image) and not isinstance(file, ImageFolder):
+            first = next(readers.read(file, names), None)
+            found = images.columns_of(first, image) if first else []
+            paths = [name for name in found if first and pa.types.is_string(first[name].type)]
+            for table in readers.read(file, paths) if paths else []:
+                for path in (
+                    each for column in table.columns for each in column.drop_null().to_pylist()
+                ):
+                    picture = images.located(path, self._folders(file))
+                    digest.update(
+                        repr([picture.name, picture.exists() and picture.version()]).encode()
+                    )
+        return [names, digest.hexdigest()]
+
+    def _folders(self, part: File | str) -> list[str]:
+        """Where the images that a source names may be."""
+        if isinstance(part, File):
+            return [
+                part.name if isinstance(part, ImageFolder) else os.path.dirname(part.name),
+                self.folder,
+            ]
+        return [self.folder]
+
+
+def _parts(sources: list[str]) -> list[File | str]:
+    return [p for s in sources for p in ([s] if is_function(s) else expand([s]))]
 
 
 def _same(before: list[str], names: list[str], origin: str) -> list[str]:
@@ -96,21 +147,9 @@ def _same(before: list[str], names: list[str], origin: str) -> list[str]:
     return before or names
 
 
-def _arrays(table: pa.Table, complete: Sequence[str] | None, origin: str, before: int) -> Columns:
-    columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        try:
-            columns[name] = to_numpy(column, complete is None or name in complete)
-        except BadRow as flaw:
-            raise JobError(
-                f"{origin}, row {before + flaw.row + 1}: column {name!r} {flaw}. Mend or drop the "
-                "row, or leave the column out with data.features."
-            ) from None
-    return columns
-
-
 def _update(digest: Any, columns: Columns) -> None:
-    for name, array in columns.items():
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        plain = array.dtype.kind in "biuf"
-        digest.update(np.ascontiguousarray(array) if plain else repr(array.tolist()).encode())
+    for name, whole in columns.items():
+        for array in whole if is_ragged(whole) else [whole]:
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            plain = array.dtype.kind in "biuf"
+            digest.update(np.ascontiguousarray(array) if plain else repr(array.tolist()).encode())

@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.core import columns
 from orchestrator.core.roles import Setup
+from workers.data import splits
 from workers.data.blocks import Blocks
 from workers.data.prepare import Preparer, Selection
 
@@ -26,28 +27,48 @@ class Sources:
     def evaluation(self, names: list[str]) -> Blocks:
         """The rows to score, with the columns that the training rows have."""
         if sources := self._setup.rows or self._data.eval:
-            return self._prepare(sources, partial(self._all_of, names, []))
+            needed = [name for name in names if name not in (self._data.exclude or [])]
+            rows = self._prepare(sources, partial(self._all_of, needed, []))
+        else:
+            rows = self.held_out
+        spec = self._setup.spec
+        return rows if self._setup.rows else rows.capped(spec.eval.max_rows, spec.seed)
+
+    @property
+    def held_out(self) -> Blocks:
         return self._parts[1]
 
     def unlabelled(self, names: list[str]) -> Blocks:
         """The rows to predict on, which need no labels or weights."""
-        features = self._data.features
-        needed = [n for n in names if (n in features if features else n not in self._data.targets)]
-        spare = [name for name in names if name not in needed] if self._data.transform else []
-        return self._prepare(self._setup.rows or [], partial(self._all_of, needed, spare), needed)
+        data = self._data
+        others = {*data.targets, *(data.exclude or [])}
+        features = data.features and {
+            *data.features,
+            *(n.removesuffix("_mask") for n in data.features),
+        }
+        needed = [n for n in names if (n in features if features else n not in others)]
+        spare = [name for name in names if name not in needed] if data.transform else []
+        choose = partial(self._all_of, needed, spare)
+        return self._preparer.prepare(
+            self._setup.rows or [], Selection(choose, needed, data, may_drop=False)
+        )
 
     @cached_property
     def _parts(self) -> Sequence[Blocks]:
-        choose = partial(columns.columns_to_read, self._data, self._setup.code)
-        whole, fraction = self._prepare(self._data.train, choose), self._data.eval_fraction
-        return whole.split(fraction, self._setup.spec.seed) if fraction else [whole]
+        data, seed = self._data, self._setup.spec.seed
+        whole = self._prepare(data.train, partial(columns.columns_to_read, data, self._setup.code))
+        if not (fraction := data.eval_fraction):
+            return [whole]
+        if data.group:
+            return whole.split_by(splits.grouped(whole, data.group, fraction, seed))
+        if data.strata:
+            return whole.split_by(splits.stratified(whole, data.strata, fraction, seed))
+        return whole.split(fraction, seed)
 
-    def _prepare(
-        self, sources: list[str], choose: Any, complete: list[str] | None = None
-    ) -> Blocks:
-        if complete is None and self._data.features:
-            complete = [*self._data.features, *self._data.targets]
-        blocks = self._preparer.prepare(sources, Selection(choose, complete))
+    def _prepare(self, sources: list[str], choose: Any) -> Blocks:
+        data = self._data
+        complete = data.features and [*data.features, *data.targets, *data.splitting]
+        blocks = self._preparer.prepare(sources, Selection(choose, complete, data))
         self.stamps |= blocks.stamps
         return blocks
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from orchestrator.core.roles import Files
-from orchestrator.core.tables.arrays import Array, to_numpy, to_table
-from workers.data.blocks import Blocks, Columns, row_bytes
+from orchestrator.core.tables.arrays import to_numpy, to_table
+from workers.data.blocks import Blocks, Columns, joined, row_bytes
 from workers.data.order import Stream, generator
+from workers.data.statistics import gathered
 
 EXAMPLE_ROWS = 7  # seldom also the number of columns, for which it could be mistaken
 SAMPLE_ROWS = 4096
 SAMPLE_BYTES = 16 << 20
-MOST_DISTINCT = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,14 @@ class Summary:
 
     rows: int
     sample: Columns  # rows drawn at random, for `adapt()`
-    classes: dict[str, list[Any]] = field(default_factory=dict)  # of each whole-number label
+    classes: dict[str, list[Any]] = field(
+        default_factory=dict
+    )  # of each label of text or whole numbers
+    counts: dict[str, list[int]] = field(default_factory=dict)  # of each of those classes
     vocabularies: dict[str, list[str]] = field(default_factory=dict)  # of each column of text
     mean: Columns = field(default_factory=dict)  # of each column of numbers, shaped as one row
     std: Columns = field(default_factory=dict)
+    longest: dict[str, int] = field(default_factory=dict)  # of each column of uneven lists
 
     # These come from the job, at each build.
     features: list[str] = field(default_factory=list)
@@ -37,8 +43,11 @@ class Summary:
     example: Columns = field(default_factory=dict)  # a few rows, after the transform
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: array.shape[1:] for name, array in self.sample.items()}
+    def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {
+            n: (None, *a[0].shape[1:]) if n in self.longest else a.shape[1:]
+            for n, a in self.sample.items()
+        }
 
     @property
     def dtypes(self) -> dict[str, np.dtype[Any]]:
@@ -48,48 +57,73 @@ class Summary:
     def brief(cls, data: Blocks) -> Self:
         """Only the first few rows: enough to build a model on."""
         first = data.load([next(block for block, rows in enumerate(data.counts) if rows)])
-        return cls(data.rows, {name: array[:EXAMPLE_ROWS].copy() for name, array in first.items()})
+        sample = {name: array[:EXAMPLE_ROWS].copy() for name, array in first.items()}
+        return cls(data.rows, sample, longest=data.longest)
 
     @classmethod
-    def full(cls, data: Blocks, labels: list[str], seed: int) -> Self:
-        """One pass over every row."""
+    def full(
+        cls,
+        data: Blocks,
+        labels: list[str],
+        seed: int,
+        with_sample: bool = True,
+        held_out: Blocks | None = None,
+    ) -> Self:
+        """One pass over every row. A class that is only among the rows `held_out` is one too."""
         first = cls.brief(data).sample
-        size = min(data.rows, SAMPLE_ROWS, max(2, SAMPLE_BYTES // row_bytes(first)))
-        chosen = np.sort(generator(seed, Stream.SAMPLE).choice(data.rows, size, replace=False))
-        moments = {name: _Moments() for name, a in first.items() if a.dtype.kind in "biuf"}
-        words: dict[str, set[Any]] = {n: set() for n, a in first.items() if type(a.flat[0]) is str}
-        classes: dict[str, set[Any]] = {
-            name: set() for name in labels if name in first and first[name].dtype.kind in "biu"
+        most = (
+            min(SAMPLE_ROWS, max(2, SAMPLE_BYTES // row_bytes(first)))
+            if with_sample
+            else EXAMPLE_ROWS
+        )
+        chosen = np.sort(
+            generator(seed, Stream.SAMPLE).choice(data.rows, min(data.rows, most), replace=False)
+        )
+        samples = []
+
+        def sampled() -> Iterator[Columns]:
+            for block, start in enumerate(accumulate(data.counts[:-1], initial=0)):
+                if data.counts[block]:
+                    here = chosen[(start <= chosen) & (chosen < start + data.counts[block])] - start
+                    columns = data.load([block])
+                    samples.append({name: array[here] for name, array in columns.items()})
+                    yield columns
+
+        found = gathered(sampled(), labels)
+        tallies = {name: each.values for name, each in found.items() if each.values}
+        classes = {name: set(tallies[name]) for name in labels if name in tallies}
+        if held_out and classes:
+            blocks = (
+                held_out.load([b], list(classes)) for b, rows in enumerate(held_out.counts) if rows
+            )
+            for name, each in gathered(blocks, labels).items():
+                classes[name] |= set(each.values or ())
+        numbers = {
+            name: each for name, each in found.items() if each.kind in ("bool", "int", "float")
         }
-        samples, start = [], 0
-        for block in np.flatnonzero(data.counts).tolist():
-            columns, stop = data.load([block]), start + data.counts[block]
-            here = chosen[(start <= chosen) & (chosen < stop)] - start
-            samples.append({name: array[here] for name, array in columns.items()})
-            for name, running in moments.items():
-                running.add(columns[name])
-            for distinct in words, classes:
-                for name in list(distinct):
-                    distinct[name] |= set(columns[name].ravel().tolist()) - {None}
-                    if len(distinct[name]) > MOST_DISTINCT:
-                        del distinct[name]
-            start = stop
         return cls(
             data.rows,
-            sample={name: np.concatenate([part[name] for part in samples]) for name in first},
+            sample={name: joined([part[name] for part in samples]) for name in first},
             classes={name: sorted(values) for name, values in classes.items()},
-            vocabularies={name: sorted(values) for name, values in words.items()},
-            mean={name: np.asarray(m.mean) for name, m in moments.items()},
-            std={name: np.asarray(np.sqrt(m.squares / m.count)) for name, m in moments.items()},
+            counts={
+                n: [tallies[n][v] for v in sorted(classes[n])]
+                for n in classes
+                if found[n].shape in ((), (1,))
+            },
+            vocabularies={
+                n: sorted(classes.get(n, v)) for n, v in tallies.items() if found[n].kind == "text"
+            },
+            mean={name: np.asarray(each.mean) for name, each in numbers.items()},
+            std={name: each.std for name, each in numbers.items()},
+            longest=data.longest,
         )
 
     def to_files(self) -> Files:
         table, sink = to_table(self.sample, "the sample"), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
-        about = {
-            key: getattr(self, key) for key in ("rows", "classes", "vocabularies", "mean", "std")
-        }
+        stored = ("rows", "classes", "counts", "vocabularies", "mean", "std", "longest")
+        about = {key: getattr(self, key) for key in stored}
         text = json.dumps(about, default=np.ndarray.tolist)
         return {"summary.json": text.encode(), "sample.arrow": sink.getvalue().to_pybytes()}
 
@@ -100,19 +134,3 @@ class Summary:
             about[key] = {name: np.array(values) for name, values in about[key].items()}
         table = pa.ipc.open_file(files["sample.arrow"]).read_all()
         return cls(sample={n: to_numpy(table[n]).copy() for n in table.column_names}, **about)
-
-
-class _Moments:
-    """A running mean and sum of squared deviations, by Chan's update."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean: Any = 0.0
-        self.squares: Any = 0.0
-
-    def add(self, rows: Array) -> None:
-        values, total = rows.astype(np.float64), self.count + len(rows)
-        shift = values.mean(axis=0) - self.mean
-        self.squares += values.var(axis=0) * len(rows) + shift**2 * self.count * len(rows) / total
-        self.mean += shift * len(rows) / total
-        self.count = total

@@ -24,7 +24,7 @@ from workers.ps.lookups import TwoPasses
 from workers.ps.tables import Tables
 from workers.services import Services, gib
 from workers.task import Arrays, digest
-from workers.training.forward import Compiled
+from workers.training.forward import Bound, Compiled
 from workers.training.graphs import OverShards, Tensors
 from workers.training.objective import KerasObjective
 from workers.training.saving import saved_files
@@ -34,7 +34,7 @@ from workers.training.supervised import SupervisedTask
 _COPIES = 4  # of the tables, at the peak of an export
 
 
-class _Compiled(Compiled):
+class _Bound(Bound):
     tables: Tables
 
     def function(self, function: Callable[..., Tensors]) -> OverShards:
@@ -117,14 +117,16 @@ class PsTask(SupervisedTask):
         tables = {id(layer.stub): index for index, layer in enumerate(self._tables.layers)}
         for theirs, ours in zip(model.weights, self._model.weights, strict=True):
             theirs.assign(self._whole.pop(tables[id(ours)]) if id(ours) in tables else ours.value)
-        return Saved(digest(w.numpy() for w in model.weights), saved_files(model, saved_model))
+        files = saved_files(self._binding.standalone(model), saved_model)
+        return self._with_columns(Saved(digest(w.numpy() for w in model.weights), files))
 
-    def _compile(self, load: Load, kind: Callable[..., Compiled] = Compiled) -> Compiled:
+    def _bind(self, kind: Callable[..., Bound] = Bound) -> Bound:
         with hollowed(self._ps.tables):
-            compiled = super()._compile(load, _Compiled)
-        assert isinstance(compiled, _Compiled)
-        self._tables = compiled.tables = Tables(compiled.model, self._setup, self._services)
-        return compiled
+            bound = super()._bind(_Bound)
+            self._compiled = Compiled(bound)
+        assert isinstance(bound, _Bound)
+        self._tables = bound.tables = Tables(bound.model, self._setup, self._services)
+        return bound
 
     def _warm(self, objective: KerasObjective) -> None:
         rest, _ = self._tables.split(objective.layout, objective.example)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.core.algorithms import OPTIMIZERS
-from orchestrator.core.spec import Train
 from orchestrator.core.tables.arrays import Array
+from orchestrator.core.train import Train
 
 
 class Optimizer:

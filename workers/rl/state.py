@@ -96,6 +96,9 @@ class LearnerState:
             float(arrays["top"]),
         )
 
+    def caveats(self) -> list[str]:
+        return []
+
     def not_finite(self, arrays: Arrays) -> str | None:
         return next((name for name in self.learned if not np.isfinite(arrays[name]).all()), None)
 

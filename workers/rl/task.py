@@ -31,7 +31,7 @@ from workers.rl.plays import Interrupted, Simulators
 from workers.rl.scales import Scales
 from workers.rl.state import LearnerState
 from workers.services import Services
-from workers.task import Arrays, digest
+from workers.task import Arrays, Hooks, digest
 from workers.training.dials import Dials
 from workers.training.saving import saved_files, unsavable
 from workers.training.weights import parameters
@@ -49,6 +49,8 @@ HEAT = 20  # evaluation episodes that a learner plays at once, if it has no more
 
 
 class RlTask:
+    hooks = Hooks()
+
     def __init__(
         self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
     ) -> None:

@@ -31,7 +31,7 @@ from workers.seq.passes import TokenPasses
 from workers.seq.tally import Tally
 from workers.seq.texts import Library
 from workers.seq.vocabulary import Vocabulary
-from workers.task import Arrays
+from workers.task import Arrays, Hooks
 from workers.training import probes
 from workers.training.dials import Dials
 from workers.training.forward import summed
@@ -61,6 +61,8 @@ class SequenceState(ModelState):
 
 
 class SequenceTask:
+    hooks = Hooks()
+
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         self._setup, self._load, spec = setup, load, setup.spec
         self._spec, self._views = spec, problems.views(spec.problems)
@@ -208,7 +210,7 @@ class SequenceTask:
             return self._built(self.dials.plain).keras
 
         saved = exported(
-            self._model.keras, saved_model, anew if self._spec.train.schedules else None
+            self._model.keras, self.state, saved_model, anew if self._spec.train.schedules else None
         )
         beside = {f"assets.extra/{name}": data for name, data in self._vocabulary.files.items()}
         return replace(saved, files=saved.files | beside)

@@ -11,31 +11,68 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.core.errors import JobError
-from orchestrator.core.spec import Data
 from orchestrator.core.tables.arrays import Array
 from workers.data.blocks import Columns
-from workers.training.slots import output_names, targets, ways_in
+from workers.data.encoding import Encoding
+from workers.training import scaling
+from workers.training.slots import Slot, output_names, plain_targets, targets, ways_in
+
+Example = Callable[[Encoding], Columns]  # a few rows, as far as the transform takes them
 
 
 class Binding:
     """`encode` makes flat arrays of columns, and `pack` gives those the model's own structure."""
 
-    def __init__(self, model: keras.Model, inputs: Any, data: Data, example: Columns) -> None:
-        self._x = inputs
-        x = keras.tree.map_structure(lambda slot: tf.convert_to_tensor(slot.fill(example)), inputs)
+    def __init__(
+        self,
+        model: keras.Model,
+        inputs: Any,
+        encoding: Encoding,
+        example: Example,
+        is_called: bool = True,
+    ) -> None:
+        """A model that does all its work in its own train_step needn't be called on its rows."""
+        self.inputs = {name for slot in keras.tree.flatten(inputs) for name in slot.columns}
+        self._x, self.encoding = inputs, _fitted(encoding, model, keras.tree.flatten(inputs))
+        self.example = example(self.encoding)
+        ready = self.encoding.after(self.example, training=True)
+        self._scales = scaling.scales(keras.tree.flatten(inputs), self.encoding, ready)
+        self._y = self._weight = None
+        self.output_names: list[str] = []
+        if not is_called:
+            self._y, self._weight = plain_targets(self.encoding.bound)
+            return
+        x, _, _ = self.pack(
+            list(map(tf.convert_to_tensor, self.encode_inputs(self.example).values()))
+        )
         outputs = model(x, **training_flag(model, False))  # this also builds a lazy model
-        if not any(
-            t.shape[:1] == [len(next(iter(example.values())))] for t in keras.tree.flatten(outputs)
-        ):
+        rows = len(next(iter(self.example.values())))
+        if not any(each.shape[:1] == [rows] for each in keras.tree.flatten(outputs)):
             raise JobError("the model must give one output for each row of its batch.", "model")
         self.output_names = output_names(model, outputs)
-        self._y, self._weight = targets(model, outputs, data)
+        self._y, self._weight = targets(model, outputs, self.encoding.bound)
 
-    def encode(self, columns: Columns) -> Columns:
-        return _encoded([self._x, self._y, self._weight], columns)
+    def encode(self, columns: Columns, training: bool = True) -> Columns:
+        return self._encoded(
+            [self._x, self._y, self._weight], self.encoding.after(columns, training)
+        )
 
     def encode_inputs(self, columns: Columns) -> Columns:
-        return _encoded(self._x, columns)
+        inputs = {name: array for name, array in columns.items() if name in self.inputs}
+        return self._encoded(self._x, self.encoding.after(inputs, training=False))
+
+    def labels(self) -> dict[str, str]:
+        """By output, its label, where that is one column."""
+        slots = zip(self.output_names, keras.tree.flatten(self._y), strict=False)
+        return {name: slot.columns[0] for name, slot in slots if slot and not slot.columns[1:]}
+
+    def standalone(self, model: keras.Model) -> keras.Model:
+        """The model as users load it: with any normalising in front."""
+        if not any(self._scales):
+            return model
+        ready = self.encoding.after(self.example, training=False)
+        raw = [slot.fill(ready) for slot in keras.tree.flatten(self._x)]
+        return scaling.wrapped(model, self._x, raw, self._scales)
 
     def holding(self, arrays: Sequence[Array], value: int) -> list[str]:
         """The input columns in which a batch has that whole number."""
@@ -56,26 +93,52 @@ class Binding:
         )
         return x, y, weight
 
+    def _encoded(self, structure: Any, columns: Columns) -> Columns:
+        arrays = [slot.fill(columns) for slot in filter(None, keras.tree.flatten(structure))]
+        for index, scale in enumerate(self._scales):
+            arrays[index] = scale(arrays[index]) if scale else arrays[index]
+        return {str(index): array for index, array in enumerate(arrays)}
+
 
 def bind(
-    build: Callable[[], keras.Model], data: Data, example: Columns
+    build: Callable[[], keras.Model], encoding: Encoding, example: Example
 ) -> tuple[keras.Model, Binding]:
     """Build the model, and find the way in which it takes its columns."""
-    model = build()
+    model, columns = build(), example(encoding)
     failures: list[Exception] = []
-    for inputs in ways_in(model, data, example):
+    ways = ways_in(model, encoding.data, encoding.features(columns), columns)
+    for inputs in ways if overrides(model, "call") else []:
         model = build() if failures else model  # a call that failed may have built half of it
         try:
-            return model, Binding(model, inputs, data, example)
+            return model, Binding(model, inputs, encoding, example)
         except Exception as error:
             failures.append(error)
-    raise failures[0]
+    if failures and (not overrides(model, "train_step") or isinstance(failures[0], JobError)):
+        raise failures[0]
+    model = build() if failures else model  # as a GAN's, its `call` takes something else
+    return model, Binding(model, ways[0], encoding, example, is_called=False)
 
 
 def training_flag(model: keras.Model, training: bool) -> dict[str, bool]:
     return {"training": training} if model._call_has_training_arg else {}
 
 
-def _encoded(structure: Any, columns: Columns) -> Columns:
-    slots = filter(None, keras.tree.flatten(structure))
-    return {str(index): slot.fill(columns) for index, slot in enumerate(slots)}
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def _fitted(encoding: Encoding, model: keras.Model, slots: list[Slot]) -> Encoding:
+    """With what the model's inputs and its loss say of the columns."""
+    summary, labels = encoding.summary, encoding.data.label or []
+    ids = {name for slot in slots if "int" in (slot.dtype or "") for name in slot.columns}
+    lists = [
+        s.shape for s in slots if s.shape and not s.columns[1:] and s.columns[0] in summary.longest
+    ]
+    loss = getattr(model, "loss", None)
+    name = getattr(loss, "name", getattr(loss, "__name__", str(loss)))
+    wants_one_hot = name.startswith("categorical_") and not labels[1:]
+    return encoding.fitted(
+        ids=ids,
+        one_hot=[label for label in labels if wants_one_hot and encoding.class_names(label)],
+        length=next((shape[0] for shape in lists if shape[0]), None),
+    )

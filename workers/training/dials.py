@@ -37,21 +37,25 @@ class Dials:
         }
 
     def drive(self, optimizer: keras.Optimizer) -> None:
-        """Have `train.schedule` move its learning rate."""
-        if self._spec.train.schedule:
+        """Have `train.schedule`, and plateaus, move its learning rate."""
+        if key := self._spec.train.first_set("schedule", "reduce_lr_on_plateau"):
             if not isinstance(rate := unwrapped(optimizer)._learning_rate, keras.Variable):
                 message = "the optimizer has a schedule of its own. Keep one of the two."
-                raise JobError(message, "train.schedule")
+                raise JobError(message, key)
             self.add_rate(float(str(rate.numpy())), rate.value)  # 0.001, not 0.0010000000475
 
     def add_rate(self, base: float, variable: tf.Variable | None = None) -> None:
-        if self._spec.train.schedule:
-            self._dials[RATE] = self._curve(self._spec.train.schedule, base), variable
+        if (train := self._spec.train).schedule or train.reduce_lr_on_plateau:
+            curve = self._curve(train.schedule, base) if train.schedule else lambda _: base
+            self._dials[RATE] = curve, variable
             self.turn(0)
 
-    def turn(self, done: int) -> None:
+    def turn(self, done: int, cuts: int = 0) -> None:
         """To the values for the step that comes after that many."""
         self.now = {name: curve(done) for name, (curve, _) in self._dials.items()}
+        if cuts and (plateau := self._spec.train.reduce_lr_on_plateau):
+            rate = self.now[RATE]
+            self.now[RATE] = max(rate * plateau.factor**cuts, min(rate, plateau.min_lr))
         for name, (_, variable) in self._dials.items():
             if not math.isfinite(self.now[name]):
                 raise JobError(f"the schedule of {name} gives {self.now[name]} at step {done}.")

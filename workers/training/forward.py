@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import keras
@@ -58,17 +58,30 @@ def first_pass(model: keras.Model, x: Any, y: Any, weight: Any) -> Any:
     return predicted
 
 
+class Bound:
+    """A built model, with its columns, and the means to run a function of it over shards."""
+
+    def __init__(self, model: keras.Model, binding: Binding, rows: int, lanes: Lanes) -> None:
+        """`rows` is how many a shard usually has."""
+        self.model, self.binding, self._rows, self._lanes = model, binding, rows, lanes
+
+    @cached_property
+    def example(self) -> Tensors:
+        return list(map(tf.convert_to_tensor, self.binding.encode(self.binding.example).values()))
+
+    def function(self, function: Callable[..., Tensors]) -> OverShards:
+        usual = [(self._rows, *tensor.shape[1:]) for tensor in self.example]
+        return ShardFunction(function, list(usual), self._lanes, self.model.run_eagerly)
+
+
 class Compiled:
-    """A built model, with all that training and scoring share."""
+    """A model that learns by its compiled loss, with all that training and scoring share."""
 
-    def __init__(
-        self, model: keras.Model, binding: Binding, example: list[Array], rows: int, lanes: Lanes
-    ) -> None:
-        self.model, self.binding, self._lanes = model, binding, lanes
-        self._usual = [(rows, *array.shape[1:]) for array in example]
-        self.example = [tf.convert_to_tensor(array) for array in example]
+    def __init__(self, bound: Bound) -> None:
+        self.model = model = bound.model
+        self.binding, self.example, self.function = bound.binding, bound.example, bound.function
 
-        x, y, weight = binding.pack(self.example)
+        x, y, weight = self.binding.pack(self.example)
         predicted = first_pass(model, x, y, weight)
         model.compute_metrics(x, y, predicted, sample_weight=weight)
         self.metrics = MetricSums(model)
@@ -78,9 +91,6 @@ class Compiled:
         )
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
-
-    def function(self, function: Callable[..., Tensors]) -> OverShards:
-        return ShardFunction(function, list(self._usual), self._lanes, self.model.run_eagerly)
 
 
 class Forward:
@@ -139,3 +149,14 @@ class Forward:
     def _count(done: Pass) -> Tensors:
         zero = tf.zeros((), tf.float64)
         return [tf.stack([zero if count is None else count for count in done.counts])]
+
+
+class Scoring:
+    def __init__(self, compiled: Compiled) -> None:
+        self.size, self.results = compiled.metrics.size, compiled.metrics.results
+        self._forward = Forward(compiled, False, None, summed)
+
+    def score(self, batches: Sequence[Batch]) -> Iterable[Array]:
+        return (
+            each[0].numpy() for each in self._forward.map(batches, lambda counts: counts) if each
+        )

@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -19,11 +20,12 @@ from orchestrator.core.models import builder
 from orchestrator.core.sections import Values
 from orchestrator.core.spec import Spec
 from workers.data.blocks import Columns
+from workers.data.encoding import Encoding
 from workers.data.feed import transformed
 from workers.data.order import Stream, generator
 from workers.data.summary import EXAMPLE_ROWS, Summary
 from workers.training import optimizers
-from workers.training.binding import Binding, bind
+from workers.training.binding import Binding, bind, overrides
 
 
 def takes_data(build: Callable[..., Any]) -> bool:
@@ -50,33 +52,52 @@ def seeded_call(spec: Spec, load: Load, function: str) -> Any:
     return call_with_hparams(load(function), spec.hparams)
 
 
-def bound_model(
-    spec: Spec, load: Load, summary: Summary, hparams: Values
-) -> tuple[keras.Model, Binding, Columns]:
-    """The model, built on a few transformed rows, which are returned with it."""
-    rows = np.arange(EXAMPLE_ROWS)
-    example = {name: array[rows % len(array)] for name, array in summary.sample.items()}
+def example_rows(spec: Spec, load: Load, encoding: Encoding) -> Columns:
+    """A few rows, as far as the transform takes them."""
+    rows, sample = np.arange(EXAMPLE_ROWS), encoding.summary.sample
+    example = encoding.before({name: array[rows % len(array)] for name, array in sample.items()})
     if spec.data.transform:
         random = generator(spec.seed, Stream.SCORING)
         example = transformed(load(spec.data.transform), example, random, training=False)
-    features = spec.data.features or [name for name in example if name not in spec.data.targets]
-    for key, names in ("features", features), ("label", spec.data.label or []):
-        columns.require(names, list(example), "the transformed batch", f"data.{key}")
-    data = replace(summary, features=features, labels=spec.data.label or [], example=example)
+    for key, names in ("features", spec.data.features), ("label", spec.data.label):
+        columns.require(names or [], list(example), "the transformed batch", f"data.{key}")
+    return example
+
+
+def data_for(spec: Spec, load: Load, encoding: Encoding) -> Summary:
+    """What a `build` function gets as `data`."""
+    example, labels = example_rows(spec, load, encoding), spec.data.label or []
+    return replace(
+        encoding.summary, features=encoding.features(example), labels=labels, example=example
+    )
+
+
+def bound_model(
+    spec: Spec, load: Load, summary: Summary, hparams: Values
+) -> tuple[keras.Model, Binding]:
+    """The model, built on a few rows."""
+    data = data_for(spec, load, encoding := Encoding(spec.data, summary))
 
     def build() -> keras.Model:
         model = built(spec, load, hparams, data)
-        if model.loss is not None and not spec.data.label and not _overrides(model, "compute_loss"):
+        is_own = (
+            overrides(model, "compute_loss")
+            or overrides(model, "train_step")
+            or spec.train.objective
+        )
+        if getattr(model, "loss", None) is not None and not spec.data.label and not is_own:
             raise JobError("the model's loss needs labels. Name their column here.", "data.label")
         return model
 
-    return *bind(build, spec.data, example), example
+    return bind(build, encoding, partial(example_rows, spec, load))
 
 
 def built(spec: Spec, load: Load, hparams: Values, data: Any) -> keras.Model:
     """What the job's function returns, checked, with the optimizer that the job asks for."""
     build = load(builder(spec.model))
     keras.utils.set_random_seed(spec.seed)
+    if precision := spec.train.precision:
+        keras.config.set_dtype_policy(precision)
     named = {"data": copy.deepcopy(data)} if takes_data(build) else {}
     model = call_with_hparams(build, hparams, **named)
     global_seed_generator()  # made now: inside a shard's scope it would have no value
@@ -84,39 +105,44 @@ def built(spec: Spec, load: Load, hparams: Values, data: Any) -> keras.Model:
         model.compile("adam")  # its loss is ours, so it has little reason to be compiled
     if problem := _problem(model, spec):
         raise JobError(problem, "model")
-    optimizers.configure(model, spec.train)
+    if precision and all(
+        x.dtype_policy.name != precision for x in model._flatten_layers() if x is not model
+    ):
+        raise JobError(
+            "the model's layers set their own precision, or were loaded with it.", "train.precision"
+        )
+    if not model.compiled:
+        model.optimizer = model.loss = None
+    elif model.optimizer is not None:
+        optimizers.configure(model, spec.train)
     return model
 
 
 def _problem(model: Any, spec: Spec) -> str | None:
     if not isinstance(model, keras.Model):
         return f"the function must return a compiled keras.Model, but it returned {model!r:.60}."
-    if spec.problems and (
-        model.loss or model._compile_metrics or _overrides(model, "compute_loss")
-    ):
+    if spec.problems and (model.loss or model._compile_metrics or overrides(model, "compute_loss")):
         return (
             "a job with problems has its own loss and metrics. Compile the model with only an "
             "optimizer, and have it return logits."
         )
-    if _overrides(model, "train_step"):
+    is_own = overrides(model, "train_step")
+    if (spec.problems or spec.ps) and (is_own or (overrides(model, "test_step") and spec.has_eval)):
         return (
-            f"{type(model).__name__} has its own train_step, which this version can't keep in sync "
-            "across workers. Move its logic to compute_loss or add_loss."
+            f"a job with {'ps' if spec.ps else 'problems'} can't call a model's own "
+            f"{'train' if is_own else 'test'}_step. Move its logic to call or add_loss."
         )
-    if _overrides(model, "test_step") and spec.has_eval:
+    if is_own and spec.train.objective:
         return (
-            f"{type(model).__name__} has its own test_step, which this version would not call. "
-            "Move its logic to compute_loss or compute_metrics."
+            "the model has its own train_step, and the job a train.objective. Keep one of the two."
         )
-    if not model.compiled or model.optimizer is None:
+    if not (is_own or spec.train.objective) and (not model.compiled or model.optimizer is None):
         return "the model is not compiled. Call model.compile(optimizer=..., loss=...) on it."
+    if not (is_own or spec.train.objective or overrides(model, "call")):
+        return f"{type(model).__name__} has no method call."
     if stateful := [x.name for x in model._flatten_layers() if getattr(x, "stateful", False)]:
         return (
             f"layer {stateful[0]!r} carries state from batch to batch, which shards can't share. "
             "Set stateful=False, and put whole sequences in the rows."
         )
     return None
-
-
-def _overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)

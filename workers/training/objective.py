@@ -21,6 +21,7 @@ from workers.task import Stride
 from workers.training.forward import Finish, Gather, Pass, Passes
 from workers.training.graphs import Graph, Tensors
 from workers.training.layout import Layout
+from workers.training.recompute import recompute
 from workers.training.weights import dtype_of
 
 
@@ -32,6 +33,11 @@ class KerasObjective:
         self._model, self._spec, self._dtype = model, spec, dtype_of(model)
         self._scaled = isinstance(self._model.optimizer, keras.optimizers.LossScaleOptimizer)
         self.layout: Layout
+        self._last: Partial | None = None
+        if spec.train.recompute and model.run_eagerly:
+            raise JobError(
+                "this rewires the traced step, so not with run_eagerly.", "train.recompute"
+            )
         self._forward = passes(self._differentiate)
         (self.example,) = self.compute([first], lambda counts: counts)
         self._update = Graph(self._optimize, self.layout.signature())
@@ -64,6 +70,7 @@ class KerasObjective:
     def apply(self, step: int, total: Partial) -> Array:
         """Returns what the step adds to the metric sums."""
         sums = self.sums_of(step, total)
+        self._last = total if self._spec.tensorboard else None
         self.update(total)
         return sums
 
@@ -83,6 +90,17 @@ class KerasObjective:
     def update(self, total: Partial) -> None:
         self._update(total.dense, *total.sparse)
 
+    def gradients(self) -> dict[str, Array]:
+        """Those of the last step, by their weights' paths. Of a table, the rows that it reached."""
+        if self._last is None:
+            return {}
+        _, _, found = self.layout.unpack(self._last.dense, self._last.sparse)
+        scale = float(self._model.optimizer.scale_loss(tf.constant(1.0)))
+        return {
+            weight.path: getattr(found[id(weight)], "values", found[id(weight)]).numpy() / scale
+            for weight in self.layout.dense + self.layout.sparse
+        }
+
     def warnings(self) -> list[str]:
         loop = "a layer draws random numbers in a loop, and gets the same at each turn."
         return [loop] * self._drew_in_loop
@@ -93,7 +111,10 @@ class KerasObjective:
     def _differentiate(self, done: Pass) -> Tensors:
         self._drew_in_loop = done.scope.drew_in_loop
         weights, dtype = self._model.trainable_weights, self._dtype
+        forward = len(done.loss.graph.get_operations()) if self._spec.train.recompute else 0
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
+        if forward:
+            recompute(done.loss, forward)
         gradients = {id(w): g for w, g in zip(weights, found, strict=True) if g is not None}
         sums = done.sums(dtype)
         if not hasattr(self, "layout"):
@@ -126,7 +147,7 @@ class KerasObjective:
         for variable, change in zip(self.layout.changed, changes, strict=True):
             if self._scaled:
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
-            _add(variable, change)
+            add_to(variable, change)
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
         self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
         for table in self.layout.sparse:
@@ -135,7 +156,7 @@ class KerasObjective:
         return [sums[0]]
 
 
-def _add(variable: keras.Variable, change: tf.Tensor) -> None:
+def add_to(variable: keras.Variable, change: tf.Tensor) -> None:
     if keras.backend.is_float_dtype(variable.dtype):
         variable.assign_add(tf.cast(change, variable.dtype))
     else:

@@ -10,7 +10,7 @@ import keras
 from keras import optimizers
 
 from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.spec import Train
+from orchestrator.core.train import Train
 
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -28,7 +28,9 @@ def configure(model: keras.Model, train: Train) -> None:
             scaling = model.optimizer.get_config()
             del scaling["inner_optimizer"]
             new = optimizers.LossScaleOptimizer(new, **scaling)
-        model.optimizer = model._compile_config.config["optimizer"] = new
+        model.optimizer = new
+    # Or a saved model would load with no loss scale, and so with none of its optimizer's state.
+    model._compile_config.config["optimizer"] = model.optimizer
 
     optimizer = unwrapped(model.optimizer)
     if train.clip_norm or train.clip_value:

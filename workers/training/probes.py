@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from orchestrator.core.roles import Metrics
+from workers.data.encoding import mask_of
 from workers.data.feed import Batch
-from workers.training.forward import Compiled, Forward, summed
+from workers.training.forward import Bound, Compiled, Forward, summed
 
 GLOBAL_DRAWS = "the model draws from random, np.random or tf.random. Use keras.random."
 
@@ -38,9 +39,9 @@ def is_repeatable(make: Callable[[], Batch]) -> bool:
     return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs)
 
 
-def split_dependent(compiled: Compiled, scoring: Forward) -> list[str]:
+def split_dependent(compiled: Compiled) -> list[str]:
     """The loss and the metrics whose value on a batch changes when that is cut in two."""
-    rows = len(compiled.example[0])
+    rows, scoring = len(compiled.example[0]), Forward(compiled, False, None, summed)
 
     def measure(cuts: list[slice], seed: int) -> Metrics:
         parts = [[tensor[cut] for tensor in compiled.example] for cut in cuts]
@@ -59,3 +60,19 @@ def split_dependent(compiled: Compiled, scoring: Forward) -> list[str]:
     cut = measure([slice(2), slice(2, None)], 0)
     steady = [name for name in whole if np.array_equal(whole[name], redrawn[name])]  # not sampled
     return [name for name in steady if not same(whole[name], cut[name])]
+
+
+def unmasked(bound: Bound) -> list[str]:
+    """Padding that the model has no way to tell from values."""
+    encoding, taken = bound.binding.encoding, bound.binding.inputs
+    if any(
+        getattr(x, "mask_zero", False) or hasattr(x, "mask_value")
+        for x in bound.model._flatten_layers()
+    ):
+        return []
+    return [
+        f"the lists in {name!r} are padded with zeros, and the model doesn't mask them. Give it "
+        f"mask_zero=True, a Masking layer, or an input named {mask_of(name)!r}."
+        for name in encoding.summary.longest
+        if name in taken and mask_of(name) not in taken
+    ]

@@ -6,18 +6,26 @@ import inspect
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 
+from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError
 from orchestrator.core.models import builder
 from orchestrator.core.roles import Files, Saved, Setup
+from orchestrator.core.sections import Values
+from orchestrator.core.spec import Spec
 from workers.data.summary import Summary
 from workers.task import digest
+from workers.training.binding import Binding, overrides
+from workers.training.forward import Bound, first_pass
+from workers.training.graphs import Lanes
 from workers.training.model import bound_model
+from workers.training.own_step import OwnStep
 from workers.training.state import ModelState
 
 _PARTS = {  # what Keras describes in a file, and what is left if it can't
@@ -37,21 +45,38 @@ def unsavable(model: keras.Model) -> dict[str, str]:
     return found
 
 
+def rebuilt(
+    spec: Spec, load: Load, summary: Summary, hparams: Values
+) -> tuple[keras.Model, Binding]:
+    """A new model of a job with `data`, with every weight that its first step would make."""
+    keras.backend.clear_session(free_memory=False)
+    bound = Bound(*bound_model(spec, load, summary, hparams), 1, Lanes(1))
+    if overrides(bound.model, "train_step"):
+        OwnStep(bound, "train_step")
+    elif not spec.train.objective:
+        first_pass(bound.model, *bound.binding.pack(bound.example))
+    bound.model.built = True
+    return bound.model, bound.binding
+
+
 def exported(
-    model: keras.Model, saved_model: bool, anew: Callable[[], keras.Model] | None
+    model: keras.Model,
+    state: ModelState,
+    saved_model: bool,
+    anew: Callable[[], keras.Model] | None,
+    standalone: Callable[[keras.Model], keras.Model] = lambda model: model,
 ) -> Saved:
     """A model that reads a schedule can't be saved, so its weights move to one built `anew`."""
-    if anew:
-        trained, model = model, anew()
-        model.set_weights(trained.get_weights())
-        if not model.optimizer.built:
-            model.optimizer.build(model.trainable_weights)
-        for ours, theirs in zip(
-            model.optimizer.variables, trained.optimizer.variables, strict=True
-        ):
-            ours.assign(theirs)
-    with ModelState(model).finalized():
-        return Saved(digest(model.get_weights()), saved_files(model, saved_model))
+    with state.finalized():
+        if anew:
+            trained, model = model, anew()
+            model.set_weights(trained.get_weights())
+            if trained.optimizer is not None and trained.optimizer.built:
+                if not model.optimizer.built:
+                    model.optimizer.build(model.trainable_weights)
+                model.optimizer.set_weights([each.numpy() for each in trained.optimizer.variables])
+        model.built = True  # one that is never called has no other way to be
+        return Saved(digest(model.get_weights()), saved_files(standalone(model), saved_model))
 
 
 def saved_files(model: keras.Model, saved_model: bool) -> Files:
@@ -59,7 +84,7 @@ def saved_files(model: keras.Model, saved_model: bool) -> Files:
         if saved_model:
             model.export(folder, format="tf_saved_model", verbose=False)
         else:
-            with _without(model, list(unsavable(model))):
+            with _without(model, list(unsavable(model))), _compiled_once(model):
                 model.save(Path(folder, "model.keras"))
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
@@ -85,9 +110,11 @@ def load_saved(data: bytes, setup: Setup) -> keras.Model:
             f"building the model anew, as Keras can't load it: {cause:.200}", stacklevel=3
         )
         summary = Summary.from_files(setup.summary or {})
-        model, *_ = bound_model(setup.spec, load, summary, setup.spec.hparams)
-        model.optimizer.build(model.trainable_weights)
-        model.load_weights(file.name)
+        model, binding = rebuilt(setup.spec, load, summary, setup.spec.hparams)
+        if model.optimizer is not None and not overrides(model, "train_step"):
+            model.optimizer.build(model.trainable_weights)
+        with _compiled_once(model := binding.standalone(model)):
+            model.load_weights(file.name)
         return model
 
 
@@ -99,3 +126,13 @@ def _without(model: keras.Model, methods: list[str]) -> Iterator[None]:
     finally:
         for method in methods:
             del vars(model)[method]
+
+
+@contextmanager
+def _compiled_once(model: keras.Model) -> Iterator[None]:
+    """Keras would file a shared optimizer under the inner model, and load the outer with none."""
+    with ExitStack() as patches:
+        for layer in model.layers:
+            if getattr(layer, "optimizer", None) is getattr(model, "optimizer", False) is not None:
+                patches.enter_context(mock.patch.dict(vars(layer), optimizer=None, compiled=False))
+        yield

@@ -40,6 +40,9 @@ class ShardScope(keras.StatelessScope):
         if variable.name == _SEED:
             moved = tf.add(self._key, [0, self._draws[id(variable)]])
             return variable._value + tf.cast(moved, variable.dtype)
+        return self.stored(variable)
+
+    def stored(self, variable: keras.Variable) -> Any:
         return variable._value
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:

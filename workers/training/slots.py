@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from orchestrator.core.columns import no_such_column
+from orchestrator.core.data import Data
 from orchestrator.core.errors import JobError, listed, nearest
-from orchestrator.core.spec import Data
 from orchestrator.core.tables.arrays import Array
 from workers.data.blocks import Columns
 
@@ -22,7 +22,8 @@ class NotNumbers(JobError):
     def __init__(self, column: str, where: str | None = None) -> None:
         super().__init__(
             f"column {column!r} must hold numbers{f', but {where}' if where else ''}. Mend the "
-            "value, encode the column with data.transform, or leave it out with data.features."
+            f"value; or set data.dtypes: {{{column}: one_hot}} (or category, for ids), data.image, "
+            "or data.exclude."
         )
         self.column = column
 
@@ -51,8 +52,8 @@ class Slot:
             if array.dtype.kind in "OSU":
                 return array
             raise JobError(  # read as numbers, 007 and 7 are already one
-                f"the model takes column {name!r} as text, but it holds numbers. Store it as "
-                "strings, in Parquet or JSON Lines, or give the model an integer input.",
+                f"the model takes column {name!r} as text, but it was read as numbers. Set "
+                f"data.dtypes: {{{name}: string}}.",
                 self.key,
             )
         if array.dtype.kind not in "biuf":
@@ -93,9 +94,8 @@ def _fits(shape: Sequence[int | None], wanted: Sequence[int | None]) -> bool:
     return len(shape) == len(wanted) and all(theirs in (None, ours) for ours, theirs in pairs)
 
 
-def ways_in(model: keras.Model, data: Data, example: Columns) -> list[Any]:
+def ways_in(model: keras.Model, data: Data, features: list[str], example: Columns) -> list[Any]:
     """Structures of slots that the model may take, the likeliest first."""
-    features = data.features or [name for name in example if name not in data.targets]
     graph = getattr(model, "_functional", None) or model  # a Sequential wraps one, once it is built
     if (inputs := getattr(graph, "_inputs_struct", None)) is not None:
         return [_stated(inputs, features, data, example)]
@@ -106,6 +106,10 @@ def ways_in(model: keras.Model, data: Data, example: Columns) -> list[Any]:
         shape = (1,) if as_column and len(names) == 1 and first.ndim == 1 else None
         return Slot(tuple(names), "data.features", shape, "string" if is_text else None)
 
+    if data.inputs:
+        return [
+            {key: slot(names, axis) for key, names in data.inputs.items()} for axis in (False, True)
+        ]
     # A subclass states no inputs. Each column is tried as it is, and then with an axis added.
     joined = list(dict.fromkeys(slot(features, axis) for axis in (False, True)))
     dicts = [{name: slot([name], axis) for name in features} for axis in (False, True)]
@@ -126,17 +130,43 @@ def targets(model: keras.Model, outputs: Any, data: Data) -> tuple[Any, Any]:
         raise JobError("name one column, or one for each output's label.", "data.weight")
     if not labels:
         return None, weight
+    if data.outputs:
+        _check_names(data.outputs, names, "output", needed=_with_loss(model, names))
     if len(names) == 1:
         return keras.tree.pack_sequence_as(outputs, [Slot(tuple(labels), "data.label")]), weight
 
-    wanting = names if len(labels) == len(names) else _with_loss(model, names)
-    chosen = _match(wanting, labels, ordered=not isinstance(outputs, dict))
+    if not (chosen := data.outputs):
+        wanting = names if len(labels) == len(names) else _with_loss(model, names)
+        places = _match(wanting, labels, ordered=not isinstance(outputs, dict))
+        chosen = {name: [labels[place]] for name, place in places.items()}
 
-    def packed(columns: list[str], key: str) -> Any:
-        slots = [Slot((columns[chosen[name]],), key) if name in chosen else None for name in names]
+    def packed(columns: dict[str, list[str]], key: str) -> Any:
+        slots = [Slot(tuple(columns[name]), key) if name in columns else None for name in names]
         return keras.tree.pack_sequence_as(outputs, slots)
 
-    return packed(labels, "data.label"), packed(weights, "data.weight") if weights[1:] else weight
+    if weights[1:]:
+        weight = packed(
+            {n: [weights[labels.index(own[0])]] for n, own in chosen.items()}, "data.weight"
+        )
+    return packed(chosen, "data.label"), weight
+
+
+def plain_targets(data: Data) -> tuple[Any, Any]:
+    """For a model with no outputs to go by."""
+    weight = Slot(tuple(data.weight), "data.weight") if data.weight else None
+    if data.outputs:
+        return {name: Slot(tuple(own), "data.label") for name, own in data.outputs.items()}, weight
+    return Slot(tuple(data.label), "data.label") if data.label else None, weight
+
+
+def _check_names(
+    given: Collection[str], names: list[str], what: str, needed: list[str] | None = None
+) -> None:
+    key = "data.inputs" if what == "input" else "data.label"
+    if unknown := [name for name in given if name not in names]:
+        raise JobError(f"the model has no {what} {unknown[0]!r}. {nearest(unknown[0], names)}", key)
+    if left := [name for name in needed or names if name not in given]:
+        raise JobError(f"the {what} {left[0]!r} needs its columns too.", key)
 
 
 def _match(outputs: list[str], labels: list[str], ordered: bool) -> dict[str, int]:
@@ -150,7 +180,7 @@ def _match(outputs: list[str], labels: list[str], ordered: bool) -> dict[str, in
         raise JobError(f"name one column for each of the outputs: {listed(outputs)}.", "data.label")
     if len(unnamed) > 1 and not ordered:
         message = (
-            f"a dict has no order, so name the outputs ({listed(unnamed)}) after their labels."
+            f"a dict has no order, so give each output its label: {{{unnamed[0]}: COLUMN, ...}}."
         )
         raise JobError(message, "data.label")
     return named | dict(zip(unnamed, left, strict=True))
@@ -168,13 +198,17 @@ def _stated(inputs: Any, features: list[str], data: Data, example: Columns) -> A
     key = "data.features"
     tensors = keras.tree.flatten(inputs)
     names = _names(inputs, [tensor.name for tensor in tensors])
-    if len(tensors) == 1 and (data.features or names[0] not in features):
+    if data.inputs:
+        _check_names(data.inputs, names, "input")
+        chosen = [tuple(data.inputs[name]) for name in names]
+        key = "data.inputs"
+    elif len(tensors) == 1 and (data.features or names[0] not in features):
         chosen = [tuple(features)]
     elif unmatched := [name for name in names if name not in (data.features or example)]:
         raise JobError(
             f"the model has several inputs, so each takes the column of its name, but there is no "
-            f"feature {unmatched[0]!r}. {nearest(unmatched[0], features)} Name the inputs after "
-            "the columns: keras.Input(..., name=...).",
+            f"feature {unmatched[0]!r}. {nearest(unmatched[0], features)} Say which columns "
+            f"each takes: data.inputs: {{{unmatched[0]}: [...], ...}}.",
             key,
         )
     else:

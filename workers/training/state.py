@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import keras
 import numpy as np
@@ -14,12 +15,30 @@ from workers.task import Arrays
 from workers.training.optimizers import unwrapped
 
 
+class Further(Protocol):
+    """State that is in no variable. Its names start with neither `model.` nor `optimizer`."""
+
+    def get(self) -> Arrays: ...
+
+    def set(self, arrays: Arrays) -> None: ...
+
+    def caveats(self) -> list[str]: ...
+
+
 class ModelState:
     """Variables are named by position: their paths change from build to build, and can repeat."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
-        groups = {"model": model.variables, "optimizer": model.optimizer.variables}
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizers: Sequence[keras.Optimizer] = (),
+        further: Further | None = None,
+    ) -> None:
+        """`optimizers` are any that the model's own step calls."""
+        self._model, self._further = model, further
+        self._optimizers = [*optimizers] or [*filter(None, [model.optimizer])]
+        groups = {"model": model.variables}
+        groups |= {f"optimizer{i or ''}": each.variables for i, each in enumerate(self._optimizers)}
         self._variables = {
             f"{group}.{index}": variable
             for group, variables in groups.items()
@@ -27,11 +46,14 @@ class ModelState:
         }
 
     def get(self) -> Arrays:
-        return {name: _stored(variable) for name, variable in self._variables.items()}
+        arrays = {name: _stored(variable) for name, variable in self._variables.items()}
+        return arrays | (self._further.get() if self._further else {})
 
     def set(self, arrays: Arrays) -> None:
         wanted = {name: tuple(variable.shape) for name, variable in self._variables.items()}
-        if wanted != {name: array.shape for name, array in arrays.items()}:
+        if wanted != {
+            n: a.shape for n, a in arrays.items() if n.startswith(("model.", "optimizer"))
+        }:
             raise JobError(
                 "the model that the function builds now has other variables than the run's. "
                 "It must build the same model each time.",
@@ -39,6 +61,11 @@ class ModelState:
             )
         for name, variable in self._variables.items():
             variable.assign(arrays[name].view(variable.dtype))
+        if self._further:
+            self._further.set(arrays)
+
+    def caveats(self) -> list[str]:
+        return self._further.caveats() if self._further else []
 
     def not_finite(self, arrays: Arrays) -> str | None:
         """A trainable weight that holds NaN or infinity in `arrays`."""
@@ -51,12 +78,11 @@ class ModelState:
     @contextmanager
     def finalized(self) -> Iterator[None]:
         """For a while, the weights that `fit` would end on: with `use_ema`, their averages."""
-        optimizer, weights = self._model.optimizer, self._model.trainable_weights
-        if not unwrapped(optimizer).use_ema:
-            yield
-            return
+        averaging = [each for each in self._optimizers if unwrapped(each).use_ema and each.built]
+        weights = [weight for each in averaging for weight in each._trainable_variables]
         before = [weight.numpy() for weight in weights]
-        optimizer.finalize_variable_values(weights)
+        for optimizer in averaging:
+            optimizer.finalize_variable_values(optimizer._trainable_variables)
         try:
             yield
         finally:

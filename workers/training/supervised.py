@@ -1,85 +1,104 @@
-"""The supervised task: a compiled Keras model, and rows with labels."""
+"""The task of a job with `data`: a Keras model, and rows that may have labels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.core import pretrained
 from orchestrator.core.code import Load
-from orchestrator.core.errors import listed
-from orchestrator.core.models import builder
+from orchestrator.core.errors import JobError, listed
+from orchestrator.core.folder import RunFolder
 from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
+from orchestrator.core.tables import images
 from orchestrator.core.tables.arrays import Array
-from workers.collective.exchange import Exchange, Partial
-from workers.collective.tree import on_host, share
-from workers.data.blocks import Blocks, Columns
+from orchestrator.core.train import OF_THE_OPTIMIZER, OF_THE_STEP
+from workers.collective.exchange import Exchange, LocalExchange, Partial
+from workers.collective.tree import share
+from workers.data.blocks import Columns
 from workers.data.feed import Batch, RowFeed, prefetched
-from workers.data.prepare import Preparer
-from workers.data.sources import Sources
-from workers.data.summary import Summary
-from workers.task import Feed, Objective
-from workers.training import probes
+from workers.task import Feed, Hooks, Objective
+from workers.training import board, probes, warm_start
+from workers.training.binding import overrides
+from workers.training.callbacks import Callbacks
 from workers.training.dials import Dials
-from workers.training.forward import Compiled, Forward, first_pass, summed
+from workers.training.forward import Bound, Compiled, Forward, Scoring
 from workers.training.graphs import Lanes, OverShards, Tensors
-from workers.training.model import bound_model, seeded_call, takes_data
+from workers.training.model import bound_model, call_with_hparams, data_for, takes_data
 from workers.training.objective import KerasObjective
-from workers.training.saving import exported, unsavable
+from workers.training.own_objective import OwnObjective
+from workers.training.own_step import OwnStep
+from workers.training.rows import Rows
+from workers.training.saving import exported, rebuilt, unsavable
 from workers.training.scope import ShardScope
-from workers.training.slots import NotNumbers
 from workers.training.state import ModelState
 from workers.training.weights import parameters
 
 
+class Scorer(Protocol):
+    size: int  # how many sums it has
+
+    def score(self, batches: Sequence[Batch]) -> Iterable[Array]: ...
+
+    def results(self, sums: Array) -> Metrics: ...
+
+
 class SupervisedTask:
+    """The model learns by its compiled loss; or by its own train_step, or the job's objective."""
+
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         self._setup, self._spec, self._load = setup, setup.spec, load
         self._shards = range(setup.spec.train.shards or 1)
         keras.backend.clear_session(free_memory=False)  # so layers and metrics get the same names
-        spec, build = setup.spec, load(builder(setup.spec.model))
-        self._transform = load(spec.data.transform) if spec.data.transform else None
-
-        self._sources = Sources(
-            setup, Preparer(partial(seeded_call, spec, load), setup.attempt, note)
-        )
-        if setup.summary is not None:
-            self._summary = Summary.from_files(setup.summary)
-        elif takes_data(build):
-            self._summary = Summary.full(self._sources.train, spec.data.label or [], spec.seed)
-        else:
-            self._summary = Summary.brief(self._sources.train)
+        self._data = Rows(setup, load, note)
 
         note("building the model")
-        self.dials = Dials(spec, load, -(-self._summary.rows // spec.train.batch_size))
-        self._compiled = self._compile(load)
-        self._model = self._compiled.model
+        self.dials = Dials(self._spec, load, self._data.steps_per_epoch)
+        with self._data.locating():
+            self._bound = self._bind()
+            self._model, self._binding = self._bound.model, self._bound.binding
+            self._own = own = self._own_way()
+            self._tally = own or self._compiled.metrics
+        self.sums = self._tally.size
+        self._matched = self._warm_start()
         self.dials.drive(self._model.optimizer)
-        self.state = ModelState(self._model)
-        self.sums = self._compiled.metrics.size
+        self.state = (
+            ModelState(self._model, own.optimizers)
+            if isinstance(own, OwnStep)
+            else ModelState(self._model, further=own)
+        )
 
     def facts(self) -> Facts:
         if self._setup.purpose == "predict":
             return Facts(rows=self._unlabelled.rows)
         if self._setup.purpose != "train":
             return Facts()
+        scored = {}
         if self._spec.data.has_eval:
             self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
-        results = self.metrics(np.zeros(self.sums))
+            scored = self._scorer.results(np.zeros(self._scorer.size))
+        if self._spec.tensorboard and self._spec.tensorboard.images and not self._pictures(0):
+            raise JobError("no input or output of the model is an image.", "tensorboard.images")
+        layers = {} if self._spec.ps else {pretrained.LAYERS: warm_start.described(self._model)}
         return Facts(
             steps_per_epoch=self._rows.steps_per_epoch,
             rows=self._rows.rows,
-            metrics=[name for name, value in results.items() if not isinstance(value, list)],
-            sources=self._sources.stamps,
-            summary=self._summary.to_files(),
+            metrics=[name for name, value in scored.items() if not isinstance(value, list)],
+            sources=self._data.stamps,
+            summary=self._data.summary.to_files() | layers,
             caveats=self._caveats(),
             warnings=self._warnings(),
             parameters=parameters(self._model),
+            reports={"init_from": (self._matched.note, self._matched.table)}
+            if self._matched
+            else {},
         )
 
     # Training
@@ -90,21 +109,44 @@ class SupervisedTask:
 
     @property
     def objective(self) -> Objective[list[Batch]]:
-        return self._descent
+        return self._own or self._descent
+
+    @cached_property
+    def hooks(self) -> Hooks:
+        if not (function := self._spec.train.callbacks) or self._setup.purpose != "train":
+            return Hooks()
+        given = self._call(function, {})
+        return Callbacks(
+            given,
+            self._spec,
+            self._model,
+            self.state,
+            self._data.steps_per_epoch,
+            self.metrics,
+            self.sums,
+        )
 
     def settle(self, step: int) -> int:
         return step
 
-    @cached_property
-    def _rows(self) -> RowFeed:
-        return self._feed(self._sources.train, self._compiled.binding.encode, training=True)
+    def metrics(self, sums: Array) -> Metrics:
+        return self._tally.results(sums)
+
+    def details(self, step: int) -> bytes:
+        wanted, histograms = self._spec.tensorboard, {}
+        if wanted and wanted.histograms:
+            histograms = {f"weights/{w.path}": w.numpy() for w in self._model.trainable_weights}
+            gradients = {} if self._own else self._descent.gradients()
+            histograms |= {f"gradients/{path}": array for path, array in gradients.items()}
+        return board.summary(
+            histograms, self._pictures(step - 1) if wanted and wanted.images else {}
+        )
 
     @cached_property
     def _descent(self) -> KerasObjective:
         """Warm: both of its halves have run, so that the first real step is as quick as any."""
         passes = partial(Forward, self._compiled, True, self._spec.train.weight_noise)
         objective = KerasObjective(self._model, self._spec, passes, self._first())
-        self.dials.check_read()
         before = self.state.get()
         self._warm(objective)
         self.state.set(before)
@@ -116,134 +158,218 @@ class SupervisedTask:
     def _first(self) -> Batch:
         return self._rows.batch(0, self._rows.shards - 1)
 
-    def metrics(self, sums: Array) -> Metrics:
-        return self._compiled.metrics.results(sums)
-
     # Using the model
 
     def evaluate(self, exchange: Exchange, interrupted: Callable[[], bool]) -> Score | None:
         """Each shard scores a fixed run of whole batches, so the sums ignore the worker count."""
-        feed = self._held_out
+        feed, scorer = self._held_out, self._scorer
 
         def score(shard: int) -> Partial:
-            sums, steps = np.zeros(self.sums), share(feed.steps_per_epoch, shard, len(self._shards))
+            sums, steps = (
+                np.zeros(scorer.size),
+                share(feed.steps_per_epoch, shard, len(self._shards)),
+            )
             with closing(prefetched(lambda step: self._shard_batches(feed, step), steps)) as coming:
                 for batches in coming:
                     if interrupted():
                         break
-                    for outputs in filter(None, self._scoring.map(batches, lambda counts: counts)):
-                        sums += on_host(outputs[0])
+                    for part in scorer.score(batches):
+                        sums += part
             return Partial(sums)
 
         with self.state.finalized():
             partials = [score(shard) for shard in exchange.held]
         total = exchange.reduce(partials, interrupted())
-        return None if total.interrupted else Score(feed.rows, self.metrics(total.dense))
+        return None if total.interrupted else Score(feed.rows, scorer.results(total.dense))
 
     def predict(self, start: int, stop: int) -> Columns:
-        """`start` is a multiple of the batch size."""
+        """`start` is a multiple of the batch size. An output that scores named classes gets a
+        second column, with the likeliest one."""
         size = self._spec.train.batch_size
-        parts: list[Tensors] = []
         with self.state.finalized():
-            for step in range(start // size, -(-stop // size)):
-                batches = self._shard_batches(self._unlabelled, step)
-                parts += filter(None, self._predicting.map(batches, lambda batch: [batch.key]))
-        names = self._compiled.binding.output_names
-        outputs = [np.concatenate([t.numpy() for t in each]) for each in zip(*parts, strict=True)]
-        if len(names) != len(outputs):  # a model's own `predict_step` may return anything
-            names = [f"output_{index}" for index in range(len(outputs))]
-        return dict(zip(names if len(names) > 1 else ["prediction"], outputs, strict=True))
+            steps = range(start // size, -(-stop // size))
+            found = self._outputs(
+                [b for step in steps for b in self._shard_batches(self._unlabelled, step)]
+            )
+        is_lone, classes = len(found) == 1, {}
+        for name, label in self._binding.labels().items():
+            names, scores = self._binding.encoding.class_names(label), found.get(name)
+            if names and scores is not None and scores.shape[1:] == (len(names),):
+                classes["class" if is_lone else f"{name}_class"] = np.array(names, object)[
+                    scores.argmax(1)
+                ]
+            elif names and scores is not None and (scores[0].size, len(names)) == (1, 2):
+                is_logit = "from_logits': True" in str(self._model.get_compile_config())
+                classes["class" if is_lone else f"{name}_class"] = np.array(names, object)[
+                    (scores.ravel() > (0 if is_logit else 0.5)) * 1
+                ]
+        return ({"prediction": next(iter(found.values()))} if is_lone else found) | classes
 
     def export(self, saved_model: bool) -> Saved:
         anew = self._built_anew if self._spec.train.schedules else None
-        return exported(self._model, saved_model, anew)
+        if saved_model and not self._binding.output_names:
+            raise JobError(
+                "the model can't be called on its rows, as a SavedModel is. Name a .keras file."
+            )
+        return self._with_columns(
+            exported(self._model, self.state, saved_model, anew, self._binding.standalone)
+        )
 
-    def _built_anew(self) -> keras.Model:
-        """With plain numbers for the hyperparameters that follow a schedule."""
-        keras.backend.clear_session(free_memory=False)
-        model, binding, _ = bound_model(self._spec, self._load, self._summary, self.dials.plain)
-        first_pass(model, *binding.pack(self._compiled.example))
-        return model
+    def _with_columns(self, saved: Saved) -> Saved:
+        return replace(saved, files=saved.files | self._data.described(self._binding.encoding))
+
+    def _outputs(self, batches: list[Batch]) -> Columns:
+        if not self._binding.output_names:
+            raise JobError(
+                "the model can't be called on its rows, so it has nothing to predict.", "model"
+            )
+        parts = list(filter(None, self._predicting.map(batches, lambda batch: [batch.key])))
+        names = self._binding.output_names
+        outputs = [np.concatenate([t.numpy() for t in each]) for each in zip(*parts, strict=True)]
+        if len(names) != len(outputs):  # a model's own `predict_step` may return anything
+            names = [f"output_{index}" for index in range(len(outputs))]
+        return dict(zip(names, outputs, strict=True))
+
+    def _pictures(self, step: int) -> Columns:
+        """The first rows of that step's inputs, and of the outputs for them, that are images."""
+        batch, count = (
+            self._rows.batch(step, 0),
+            self._spec.tensorboard and self._spec.tensorboard.images,
+        )
+        batch = batch if batch.rows else self._first()
+        inputs = keras.tree.flatten(self._binding.pack(batch.arrays)[0])
+        found = {f"input_{index}": array for index, array in enumerate(inputs)}
+        found |= (
+            self._outputs([replace(batch, arrays=inputs)]) if self._binding.output_names else {}
+        )
+        return {
+            name: a[:count]
+            for name, a in found.items()
+            if a.dtype != object and images.is_picture(a.shape[1:])
+        }
 
     @cached_property
-    def _scoring(self) -> Forward:
-        return Forward(self._compiled, False, None, summed)
+    def _scorer(self) -> Scorer:
+        if isinstance(self._own, OwnObjective):
+            if not self._own.scoring:
+                raise JobError("the objective has no method evaluate.", "train.objective")
+            return self._own.scoring
+        if overrides(self._model, "test_step"):
+            return OwnStep(self._bound, "test_step")
+        if self._own and not (
+            self._binding.output_names
+            and (self._model.loss or overrides(self._model, "compute_loss"))
+        ):
+            raise JobError(
+                "to be evaluated, the model needs its own test_step, or a compiled loss.", "model"
+            )
+        return OwnStep(self._bound, "test_step") if self._own else Scoring(self._compiled)
 
     @cached_property
     def _predicting(self) -> OverShards:
         def outputs(key: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
             with ShardScope(key, []):
-                predicted = self._model.predict_step((self._compiled.binding.pack(arrays)[0],))
+                predicted = self._model.predict_step((self._binding.pack(arrays)[0],))
             flat = keras.tree.flatten(predicted)
             halves = tf.float16, tf.bfloat16  # few file formats have them
             return [tf.cast(t, tf.float32) if t.dtype in halves else t for t in flat]
 
-        return self._compiled.function(outputs)
+        return self._bound.function(outputs)
 
     # Rows
 
     @cached_property
+    def _rows(self) -> RowFeed:
+        return self._data.training(self._binding.encoding, partial(self._encode, training=True))
+
+    @cached_property
     def _held_out(self) -> RowFeed:
-        rows = self._sources.evaluation(list(self._summary.sample))
-        return self._feed(rows, self._compiled.binding.encode, training=False)
+        return self._data.held_out(self._binding.encoding, partial(self._encode, training=False))
 
     @cached_property
     def _unlabelled(self) -> RowFeed:
-        rows = self._sources.unlabelled(list(self._summary.sample))
-        return self._feed(rows, self._compiled.binding.encode_inputs, training=False)
+        return self._data.unlabelled(self._binding.encoding, self._binding.encode_inputs)
 
-    def _feed(self, rows: Blocks, encode: Callable[[Columns], Columns], training: bool) -> RowFeed:
-        def located(columns: Columns) -> Columns:
-            with _locating(lambda: rows):
-                return encode(columns)
-
-        return RowFeed(rows, self._spec, self._transform and self._padded, located, training)
-
-    def _padded(self, columns: Columns, random: np.random.Generator, training: bool) -> Any:
-        """The transform always sees labels and weights. Those that a file lacks are zeros."""
-        assert self._transform is not None
-        rows, sample = len(next(iter(columns.values()))), self._summary.sample
-        absent = {*self._spec.data.targets} - {*columns, *(self._spec.data.features or [])}
-        zeros = {
-            n: np.zeros((rows, *a.shape[1:]), a.dtype) for n, a in sample.items() if n in absent
+    def _encode(self, columns: Columns, training: bool) -> Columns:
+        if not self._spec.train.objective:
+            return self._binding.encode(columns, training)
+        whole = self._binding.encoding.after(columns, training)
+        return {
+            name: whole[name]
+            for name in sorted(whole)
+            if name not in (self._spec.data.exclude or [])
         }
-        batch = columns | zeros
-        return self._transform({n: batch[n] for n in sample if n in batch}, random, training)
 
     def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
         return [feed.batch(step, shard) for shard in self._shards]
 
-    def _compile(self, load: Load, kind: Callable[..., Compiled] = Compiled) -> Compiled:
-        spec = self._spec
-        with _locating(lambda: self._sources.train):
-            model, binding, example = bound_model(spec, load, self._summary, self.dials.hparams)
-            arrays = list(binding.encode(example).values())
-        rows = -(-min(spec.train.batch_size, self._summary.rows) // len(self._shards))
-        return kind(model, binding, arrays, rows, Lanes.of(self._setup))
+    # Building
+
+    def _bind(self, kind: Callable[..., Bound] = Bound) -> Bound:
+        spec, summary = self._spec, self._data.summary
+        model, binding = bound_model(spec, self._load, summary, self.dials.hparams)
+        rows = -(-min(spec.train.batch_size, summary.rows) // len(self._shards))
+        return kind(model, binding, rows, Lanes.of(self._setup))
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        return Compiled(self._bound)
+
+    def _own_way(self) -> OwnStep | OwnObjective | None:
+        spec, model = self._spec, self._model
+        if spec.train.objective:
+            own = self._call(spec.train.objective, {"model": model})
+            return OwnObjective(own, spec, self._encode(self._binding.example, training=True))
+        if not overrides(model, "train_step"):
+            return None
+        step = OwnStep(self._bound, "train_step")
+        is_compiled = step.optimizers == [model.optimizer]
+        if key := spec.train.first_set(*OF_THE_STEP, *(() if is_compiled else OF_THE_OPTIMIZER)):
+            raise JobError("this can't reach into the model's own train_step. Leave it out.", key)
+        return step
+
+    def _call(self, reference: str, named: dict[str, Any]) -> Any:
+        """A function of the user's that may take `hparams` and `data`, as `build` does."""
+        if takes_data(function := self._load(reference)):
+            named |= {"data": data_for(self._spec, self._load, self._binding.encoding)}
+        return call_with_hparams(function, self._spec.hparams, **named)
+
+    def _warm_start(self) -> warm_start.Matched | None:
+        if not self._spec.init_from or self._setup.purpose != "train":
+            return None
+        stored = pretrained.unpacked(RunFolder(self._setup.folder).read(pretrained.FILE))
+        return warm_start.start(self._model, stored, self._spec.init_from)
+
+    def _built_anew(self) -> keras.Model:
+        """With plain numbers for the hyperparameters that follow a schedule."""
+        return rebuilt(self._spec, self._load, self._data.summary, self.dials.plain)[0]
+
+    # What to tell the user
 
     def _caveats(self) -> list[str]:
-        found = []
-        if not probes.is_repeatable(self._first):
-            found.append("data.transform has randomness of its own. Draw from the rng it is given.")
-        elif probes.draws_globally(lambda: self._descent):
-            found.append(probes.GLOBAL_DRAWS)
-        return found + self._descent.caveats()
+        def warm() -> None:
+            if isinstance(own := self.objective, OwnStep):
+                before, alone = self.state.get(), LocalExchange(1)
+                own.learn(0, [replace(first := self._first(), step_rows=first.rows)], alone, False)
+                self.state.set(before)
+
+        is_steady, drew = probes.is_repeatable(self._first), probes.draws_globally(warm)
+        self.dials.check_read()
+        own = "data.transform has randomness of its own. Draw from the rng it is given."
+        found = [own] if not is_steady else [probes.GLOBAL_DRAWS] * drew
+        return found + self.hooks.caveats() + (self._own or self._descent).caveats()
 
     def _warnings(self) -> list[str]:
-        found = list(unsavable(self._model).values())
-        if self._shards[1:] and (names := probes.split_dependent(self._compiled, self._scoring)):
+        found = [
+            *self._data.warnings(),
+            *unsavable(self._model).values(),
+            *probes.unmasked(self._bound),
+        ]
+        if self._own:
+            return found
+        if self._shards[1:] and (names := probes.split_dependent(self._compiled)):
             found.append(
                 f"{listed(names)}: not a mean over rows, and computed on each shard's rows alone. "
                 "For the value that `fit` gives, set train.shards to 1."
             )
         return found + self._descent.warnings()
-
-
-@contextmanager
-def _locating(rows: Callable[[], Blocks]) -> Iterator[None]:
-    """When a column turns out not to be numbers, find the row to blame."""
-    try:
-        yield
-    except NotNumbers as error:
-        blamed = rows().first_text(error.column) if error.column in rows().dtypes else None
-        raise NotNumbers(error.column, blamed) from None

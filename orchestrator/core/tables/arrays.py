@@ -1,8 +1,8 @@
-"""Between Arrow columns and NumPy arrays. Rows that are arrays are nested fixed-size lists."""
+"""Between Arrow columns and NumPy arrays. Rows that are arrays are nested lists."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,20 @@ class BadRow(ValueError):
         self.row = row
 
 
+def ragged(rows: Iterable[Array]) -> Array:
+    """Rows of differing lengths are a vector of objects, each an array."""
+    return np.fromiter(rows, object)
+
+
+def is_ragged(array: Array) -> bool:
+    return array.dtype == object and array.size > 0 and isinstance(array.flat[0], np.ndarray)
+
+
 def to_arrow(array: Array) -> pa.Array:
+    if is_ragged(array):
+        ends = np.cumsum([0, *map(len, array)])
+        items = np.concatenate([row for row in array if len(row)] or [array[0]])
+        return pa.LargeListArray.from_arrays(ends, to_arrow(items))
     flat = array.reshape(-1)
     column = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
     if isinstance(column, pa.ChunkedArray):
@@ -33,32 +46,45 @@ def to_arrow(array: Array) -> pa.Array:
     return column
 
 
-def to_numpy(column: pa.Array | pa.ChunkedArray, complete: bool = False) -> Array:
-    """With `complete`, a missing value is a `BadRow`. Otherwise it becomes NaN or None."""
+def gaps_in(column: pa.ChunkedArray, nan: bool) -> Array:
+    """Which rows have a missing value, in a list or not. With `nan`, NaN is one too."""
+    gaps, owners = np.zeros(len(column), bool), np.arange(len(column))
+    values = column.combine_chunks()
+    values = values.storage if isinstance(values, pa.FixedShapeTensorArray) else values
+    while True:
+        if values.null_count or (nan and pa.types.is_floating(values.type)):
+            gaps[owners[values.is_null(nan_is_null=nan).to_numpy(zero_copy_only=False)]] = True
+        if not _is_list(values.type):
+            return gaps
+        inner = values.flatten()
+        if not (
+            inner.null_count or _is_list(inner.type) or (nan and pa.types.is_floating(inner.type))
+        ):
+            return gaps
+        owners, values = np.repeat(owners, _lengths(values)), inner
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
+    """A missing value becomes NaN or None, and a missing list an empty one."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    shape = [len(column)]
     if isinstance(column, pa.FixedShapeTensorArray):
-        return to_numpy(column.storage, complete).reshape(shape + column.type.shape)
-    while True:
-        per_row = int(np.prod(shape[1:]))
-        if column.null_count and (complete or _is_list(column.type)):
-            first = pc.index(column.is_null(), True).as_py()
-            raise BadRow(first // per_row, "has a missing value")
-        if not _is_list(column.type):
-            break
-        lengths = pc.list_value_length(column).to_numpy()
-        if (odd := np.flatnonzero(lengths != lengths[:1])).size:
-            problem = f"has a list of {lengths[odd[0]]} values, after lists of {lengths[0]}"
-            raise BadRow(int(odd[0]) // per_row, problem)
-        shape.append(int(lengths[0]) if lengths.size else 0)
-        column = column.flatten()
+        return to_numpy(column.storage).reshape([len(column), *column.type.shape])
+    if _is_list(column.type):
+        lengths, items = _lengths(column), to_numpy(column.flatten())
+        if is_ragged(items):
+            odd = next((i for i, each in enumerate(items) if len(each) != len(items[0])), 0)
+            row = int(np.searchsorted(np.cumsum(lengths), odd, "right"))
+            raise BadRow(row, "has lists within lists, of differing lengths")
+        if not len(column) or (len(set(lengths.tolist())) == 1 and lengths[0]):
+            return items.reshape(len(column), *lengths[:1], *items.shape[1:])
+        return ragged(np.split(items, np.cumsum(lengths)[:-1]))
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     array: Array = column.to_numpy(zero_copy_only=False)
-    return array.reshape(shape)
+    return array
 
 
 def to_table(rows: Any, origin: str) -> pa.Table:
@@ -73,7 +99,7 @@ def to_table(rows: Any, origin: str) -> pa.Table:
         return pa.table(rows)
     raise JobError(
         f"{origin} gives a {type(rows).__name__}. Rows must be a dict of arrays, such as "
-        "{'x': x, 'label': y}, a PyArrow table or a data frame."
+        "{'x': x, 'label': y}, a PyArrow table, a data frame or a tf.data.Dataset."
     )
 
 
@@ -90,11 +116,19 @@ def _column(name: str, values: Any, origin: str) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     try:
+        if isinstance(values, list) and len({np.shape(row)[:1] for row in values}) > 1:
+            return to_arrow(ragged(np.asarray(row) for row in values))
+        if isinstance(values, list) and values and isinstance(values[0], bytes):
+            return pa.array(values)  # NumPy would drop the zeros at their ends
         if np.ndim(values) == 0:
             raise ValueError("it is a single value")
         return to_arrow(np.asarray(values))
     except (ValueError, TypeError, pa.ArrowException) as error:
         raise JobError(f"{origin}: column {name!r} is not an array of rows: {error}") from None
+
+
+def _lengths(lists: pa.Array) -> Array:
+    return np.asarray(pc.list_value_length(lists).fill_null(0))
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -44,19 +44,25 @@ class _Layout:
 
 class Delimited:
     def __init__(
-        self, file: File, chunk_bytes: int, as_ids: bool = False, as_text: Sequence[str] = ()
+        self,
+        file: File,
+        chunk_bytes: int,
+        as_ids: bool = False,
+        as_text: Sequence[str] = (),
+        is_prose: bool = False,
     ) -> None:
-        """`as_text` names columns of sentences, which are then left as they are written."""
-        self._file, self._chunk_bytes, self._as_text = file, chunk_bytes, as_text
-        self._as_ids = as_ids or bool(as_text)
-        self._layout = _sniff(file, as_text)
+        """Columns `as_text` stay as they are written. With `is_prose`, they are sentences."""
+        self._file, self._chunk_bytes, self._as_ids = file, chunk_bytes, as_ids
+        self._as_text, self._is_prose = as_text, is_prose
+        self._layout = _sniff(file, as_text if is_prose else [])
 
     def names(self) -> list[str]:
         return [name for name in self._layout.names if name]  # not a saved index, or a margin
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Two passes, because a column's type may only show in its last row."""
-        kinds = dict.fromkeys(columns, "text") if self._as_text else self._kinds(columns)
+        typed = [name for name in columns if name not in self._as_text]
+        kinds = dict.fromkeys(columns, "text") | (self._kinds(typed) if typed else {})
         for cells in self._cells(columns):
             yield pa.table({name: _convert(cells[name], kinds[name]) for name in columns})
 
@@ -84,7 +90,7 @@ class Delimited:
     def _cells(self, columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         """Those columns as trimmed text, with no empty rows, and nulls for missing values."""
         layout, ragged = self._layout, []
-        quote = '"' if not self._as_text or self._is_quoted() else False
+        quote = '"' if not self._is_prose or self._is_quoted() else False
 
         def on_ragged(row: Any) -> str:
             if not row.text.strip(f'{layout.delimiter} \t"\x1a'):
@@ -141,9 +147,8 @@ class Delimited:
             filled = pc.or_(filled, pc.not_equal(column, ""))
         by_name = dict(zip(self._layout.names, trimmed, strict=True))
         cells = {name: by_name[name].filter(filled) for name in columns}
-        if self._as_ids:
-            return {name: pc.if_else(pc.equal(c, ""), None, c) for name, c in cells.items()}
-        return {name: pc.if_else(pc.is_in(c, _MISSING), None, c) for name, c in cells.items()}
+        gaps = {n: _MISSING[:1] if self._as_ids or n in self._as_text else _MISSING for n in cells}
+        return {name: pc.if_else(pc.is_in(c, gaps[name]), None, c) for name, c in cells.items()}
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestrator.core.errors import JobError, listed
-from orchestrator.core.references import is_uri, no_such_path
+from orchestrator.core.references import child, is_uri, no_such_path
 
 KINDS = {
     ".parquet": "parquet", ".pq": "parquet",
@@ -23,7 +23,9 @@ KINDS = {
     ".csv": "csv", ".tsv": "csv",
     ".jsonl": "jsonl", ".ndjson": "jsonl",
     ".npz": "npz",
+    ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
 }  # fmt: skip
+IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
@@ -33,11 +35,12 @@ class File:
 
     @property
     def kind(self) -> str | None:
-        stem, ending = os.path.splitext(self.name.partition("?")[0].lower())
+        unsharded = re.sub(r"-\d+-of-\d+(?=$|\.\w+$)", "", self.name.partition("?")[0].lower())
+        stem, ending = os.path.splitext(unsharded)
         if ending not in _COMPRESSIONS:
             return KINDS.get(ending)
         kind = KINDS.get(os.path.splitext(stem)[1])
-        return kind if kind in ("csv", "jsonl") else None
+        return kind if kind in ("csv", "jsonl", "tfrecord") else None
 
     def open(self) -> pa.NativeFile:
         system, path = _filesystem(self.name)
@@ -48,6 +51,10 @@ class File:
         system, path = _filesystem(self.name)
         compression = _COMPRESSIONS.get(os.path.splitext(path.lower())[1])
         return system.open_input_stream(path, compression=compression)
+
+    def exists(self) -> bool:
+        system, path = _filesystem(self.name)
+        return bool(system.get_file_info(path).is_file)
 
     def version(self) -> list[int]:
         """Cheap to get, and it changes whenever the file does."""
@@ -63,11 +70,33 @@ class File:
         version = self.version()
         if known and known.get("version") == version:
             return known
-        digest = hashlib.sha256()
+        self._feed(digest := hashlib.sha256())
+        return {"version": version, "sha256": digest.hexdigest()}
+
+    def _feed(self, digest: Any) -> None:
         with self.open() as file:
             while chunk := file.read(1 << 22):
                 digest.update(chunk)
-        return {"version": version, "sha256": digest.hexdigest()}
+
+
+@dataclass(frozen=True)
+class ImageFolder(File):
+    """A folder of images, which is read as one table."""
+
+    images: tuple[str, ...] = ()  # their paths within it, in order
+
+    @property
+    def kind(self) -> str:
+        return "images"
+
+    def version(self) -> list[int]:
+        versions = [(name, File(child(self.name, name)).version()) for name in self.images]
+        return [len(versions), int.from_bytes(hashlib.sha256(repr(versions).encode()).digest()[:6])]
+
+    def _feed(self, digest: Any) -> None:
+        for name in self.images:
+            digest.update(name.encode())
+            File(child(self.name, name))._feed(digest)
 
 
 def expand(sources: Iterable[str], any_kind: bool = False) -> list[File]:
@@ -81,10 +110,23 @@ def expand(sources: Iterable[str], any_kind: bool = False) -> list[File]:
         found = [
             file for file in map(File, sorted(names)) if file.kind or any_kind or not is_folder
         ]
+        pictures = sorted(n for n in names if n.partition("?")[0].lower().endswith(IMAGE_ENDINGS))
+        if is_folder and pictures and not found:
+            inside = len(source.partition("?")[0].rstrip("/")) + 1
+            found = [
+                ImageFolder(
+                    source,
+                    tuple(
+                        n.partition("?")[0][inside:] if is_uri(n) else n[inside:] for n in pictures
+                    ),
+                )
+            ]
         if not found:
-            raise JobError(f"{source} has no data files ({listed(KINDS)}).")
+            raise JobError(f"{source} has no images, and no data files ({listed(KINDS, 20)}).")
         if unknown := [file.name for file in found if not (file.kind or any_kind)]:
-            raise JobError(f"can't tell the format of {unknown[0]}. Use one of: {listed(KINDS)}.")
+            raise JobError(
+                f"can't tell the format of {unknown[0]}. Use one of: {listed(KINDS, 20)}."
+            )
         files += found
     return files
 

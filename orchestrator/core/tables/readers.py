@@ -14,9 +14,10 @@ import pyarrow as pa
 
 from orchestrator.core.errors import JobError
 from orchestrator.core.references import is_uri
+from orchestrator.core.tables import images
 from orchestrator.core.tables.arrays import check_lengths, to_arrow
 from orchestrator.core.tables.delimited import Delimited
-from orchestrator.core.tables.files import File
+from orchestrator.core.tables.files import File, ImageFolder
 from orchestrator.core.tables.json_lines import JsonLines
 
 CHUNK_BYTES = 8 << 20
@@ -38,18 +39,26 @@ def column_names(file: File) -> list[str]:
     return names
 
 
-def read(file: File, columns: Sequence[str], as_ids: bool = False) -> Iterator[pa.Table]:
-    """With `as_ids`, text such as 007 is not taken for a number."""
+def read(
+    file: File, columns: Sequence[str], as_ids: bool = False, as_text: Sequence[str] = ()
+) -> Iterator[pa.Table]:
+    """With `as_ids`, text such as 007 is not taken for a number; in `as_text`, no cell is."""
     with explained(file):
-        for chunk in _reader(file, as_ids).chunks(columns):
+        for chunk in _reader(file, as_ids, as_text).chunks(columns):
             if chunk.num_rows:
                 yield chunk.select(columns)
 
 
-def _reader(file: File, as_ids: bool = False) -> Reader:
+def _reader(file: File, as_ids: bool = False, as_text: Sequence[str] = ()) -> Reader:
+    if isinstance(file, ImageFolder):
+        return images.Folder(file)
     match file.kind:
+        case "tfrecord":
+            from orchestrator.core.tables.tfrecord import TfRecord
+
+            return TfRecord(file, CHUNK_BYTES)
         case "csv":
-            return Delimited(file, CHUNK_BYTES, as_ids)
+            return Delimited(file, CHUNK_BYTES, as_ids, as_text)
         case "jsonl":
             return JsonLines(file, CHUNK_BYTES)
         case "parquet":

@@ -115,4 +115,4 @@ def cells_of(table: pa.Table, names: Sequence[str], origin: str) -> Chunk:
 
 
 def _delimited(file: File, names: Sequence[str]) -> Delimited:
-    return Delimited(file, readers.CHUNK_BYTES, as_text=names)
+    return Delimited(file, readers.CHUNK_BYTES, as_text=names, is_prose=True)

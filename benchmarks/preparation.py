@@ -1,0 +1,95 @@
+"""Prepare each kind of source at two sizes, under a memory cap that the larger exceeds."""
+
+import io
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+from pyarrow import csv, parquet
+
+import orchestrator as orch
+from orchestrator.core.roles import Setup
+from workers.data.prepare import Preparer
+from workers.data.sources import Sources
+from workers.data.summary import Summary
+
+CAP = 768 << 20
+RANDOM = np.random.default_rng(0)
+
+
+def table(rows: int) -> pa.Table:
+    columns = {f"x{i}": RANDOM.normal(size=rows).round(3) for i in range(40)}
+    columns["town"] = RANDOM.choice([f"town {i}" for i in range(500)], rows)
+    return pa.table(columns | {"label": RANDOM.choice(["yes", "no"], rows)})
+
+
+def pictures(rows: int) -> pa.Table:
+    Image.fromarray(RANDOM.integers(0, 255, (32, 32, 3), np.uint8)).save(
+        data := io.BytesIO(), "JPEG"
+    )
+    return pa.table(
+        {"image": [data.getvalue()] * rows, "label": RANDOM.choice(["yes", "no"], rows)}
+    )
+
+
+def write(path: Path, tenths: int) -> None:
+    """The smaller size is one tenth."""
+    if path.suffix == ".tfrecord":
+        import tensorflow as tf
+
+        features = {
+            "x": {"float_list": {"value": RANDOM.normal(size=1024)}},
+            "label": {"int64_list": {"value": [1]}},
+        }
+        record = tf.train.Example(features={"feature": features}).SerializeToString()
+        with tf.io.TFRecordWriter(str(path)) as records:
+            for _ in range(25_000 * tenths):
+                records.write(record)
+        return
+    part = pictures(10_000) if path.stem == "images" else table(350_000)
+    kind = csv.CSVWriter if path.suffix == ".csv" else parquet.ParquetWriter
+    with kind(path, part.schema) as writer:
+        for _ in range(tenths):
+            writer.write_table(part)
+
+
+def prepare(path: Path) -> None:
+    """All that comes before the model is built: blocks, a stratified split, and statistics."""
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+    data = {"train": path, "label": "label", "eval_fraction": 0.1, "stratify": True}
+    data |= {"image": {"size": 64}} if path.stem == "images" else {}
+    job = orch.Job(model="mlp", data=data, train={"epochs": 1})
+    setup, start = Setup(job.spec, job.validate(), "", 1), time.monotonic()
+    Summary.full(Sources(setup, Preparer(print, "", lambda _: None)).train, ["label"], 0)
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print(json.dumps([time.monotonic() - start, int(peak[1]) / 1000]))
+
+
+def measure(name: str, tenths: int) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, name), tenths)
+        command, variables = [sys.executable, __file__, path], os.environ | {"ORCH_CACHE": folder}
+        figures = json.loads(subprocess.check_output(command, env=variables))
+        return [*figures, sum(f.stat().st_size for f in Path(folder).rglob("*.arrows")) / 1e6]
+
+
+def main() -> None:
+    for name in "rows.csv", "rows.parquet", "rows.tfrecord", "images.parquet":
+        (short, low, _), (long, high, size) = (measure(name, tenths) for tenths in (1, 10))
+        print(
+            f"{name}: {size:,.0f} MB prepared; {short:.1f} s and {long:.1f} s ({long / short:.1f}x);"
+            f" peaks of {low:.0f} MB and {high:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    prepare(Path(sys.argv[1])) if sys.argv[1:] else main()

@@ -1,0 +1,127 @@
+"""Images: a folder of them as a table of paths, decoding them, and writing them."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.references import is_uri
+from orchestrator.core.store import cannot_write
+from orchestrator.core.tables.arrays import Array
+from orchestrator.core.tables.files import IMAGE_ENDINGS, File, ImageFolder
+
+if TYPE_CHECKING:
+    from orchestrator.core.data import Image
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_ROWS = 4096
+
+
+class Folder:
+    """Its columns are `image`, a path; and `label`, the name of the image's first folder."""
+
+    def __init__(self, folder: ImageFolder) -> None:
+        self._folder = folder
+
+    def names(self) -> list[str]:
+        return ["image", "label"] if any("/" in name for name in self._folder.images) else ["image"]
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        for start in range(0, len(self._folder.images), _ROWS):
+            names = self._folder.images[start : start + _ROWS]
+            labels = [name.partition("/")[0] if "/" in name else None for name in names]
+            yield pa.table({"image": names, "label": pa.array(labels, pa.string())})
+
+
+def columns_of(table: pa.Table, image: Image) -> list[str]:
+    """Those that the job names; or else those of bytes, or of paths that end as images do."""
+
+    def holds_images(column: pa.ChunkedArray) -> bool:
+        first = next(iter(column.drop_null()[:1].to_pylist()), None)
+        if isinstance(first, dict):
+            return "bytes" in first
+        return isinstance(first, bytes) or (
+            isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
+        )
+
+    named = [name for name in image.columns or [] if name in table.column_names]
+    return named or [name for name in table.column_names if holds_images(table[name])]
+
+
+def located(path: str, folders: Sequence[str]) -> File:
+    """A relative path starts from the first of those folders in which it is found."""
+    if is_uri(path := path.replace("\\", "/")):
+        return File(path)
+    tried = [
+        f"{folder}/{path}" if is_uri(folder) else os.path.join(folder, path) for folder in folders
+    ]
+    return File(next((each for each in tried if is_uri(each) or os.path.exists(each)), tried[0]))
+
+
+def decoded(data: bytes, image: Image) -> Array:
+    """uint8 of [height, width, channels], upright, and stretched to the size."""
+    from PIL import Image as Pillow
+    from PIL import ImageOps
+
+    with Pillow.open(io.BytesIO(data)) as opened:
+        picture = ImageOps.exif_transpose(opened)
+        if picture.mode.startswith("I;16"):  # `convert` would clip it
+            picture = Pillow.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = picture.convert(_MODES[image.channels])
+        picture = picture.resize((image.size[1], image.size[0]), Pillow.Resampling.BILINEAR)
+    return np.asarray(picture).reshape(*image.size, image.channels)
+
+
+def is_picture(shape: Sequence[int]) -> bool:
+    """Could a row of that shape be shown?"""
+    return (len(shape) == 2 or (len(shape) == 3 and shape[2] in _MODES)) and min(shape[:2]) > 1
+
+
+def span_of(pictures: Array) -> tuple[float, float]:
+    """The values of black and of white: 0 and 1, -1 and 1, or 0 and 255."""
+    if pictures.dtype == np.uint8 or pictures.max() > 4:
+        return 0, 255
+    return (-1, 1) if pictures.min() < -0.5 else (0, 1)
+
+
+def png(picture: Array, span: tuple[float, float]) -> bytes:
+    from PIL import Image as Pillow
+
+    levels = (np.nan_to_num(picture.astype(np.float32)) - span[0]) / (span[1] - span[0])
+    pixels = np.round(255 * levels.clip(0, 1)).astype(np.uint8)
+    Pillow.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(
+        data := io.BytesIO(), "PNG"
+    )
+    return data.getvalue()
+
+
+def write(folder: Path, outputs: Iterable[dict[str, Array]], rows: int) -> int:
+    """A PNG for each row of each output that is an image. The first rows set the span of all."""
+    spans: dict[str, tuple[float, float]] = {}
+    done = 0
+    for arrays in outputs:
+        pictures = {name: array for name, array in arrays.items() if is_picture(array.shape[1:])}
+        if not pictures:
+            shapes = ", ".join(str(array.shape[1:]) for array in arrays.values())
+            raise JobError(
+                f"no output is an image: their shapes are {shapes}. Name a file, like out.csv."
+            )
+        for name, array in pictures.items():
+            span = spans.setdefault(name, span_of(array))
+            for row, picture in enumerate(array, done):
+                ending = f"-{name}" if len(pictures) > 1 else ""
+                path = folder / f"{row:0{len(str(rows - 1))}}{ending}.png"
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(png(picture, span))
+                except OSError as error:
+                    raise cannot_write(path, error) from error
+        done += len(array)
+    return done

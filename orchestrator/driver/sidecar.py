@@ -1,0 +1,72 @@
+"""`eval.sidecar`: an evaluator scores a checkpoint, while the workers train on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from orchestrator.core.checkpoints import Checkpoints
+from orchestrator.core.errors import RunFailed
+from orchestrator.core.events import finite
+from orchestrator.core.roles import Metrics
+from orchestrator.driver.crew import Crew, Member
+from orchestrator.driver.recorder import Recorder
+
+
+class Sidecar:
+    """A score is recorded as soon as it comes. The policy decides when it takes effect."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        checkpoints: Checkpoints,
+        recorder: Recorder,
+        clock: Callable[[], float],
+        patience: float,
+    ) -> None:
+        self.crew = crew
+        self.scores: dict[int, Metrics] = {}  # only the last, by its step
+        self._checkpoints, self._recorder, self._clock, self._patience = (
+            checkpoints,
+            recorder,
+            clock,
+            patience,
+        )
+        self._work: tuple[Member, int, list[Future[Any]]] | None = None
+        self._placed_at = clock()
+
+    @property
+    def busy(self) -> list[Member]:
+        return [self._work[0]] if self._work else []
+
+    def restart(self, pending: int) -> None:
+        """From a checkpoint. Its score may be on record already."""
+        history = self._recorder.history
+        self.scores = {pending: history.metrics["eval"]} if history.evaluated == pending else {}
+
+    def tick(self, pending: int, is_written: bool) -> None:
+        """`pending` is the step that awaits its score, or 0."""
+        if self.crew.placed or not pending:
+            self._placed_at = self._clock()
+        elif self._clock() - self._placed_at > self._patience:
+            raise RunFailed(
+                f"the evaluator found no room in {self._patience:.0f} s (cluster.start_timeout). "
+                "It needs as much as a worker. `orch resume` goes on from the last checkpoint."
+            )
+        if self._work:
+            self._collect(*self._work)
+        elif pending and pending not in self.scores and is_written and self.crew.ready:
+            member, files = self.crew.ready[0], self._checkpoints.at(pending).files
+            self._work = (
+                member,
+                pending,
+                [member.actor.call("load", files), member.actor.call("evaluate", 1)],
+            )
+
+    def _collect(self, member: Member, step: int, calls: list[Future[Any]]) -> None:
+        if member.lost or all(call.done() for call in calls):
+            self._work, (_, score) = None, map(member.outcome, calls)
+            if score:
+                self.scores = {step: finite(score.metrics)}
+                self._recorder.record("eval", step=step, rows=score.rows, metrics=self.scores[step])

@@ -1,0 +1,33 @@
+"""`orch stats`: one streaming pass over a job's sources, with nothing written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import chdir
+from functools import partial
+from typing import Any
+
+from orchestrator.core import columns
+from orchestrator.core.code import Code
+from orchestrator.core.spec import Spec
+from workers.data.prepare import Preparer, Selection
+from workers.data.statistics import gathered
+from workers.failures import explained
+
+
+@explained
+def survey(spec: Spec, code: Code, call: Callable[..., Any]) -> dict[str, Any]:
+    """By source. Gaps are counted, whatever the job would do about them."""
+    data, found = spec.data, {}
+    selection = Selection(partial(columns.columns_to_read, data, code), [], data)
+    with chdir(code.folder), code.imported() as load:
+        preparer = Preparer(
+            lambda function: call(spec, load, function), "", lambda _: None, code.folder
+        )
+        for key in "train", "eval":
+            if sources := getattr(data, key):
+                chunks = (chunk for _, chunk in preparer.chunks(sources, selection, None))
+                every = gathered(chunks, data.label or [])
+                described = {name: each.described() for name, each in every.items()}
+                found[key] = {"rows": next(iter(every.values())).rows, "columns": described}
+    return found
