@@ -86,8 +86,8 @@ def main() -> None:
     for name in "rows.csv", "rows.parquet", "rows.tfrecord", "images.parquet":
         (short, low, _), (long, high, size) = (measure(name, tenths) for tenths in (1, 10))
         print(
-            f"{name}: {size:,.0f} MB prepared; {short:.1f} s and {long:.1f} s ({long / short:.1f}x);"
-            f" peaks of {low:.0f} MB and {high:.0f} MB"
+            f"{name}: {size:,.0f} MB prepared; {short:.1f} s and {long:.1f} s"
+            f" ({long / short:.1f}x); peaks of {low:.0f} MB and {high:.0f} MB"
         )
 
 

@@ -14,6 +14,9 @@ class Mixture(keras.Model):
             (parts,), keras.initializers.Constant(1 / parts), trainable=False
         )
 
+    def get_config(self):
+        return super().get_config() | dict(zip(["parts", "width"], self.means.shape, strict=True))
+
     def call(self, x):
         squares = ops.square(x[:, None] - self.means) / self.variances
         return ops.log(self.shares) - ops.sum(squares + ops.log(2 * np.pi * self.variances), 2) / 2
