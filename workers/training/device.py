@@ -27,6 +27,10 @@ def configure(setup: Setup) -> None:
 
     if context.context()._initialized:  # a process that has run a job keeps that job's threads
         return
+    # For a large model, the memory optimizer would add gradients up in the order of their arrival,
+    # and in a variable that shards running side by side collide on.
+    rewrites = {"rewrite_options": {"memory_optimization": "NO_MEM_OPT"}}
+    context.context()._config = tf.compat.v1.ConfigProto(graph_options=rewrites)
     # The bits depend on the intra-op threads, so the job fixes those. Inter-op threads are free.
     threads = setup.spec.train.threads or 1
     tf.config.threading.set_intra_op_parallelism_threads(threads)
