@@ -50,6 +50,9 @@ class MemoryStore:
     def read_appended(self, name, offset=0):
         return self.read(name, offset) or b""
 
+    def size(self, name):
+        return len(self.files.get(name, b""))
+
     def names(self, folder=""):
         prefix = f"{folder}/" if folder else ""
         return sorted({n[len(prefix) :].split("/")[0] for n in self.files if n.startswith(prefix)})

@@ -92,9 +92,7 @@ class ObjectStore:
 
     def append(self, name: str, data: bytes) -> None:
         segments = self._segments(name)
-        plain = self._patiently("read", name, lambda: self._system.get_file_info(self._path(name)))
-        end = max([plain.size or 0, *(start + size for start, size in segments)])
-        self.write(f"{_SEGMENTS}/{name}/{end:016}", data)
+        self.write(f"{_SEGMENTS}/{name}/{self._end(name, segments):016}", data)
         if len(segments) >= _MOST_SEGMENTS:
             self._join(name)
 
@@ -106,6 +104,9 @@ class ObjectStore:
                 break  # the one before has just been sealed, so the next read has it
             data += self.read(f"{_SEGMENTS}/{name}/{start:016}", reached - start) or b""
         return bytes(data)
+
+    def size(self, name: str) -> int:
+        return self._end(name, self._segments(name))
 
     def seal(self) -> None:
         base = self._path(_SEGMENTS)
@@ -131,6 +132,10 @@ class ObjectStore:
     def _join(self, name: str) -> None:
         self.write(name, self.read_appended(name))
         self.delete(f"{_SEGMENTS}/{name}")
+
+    def _end(self, name: str, segments: list[tuple[int, int]]) -> int:
+        plain = self._patiently("read", name, lambda: self._system.get_file_info(self._path(name)))
+        return max([plain.size or 0, *(start + size for start, size in segments)])
 
     def _segments(self, name: str) -> list[tuple[int, int]]:
         return sorted((int(i.base_name), i.size) for i in self._list(f"{_SEGMENTS}/{name}"))

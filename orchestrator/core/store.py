@@ -29,6 +29,9 @@ class Store(Protocol):
     def read_appended(self, name: str, offset: int = 0) -> bytes:
         """Read a file that grows by `append`."""
 
+    def size(self, name: str) -> int:
+        """How many bytes `read_appended` would give."""
+
     def seal(self) -> None:
         """Leave every appended file as one plain file, for other programs."""
 
@@ -102,6 +105,14 @@ class DiskStore:
 
     def read_appended(self, name: str, offset: int = 0) -> bytes:
         return self.read(name, offset) or b""
+
+    def size(self, name: str) -> int:
+        try:
+            return (self._root / name).stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return 0
+        except OSError as error:
+            raise JobError(f"can't read {self._root / name}: {error.strerror}.") from error
 
     def seal(self) -> None:
         """On a disk they are plain files all along."""
