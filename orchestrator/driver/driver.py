@@ -327,7 +327,8 @@ class Driver:
                 for member in self._crew.members:
                     member.has_state = member in self._group
                 self._reach(result)
-                self.recorder.record("regroup", step=result, workers=len(self._group))
+                members = [member.index for member in self._group]
+                self.recorder.record("regroup", step=result, workers=len(members), members=members)
             case policy.Train():
                 self._on_stretch(work.results)
                 self._reach(result.step)
