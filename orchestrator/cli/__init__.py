@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli import decode, doctor, jobs, models, registry, runs, stats
+from orchestrator.cli import dashboard, decode, doctor, jobs, models, registry, runs, stats
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchError
 
@@ -34,6 +34,7 @@ class _Orch(click.Group):
         *jobs.COMMANDS,
         stats.stats,
         *runs.COMMANDS,
+        dashboard.dashboard,
         *models.COMMANDS,
         decode.decode,
         registry.registry,

@@ -1,0 +1,42 @@
+"""`orch dashboard`: runs, in a browser."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+import click
+
+from orchestrator.api.run import RUNS
+from orchestrator.cli.output import say, show
+from orchestrator.core.errors import JobError
+from orchestrator.core.references import is_uri, no_such_path
+
+
+@click.command()
+@click.argument("location", metavar="[RUNS_DIR]", default=RUNS)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    default=8270,
+    help="8270 unless given. 0 picks a free one.",
+)
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    default="127.0.0.1",
+    help="Loopback unless given. Any other address gets a token, in the URL.",
+)
+def dashboard(location: str, port: int, host: str) -> None:
+    """Serve a page of the runs in ./runs, another folder or a URI, and print its URL."""
+    from orchestrator.dashboard.server import Server
+
+    # ./runs may be yet to come, but any other missing folder is a slip of the hand.
+    if location != RUNS and not is_uri(location) and not os.path.exists(location):
+        raise JobError(no_such_path(os.path.abspath(location)))
+    server = Server(location, host, port)
+    show(server.url)
+    say(f"Showing {location}. Ctrl-C stops.")
+    with suppress(KeyboardInterrupt):
+        server.run()

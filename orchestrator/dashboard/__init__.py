@@ -1,0 +1,1 @@
+"""`orch dashboard`: a read-only web page over run folders."""

@@ -1,0 +1,73 @@
+"""The routes. All are GET, and all but the static files answer in JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from orchestrator.core.errors import OrchError
+from orchestrator.core.events import finite
+from orchestrator.dashboard import files
+from orchestrator.dashboard.catalog import Catalog
+from orchestrator.dashboard.guard import Guard
+from orchestrator.dashboard.reader import Reader
+
+STATIC = Path(__file__).with_name("static")
+
+
+def create(catalog: Catalog, token: str | None) -> Starlette:
+    def runs(request: Request) -> Response:
+        summaries = [reader.summary() for reader in catalog.all()]
+        where = catalog.location.partition("?")[0]
+        return _json({"location": where, "problem": catalog.listing.problem, "runs": summaries})
+
+    def run(request: Request) -> Response:
+        cursor = _parameter(request, "cursor", r"\w+(\.\d{1,18})*")
+        first, _, last = _parameter(request, "steps", r"\d{1,18}-\d{1,18}").partition("-")
+        catalog.refresh(reader := find(request))
+        return _json(reader.news(cursor, (int(first), int(last)) if last else None))
+
+    def job(request: Request) -> Response:
+        return _json(files.job(find(request).folder.store))
+
+    def logs(request: Request) -> Response:
+        return _json({"names": files.logs(find(request).folder.store)})
+
+    def log(request: Request) -> Response:
+        offset = int(_parameter(request, "offset", r"\d{1,18}") or 0)
+        name = request.query_params.get("log", "")
+        if news := files.log(find(request).folder.store, name, offset):
+            return _json(news)
+        raise HTTPException(404, "There is no such log.")
+
+    def find(request: Request) -> Reader:
+        if reader := catalog.find(request.query_params.get("run", "")):
+            return reader
+        raise HTTPException(404, catalog.listing.problem or "There is no such run.")
+
+    routes = [Route(f"/api/{each.__name__}", each) for each in (runs, run, job, logs, log)]
+    return Starlette(
+        routes=[*routes, Mount("/", StaticFiles(directory=STATIC, html=True))],
+        middleware=[Middleware(Guard, token)],
+        exception_handlers={OrchError: lambda _, error: PlainTextResponse(str(error), 502)},
+    )
+
+
+def _parameter(request: Request, name: str, pattern: str) -> str:
+    if (value := request.query_params.get(name, "")) and not re.fullmatch(pattern, value):
+        raise HTTPException(400, f"{name} must match {pattern}")
+    return value
+
+
+def _json(document: Any) -> Response:
+    return Response(json.dumps(finite(document), default=str), media_type="application/json")

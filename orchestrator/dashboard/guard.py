@@ -1,0 +1,71 @@
+"""Who may ask, and what a browser may do with the answer."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+import secrets
+
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"  # so the browser itself refuses to parse text as HTML
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache, private",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guard(BaseHTTPMiddleware):
+    """With a token, each request must show it. Without, each must be addressed to loopback:
+    another site can point its own name at 127.0.0.1, but then that name is in the Host header."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        super().__init__(app)
+        self._token = token
+
+    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        diverted = self._check_token(request) if self._token else self._check_host(request)
+        response = diverted or await call_next(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    def _check_host(self, request: Request) -> Response | None:
+        host = re.sub(r":\d+$", "", request.headers.get("host", ""))  # a tunnel's port may differ
+        if is_loopback(host.strip("[]")):
+            return None
+        return PlainTextResponse("This dashboard answers only to localhost.", 403)
+
+    def _check_token(self, request: Request) -> Response | None:
+        cookie = f"orch-{request.scope['server'][1]}"  # a host's ports all share their cookies
+        if self._is_token(given := request.query_params.get("token", "")):
+            response = RedirectResponse("./", 303)  # to get it out of the address bar
+            response.set_cookie(cookie, given, httponly=True, samesite="lax")
+            return response
+        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if self._is_token(bearer) or self._is_token(request.cookies.get(cookie, "")):
+            return None
+        return PlainTextResponse(
+            "This dashboard needs its token. Open the whole URL that `orch dashboard` printed.",
+            401,
+            {"WWW-Authenticate": "Bearer"},
+        )
+
+    def _is_token(self, given: str) -> bool:
+        return secrets.compare_digest(given.encode(), str(self._token).encode())

@@ -1,0 +1,154 @@
+"""From the bytes of `events.jsonl` to columns and events, at a million lines a second.
+
+Nearly every line of a long run is a point on a curve. Arrow parses those straight into columns,
+and only the rest become Python objects. A line that makes no sense is left out.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+from numpy.typing import NDArray
+
+from orchestrator.core import machine
+from orchestrator.core.events import Event, finite
+
+Column = NDArray[np.float64]
+
+# The events that come in bulk, the commonest first, and the field that holds each one's values.
+BULK = {"step": "metrics", "eval": "metrics", "timing": "seconds", "checkpoint": None}
+
+_CHUNK = 4 << 20  # bytes
+_NULL = type(None)
+_ACTOR = {"role": str, "index": int}
+_FIELDS: dict[str, dict[str, Any]] = {  # those that the pages rely on
+    "step": {"step": int, "metrics": dict},
+    "eval": {"step": int, "metrics": dict},
+    "checkpoint": {"step": int, "best": dict | _NULL},
+    "restore": {"step": int, "best": dict | _NULL},
+    "rollback": {"step": int},
+    "regroup": {"step": int, "workers": int},
+    "state": {"state": str, "reason": str | _NULL},
+    "plan": {"steps": int},
+    "export": {"weights_sha256": str, "metrics": dict | _NULL},
+    "trial": {"trial": int, "state": str, "params": dict, "scores": list},
+    "irreproducible": {"reason": str},
+    "actor": _ACTOR,
+    "fault": _ACTOR,
+    "retire": _ACTOR,
+}
+
+
+@dataclass(frozen=True)
+class Points:
+    """Events of one kind, as columns of one length. A value that is missing is NaN."""
+
+    kind: str
+    line: NDArray[np.intp]
+    step: Column
+    time: Column
+    values: dict[str, Column]
+
+    def between(self, first_line: int, end_line: int) -> Points:
+        rows = slice(*np.searchsorted(self.line, [first_line, end_line]))
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Points(self.kind, self.line[rows], self.step[rows], self.time[rows], values)
+
+
+def parse(text: bytes) -> Iterator[Points | Event]:
+    """The whole lines of `text`. Each `Points` is followed by the last of them as an event, which
+    is enough for a `History`. No point changes places with an event that is not in `BULK`."""
+    with ThreadPoolExecutor(machine.cores(), "parse") as pool:
+        for items in pool.map(_parse_chunk, _chunks(text)):
+            yield from items
+
+
+def _chunks(text: bytes) -> Iterator[memoryview]:
+    start, whole = 0, text.rfind(b"\n") + 1
+    while start < whole:
+        end = text.find(b"\n", start + _CHUNK) + 1 or whole
+        yield memoryview(text)[start:end]
+        start = end
+
+
+def _parse_chunk(chunk: memoryview) -> list[Points | Event]:
+    lines = rest = _split(chunk)
+    numbers, bulk = np.arange(len(lines)), list[Points]()
+    for kind in BULK:
+        matches = pc.match_substring_regex(rest, f'"event": ?"{kind}"')
+        mask = matches.to_numpy(zero_copy_only=False)
+        bulk += _points(kind, rest.filter(matches), numbers[mask])
+        rest, numbers = rest.filter(pc.invert(matches)), numbers[~mask]
+
+    items: list[Points | Event | None] = []
+    start = 0
+    for end, line in zip([*numbers, len(lines)], [*rest.to_pylist(), b""], strict=True):
+        for points in bulk if start < end else []:
+            if len((before := points.between(start, end)).line):
+                items += [before, _event(lines[before.line[-1]].as_py())]
+        items.append(_event(line))
+        start = end + 1
+    return [item for item in items if item is not None]
+
+
+def _split(chunk: memoryview) -> pa.Array:
+    """The lines, each with its newline, and with no copy."""
+    ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
+    buffers = [None, pa.py_buffer(np.concatenate([[0], ends])), pa.py_buffer(chunk)]
+    return pa.Array.from_buffers(pa.large_binary(), len(ends), buffers)
+
+
+def _points(kind: str, lines: pa.Array, numbers: NDArray[np.intp]) -> list[Points]:
+    """One bad line makes Arrow refuse them all, so halve them until it stands alone."""
+    if not len(lines):
+        return []
+    try:
+        return [_columns(kind, _table(lines), numbers)]
+    except (pa.ArrowException, KeyError, TypeError, ValueError):
+        if not (half := len(lines) // 2):
+            return []
+        first = _points(kind, lines[:half], numbers[:half])
+        return first + _points(kind, lines[half:], numbers[half:])
+
+
+def _table(lines: pa.Array) -> pa.Table:
+    _, offsets, data = lines.buffers()
+    start, end = np.frombuffer(offsets, np.int64)[[lines.offset, lines.offset + len(lines)]]
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=end - start)
+    return pyarrow.json.read_json(pa.BufferReader(data[start:end]), options)
+
+
+def _columns(kind: str, table: pa.Table, numbers: NDArray[np.intp]) -> Points:
+    step, time = _floats(table["step"]), _floats(table["time"])
+    if len(table) != len(numbers) or not np.isfinite(step + time).all():
+        raise ValueError("not one event a line, each with its step and time")
+    values = {}
+    if field := BULK[kind]:
+        for each, column in zip(table[field].type, table[field].flatten(), strict=True):
+            if pa.types.is_floating(each.type) or pa.types.is_integer(each.type):
+                values[each.name] = _floats(column)
+    if kind == "timing":  # as the seconds of one step
+        steps = np.maximum(1, _floats(table["steps"]))
+        values = {part: seconds / steps for part, seconds in values.items()}
+    return Points(kind, numbers, step, time, values)
+
+
+def _floats(column: pa.ChunkedArray) -> Column:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
+
+
+def _event(line: bytes) -> Event | None:
+    try:
+        event: Event = finite(json.loads(line))
+        fields = {"time": int | float, "event": str} | _FIELDS.get(event["event"], {})
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return event if all(isinstance(event.get(k), type_) for k, type_ in fields.items()) else None

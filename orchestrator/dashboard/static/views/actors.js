@@ -1,0 +1,124 @@
+// The timeline of a run: every actor's life, with the faults, regroups and checkpoints.
+
+import { timeline } from "../charts/timeline.js";
+import { clockOf } from "../clock.js";
+import { hasEnded } from "../feed.js";
+import { count, duration, moment, plural } from "../format.js";
+import { card, legend } from "./parts.js";
+
+const ROLES = ["driver", "worker", "ps", "simulator", "replay", "evaluator"];
+const KEY = { "warming up": "idle", regroup: "regroup", fault: "fault", rollback: "rollback", checkpoint: "checkpoint", best: "best" };
+
+export function actors(feed) {
+  const clock = clockOf(feed);
+  const lives = new Lives(clock);
+  for (const event of feed.events) lives.add(event);
+  lives.endAll(feed.run.until);
+
+  const lanes = [lives.run, ...lives.actors, checkpointLane(feed, clock, lives.rollbacks)];
+  const looks = new Set([...lives.regroups, ...lanes.flatMap(({ bars, marks }) => [...bars, ...marks])].map(({ look }) => look));
+  const key = Object.entries(KEY).filter(([, look]) => looks.has(look));
+  return card(
+    { title: "Timeline", aside: legend(key.map(([name, colour]) => ({ name, colour }))) },
+    timeline({ title: "Timeline", lanes, lines: lives.regroups, end: clock(feed.run.until) }),
+  );
+}
+
+/** Turns events, in order, into bars. A lane has at most one that is open. */
+class Lives {
+  run = { name: "run", bars: [], marks: [], isFirstOfKind: true };
+  regroups = [];
+  rollbacks = [];
+  #lanes = new Map();
+  #open = new Map(); // by lane
+  #clock;
+
+  constructor(clock) {
+    this.#clock = clock;
+  }
+
+  get actors() {
+    const lanes = [...this.#lanes.values()];
+    lanes.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role) || a.index - b.index);
+    return lanes.map((lane, i) => ({ ...lane, isFirstOfKind: lane.role !== lanes[i - 1]?.role }));
+  }
+
+  add(event) {
+    const { time, state, reason, step } = event;
+    switch (event.event) {
+      case "state":
+        if (hasEnded(state) || event.submitted) this.endAll(time);
+        if (!hasEnded(state)) this.#begin(this.run, time, state, { title: state, note: reason });
+        break;
+      case "attempt": // actors die with their driver
+        for (const lane of this.#lanes.values()) this.#end(lane, time);
+        break;
+      case "actor": {
+        const lane = this.#lane(event);
+        const rows = [{ name: "node", value: event.node }, { name: "pid", value: event.pid }];
+        this.#begin(lane, time, lane.role === "worker" ? "idle" : lane.role, { title: lane.name, rows });
+        break;
+      }
+      case "fault":
+        this.#lane(event).marks.push(this.#mark(time, "fault", `Lost ${this.#lane(event).name}`, reason));
+      // falls through
+      case "retire":
+        this.#end(this.#lane(event), time);
+        break;
+      case "regroup":
+        this.#regroup(event);
+        break;
+      case "rollback":
+        this.rollbacks.push(this.#mark(time, "rollback", `Back to step ${count(step)}`));
+        break;
+      case "stall":
+        this.run.marks.push(this.#mark(time, "stall", `No progress past step ${count(step)}`));
+    }
+  }
+
+  endAll(time) {
+    for (const lane of [...this.#open.keys()]) this.#end(lane, time);
+  }
+
+  #regroup({ time, step, workers, members }) {
+    const title = `${plural(workers, "worker")} from step ${count(step)}`;
+    this.regroups.push({ ...this.#mark(time, "regroup", title), label: `${workers}` });
+    for (const [lane, bar] of [...this.#open]) {
+      const look = (members?.includes(lane.index) ?? true) ? "worker" : "idle";
+      if (lane.role === "worker" && look !== bar.look) this.#begin(lane, time, look, bar.tip);
+    }
+  }
+
+  #lane({ role, index }) {
+    const name = role === "driver" ? role : `${role} ${index}`;
+    if (!this.#lanes.has(name)) this.#lanes.set(name, { name, role, index, bars: [], marks: [] });
+    return this.#lanes.get(name);
+  }
+
+  #begin(lane, time, look, tip) {
+    this.#end(lane, time);
+    this.#open.set(lane, { from: this.#clock(time), look, tip });
+  }
+
+  #end(lane, time) {
+    const bar = this.#open.get(lane);
+    if (!this.#open.delete(lane)) return;
+    const to = this.#clock(time);
+    const rows = [...(bar.tip.rows ?? []), { name: "for", value: duration(to - bar.from) }];
+    lane.bars.push({ ...bar, to, tip: { ...bar.tip, rows } });
+  }
+
+  #mark(time, look, title, note) {
+    return { at: this.#clock(time), look, tip: { title, note, rows: [{ name: moment(time) }] } };
+  }
+}
+
+function checkpointLane({ series, run }, clock, rollbacks) {
+  const mark = (look, title, time) => ({ at: clock(time), look, tip: { title, rows: [{ name: moment(time) }] } });
+  const { step, time } = series.checkpoint;
+  const written = step.map((at, i) => mark("checkpoint", `Checkpoint of step ${count(at)}`, time[i]));
+  const best = (run.checkpoints ?? [])
+    .filter((each) => each.step === run.best?.step && each.time)
+    .map((each) => mark("best", `The best checkpoint, of step ${count(each.step)}`, each.time));
+  return { name: "checkpoints", bars: [], marks: [...written, ...rollbacks, ...best], isFirstOfKind: true };
+}

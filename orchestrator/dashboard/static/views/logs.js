@@ -1,0 +1,41 @@
+// What a run's processes printed, followed as it grows.
+
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { choice, empty } from "./parts.js";
+
+const MOST = 1_000_000; // characters
+const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g; // a terminal's colours
+
+export class Logs {
+  #names = null;
+  #log = {};
+
+  async poll(run, route, signal) {
+    const { names } = await get("logs", { run }, signal);
+    const name = this.#chosen(names, route);
+    const old = name === this.#log.name ? this.#log : { name, text: "", offset: 0, isCut: false };
+    const news = name && (await get("log", { run, log: name, offset: old.offset }, signal));
+    this.#names = names;
+    if (!news) return;
+    const text = (news.skipped ? "" : old.text) + news.text.replace(ESCAPES, "");
+    const isCut = old.isCut || news.skipped || text.length > MOST;
+    this.#log = { name, text: text.slice(-MOST), offset: news.offset, isCut };
+  }
+
+  view(route) {
+    if (!this.#names) return null;
+    if (!this.#names.length) return empty("No logs yet");
+    const chosen = this.#chosen(this.#names, route);
+    const { text, isCut } = chosen === this.#log.name ? this.#log : {};
+    return h(
+      "div.logs",
+      h("nav", this.#names.map((log) => choice(route.with({ log }), log === chosen, log))),
+      h("div.listing", h("pre", isCut && h("em", "Only the end is shown.\n"), text === "" ? h("em", "Nothing was printed.") : text)),
+    );
+  }
+
+  #chosen(names, route) {
+    return names.find((name) => name === route.get("log")) ?? names.find((name) => name.startsWith("worker")) ?? names[0];
+  }
+}
