@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.core.errors import JobError, OrchError, RunFailed
 
 if TYPE_CHECKING:
+    from orchestrator.api.finding import get_run, list_runs
     from orchestrator.api.job import Job
     from orchestrator.api.launch import resume, submit, sweep
-    from orchestrator.api.run import Result, Run, get_run, list_runs
+    from orchestrator.api.run import Result, Run
     from orchestrator.core.registry import register
 
 __all__ = [
@@ -18,7 +19,7 @@ __all__ = [
 
 _MODULES = {
     "Job": "api.job", "resume": "api.launch", "submit": "api.launch", "sweep": "api.launch",
-    "Result": "api.run", "Run": "api.run", "get_run": "api.run", "list_runs": "api.run",
+    "Result": "api.run", "Run": "api.run", "get_run": "api.finding", "list_runs": "api.finding",
     "register": "core.registry",
 }  # fmt: skip
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, chdir
 from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError
 from orchestrator.core.roles import Report, Setup
+from workers import packages
 
 
 class BaseRole:
@@ -18,6 +19,7 @@ class BaseRole:
         self.step = 0
         self.stuck_after = 0.0  # seconds with no heartbeat, after which its stacks go to its log
         self._activity = ""
+        self._platform: dict[str, str] = {}  # what the job has added to this node's
         self._cleanup = ExitStack()
 
     def poll(self, cursor: int) -> Report:
@@ -31,10 +33,11 @@ class BaseRole:
         return "".join(f"thread {name}:\n{text}" for name, text in texts.items() if ours in text)
 
     def close(self) -> None:
+        self._platform = {}
         self._cleanup.close()
 
     def _enter(self, setup: Setup) -> Load:
-        """Leave the last job, and take on this one's variables, folder and code."""
+        """Leave the last job, and take on this one's variables, folder, packages and code."""
         self.close()
         self._setup, environment = setup, setup.spec.environment
         if missing := [name for name in environment.secrets if name not in os.environ]:
@@ -43,6 +46,10 @@ class BaseRole:
         os.environ.update(environment.variables)
         if os.path.isdir(setup.code.folder):
             self._cleanup.enter_context(chdir(setup.code.folder))
+        if environment.pip:
+            installing = packages.installed(environment.pip, setup.code, self._note)
+            self._platform = {"the packages": self._cleanup.enter_context(installing)}
+            self._note("")
         return self._cleanup.enter_context(setup.code.imported())
 
     def _note(self, activity: str) -> None:

@@ -153,7 +153,7 @@ class Worker(BaseRole):
         self._exchange = LocalExchange(spec.train.shards or 1)
         self._note("")
         state = digest(self._task.state.get().values())
-        return replace(facts, platform=device.platform(), initial_state=state)
+        return replace(facts, platform=device.platform() | self._platform, initial_state=state)
 
     def close(self) -> None:
         self._services.leave()

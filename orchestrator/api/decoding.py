@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.api import errands, scoring
-from orchestrator.api.launch import find_cluster
 from orchestrator.api.run import Lines, Which
 from orchestrator.core import problems
 from orchestrator.core.errors import JobError
@@ -19,7 +18,6 @@ from orchestrator.core.problems import View
 from orchestrator.core.references import absolute
 from orchestrator.core.roles import Decoded, Search
 from orchestrator.core.tables import texts
-from orchestrator.runtime.errand import converse
 
 WIDEST_BEAM = 1024
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -69,8 +67,7 @@ def decoder(
     folder: RunFolder, which: Which, workers: int, address: str | None, search: Search
 ) -> Iterator[Decoder]:
     view = _view(folder, search)
-    request = errands.request(folder, "decode", which, workers, find_cluster(address))
-    with converse(**request) as ask:
+    with errands.converse(folder, "decode", which, workers, address) as ask:
         yield Decoder(ask, view, search)
 
 

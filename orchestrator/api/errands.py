@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api.launch import find_cluster
-from orchestrator.api.run import Location, Which
+from orchestrator.api.addresses import Location, find_joinable
+from orchestrator.api.run import Which
 from orchestrator.core import columns, problems
 from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.references import absolute, is_uri
 from orchestrator.core.tables import readers, texts, writers
 from orchestrator.core.tables.files import expand
-from orchestrator.runtime.errand import send
+from orchestrator.remote import errands as remote
+from orchestrator.remote.folder import RemoteFolder
+from orchestrator.runtime import errand as local
 
 
 def evaluate(
@@ -49,7 +52,7 @@ def evaluate(
     episodes = playing.get("episodes", folder.spec().eval.episodes)
     workers = min(workers, folder.spec().train.shards or 1, episodes or workers)
     given = {"rows": rows, "problem": problem, "gif": gif and str(_local(gif)), **playing}
-    return _send(folder, "evaluate", which, workers, find_cluster(address), **given)
+    return _send(folder, "evaluate", which, workers, address, **given)
 
 
 def predict(
@@ -78,7 +81,7 @@ def predict(
         raise JobError(f"{output} is also the input. Write the predictions to another file.")
     workers = workers or folder.spec().cluster.at_start
     given = {"rows": rows, "output": path, "keep": keep}
-    return _send(folder, "predict", which, workers, find_cluster(address), **given)
+    return _send(folder, "predict", which, workers, address, **given)
 
 
 def export_embeddings(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
@@ -120,13 +123,31 @@ def _text_source(folder: RunFolder, data: Location, problem: str | None) -> list
     return [source]
 
 
-def request(
+def converse(
+    folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None
+) -> AbstractContextManager[Callable[..., Any]]:
+    request = _request(folder, purpose, which, workers, address)
+    return (
+        remote.converse(folder, **request)
+        if isinstance(folder, RemoteFolder)
+        else local.converse(**request)
+    )
+
+
+def _request(
     folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None
 ) -> dict[str, Any]:
     if workers < 1:
         raise JobError(f"at least 1 worker is needed, not {workers}.")
     if which not in (None, "latest", "best") and not str(which).isdecimal():
         raise JobError(f"a checkpoint is best, latest or a step's number, not {which!r}.")
+    if folder.remote and address and address.rstrip("/") != folder.remote["cluster"]:
+        raise JobError(
+            f"this run is on {folder.remote['cluster']}, so it can't be used on {address}."
+        )
+    address = (
+        None if folder.remote or purpose in ("export", "embeddings") else find_joinable(address)
+    )
     chosen = None if which is None else str(which)
     return {"location": folder.location, "purpose": purpose, "checkpoint": chosen,
             "workers": workers, "address": address}  # fmt: skip
@@ -135,7 +156,12 @@ def request(
 def _send(
     folder: RunFolder, purpose: str, which: Which, workers: int, address: str | None, **given: Any
 ) -> dict[str, Any]:
-    answer = send(**request(folder, purpose, which, workers, address), **given)
+    request = _request(folder, purpose, which, workers, address) | given
+    answer = (
+        remote.send(folder, **request)
+        if isinstance(folder, RemoteFolder)
+        else local.send(**request)
+    )
     for warning in answer.pop("warnings"):
         warnings.warn(warning, stacklevel=3)
     return answer

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.api import presets, sources
+from orchestrator.api import presets, requirements, sources
 from orchestrator.api.snapshot import snapshot
 from orchestrator.core import jobfile, pickling
 from orchestrator.core.code import Code
@@ -22,7 +22,7 @@ from orchestrator.core.jobfile import Overrides, Settings
 from orchestrator.core.references import IN_RUN, absolute, is_function
 from orchestrator.core.schedules import Schedule
 from orchestrator.core.sections import Values
-from orchestrator.core.spec import Spec
+from orchestrator.core.spec import Shipping, Spec
 from orchestrator.runtime import classes
 
 _ROWS = re.compile(r"(data|problems\.\d+)\.(train|eval)")
@@ -55,10 +55,11 @@ class Job:
         job._adopt(settings, folder, has_tables=False)
         return job
 
-    def validate(self) -> Code:
+    def validate(self, *, open_uris: bool = True) -> Code:
         """Check the code, the paths and the columns, running none of it. Returns the code.
 
-        An environment that needs no code of the user's is made, to check its spaces.
+        An environment that needs no code of the user's is made, to check its spaces. Without
+        `open_uris`, data at a URI is left to the workers, who may be the only ones to reach it.
         """
         with self._located():
             spec = self.spec
@@ -66,10 +67,13 @@ class Job:
             pickles = {f"{key}.pkl": pickling.dumps(f, key) for key, f in self._functions.items()}
             if spec.rl and not is_function(spec.rl.env) and ":" in spec.rl.env:
                 functions["rl.env"] = spec.rl.env  # Gymnasium's MODULE:ID
-            code = snapshot(self.folder, functions, pickles)
-            sources.check(spec, code, self._tables)
+            code = snapshot(
+                self.folder, functions, pickles, *self._shipping(), bool(spec.environment.pip)
+            )
+            sources.check(spec, code, self._tables, open_uris)
             self._read_pretrained()
-            if spec.rl and not any(re.match(r"rl\.(env|wrap)", k) for k in functions | pickles):
+            is_own = any(re.match(r"rl\.(env|wrap)", key) for key in functions | pickles)
+            if spec.rl and not is_own and not spec.environment.pip:
                 classes.named("check_environment")(spec, code)
             return code
 
@@ -108,6 +112,15 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{k}={v!r}' for k, v in self.spec.values().items())})"
 
+    def _shipping(self) -> tuple[list[str], list[str]]:
+        """The patterns to include, and those to exclude. The job's own data is never code."""
+        spec, asked = self.spec, self.spec.code or Shipping()
+        data = [os.path.relpath(s, self.folder) for s in spec.sources().values() if s[0] == "/"]
+        return (
+            [*(asked.include or []), *requirements.wheels(spec.environment.pip or [])],
+            [*(asked.exclude or []), *(f"/{s}" for s in data if os.path.isfile(self.folder / s))],
+        )
+
     def _read_pretrained(self) -> dict[str, bytes]:
         """Once, for a run that it names may still be moving."""
         if (source := self.spec.init_from) and not self._pretrained:
@@ -123,6 +136,7 @@ class Job:
         self._pretrained: dict[str, bytes] = {}
         with self._located():
             presets.resolve(settings.values, folder)
+            requirements.resolve(settings.values, folder)
             self.given: Values = self._set_aside(settings.values, "")  # with no default filled in
             self.spec = parsed(self.given, folder)
             for key, each in (self.spec.sweep.space if self.spec.sweep else {}).items():

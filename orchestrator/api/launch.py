@@ -6,21 +6,20 @@ import atexit
 import os
 import re
 import secrets
-import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from orchestrator.api import sameness
+from orchestrator.api import sameness, sending
+from orchestrator.api.addresses import Location, find_joinable, find_remote
+from orchestrator.api.finding import folder_of
 from orchestrator.api.job import Job
-from orchestrator.api.run import RUNS, Location, Run, get_run
-from orchestrator.core import jobfile
-from orchestrator.core.code import Code
+from orchestrator.api.parcel import Parcel
+from orchestrator.api.run import Run
 from orchestrator.core.errors import JobError
-from orchestrator.core.folder import ASKED_SPEC, GIVEN, RunFolder
+from orchestrator.core.folder import ASKED_SPEC, RUNS, STUB, RunFolder
 from orchestrator.core.history import ENDED
 from orchestrator.core.jobfile import Overrides
 from orchestrator.core.references import child
@@ -34,17 +33,28 @@ _attached: list[tuple[RunFolder, subprocess.Popen[bytes], int]] = []  # each wit
 
 
 def submit(
-    job: Job, output: Location | None = None, *, address: str | None = None, detach: bool = False
+    job: Job,
+    output: Location | None = None,
+    *,
+    address: str | None = None,
+    cluster: Location | None = None,
+    detach: bool = False,
 ) -> Run:
     """Start a run, and return at once. The same job, sent to the same `output`, is resumed.
 
-    Unless `detach` is set, the run pauses when this program ends. Any `sweep` section is left out.
+    A URL in `address`, or a file for `ray up` in `cluster`, sends it to that cluster. Any other run
+    pauses when this program ends, unless `detach` is set. Any `sweep` section is left out.
     """
-    return _launch(job.without_sweep(), output, address, detach)
+    return _launch(job.without_sweep(), output, address, cluster, detach)
 
 
 def sweep(
-    job: Job, output: Location | None = None, *, address: str | None = None, detach: bool = False
+    job: Job,
+    output: Location | None = None,
+    *,
+    address: str | None = None,
+    cluster: Location | None = None,
+    detach: bool = False,
 ) -> Run:
     """As `submit`, but search the job's `sweep` section. The run's model is its best trial's."""
     if not (search := job.spec.sweep):
@@ -54,23 +64,7 @@ def sweep(
         direction(search.metric or "", search.mode, "sweep.metric")
     except JobError as error:
         raise error.located(job.places) from None
-    return _launch(job, output, address, detach)
-
-
-def _launch(job: Job, output: Location | None, address: str | None, detach: bool) -> Run:
-    code, address = job.validate(), find_cluster(address)
-    id_ = "-".join([*re.findall(r"\w+", job.spec.name)[:8], secrets.token_hex(2)])[-80:]
-    folder = RunFolder(os.fspath(output or child(job.spec.cluster.storage or RUNS, id_)))
-    taken = os.path.isfile(folder.location) or set(folder.store.names()) - {"lease"}
-    if taken and not folder.exists():
-        raise JobError(f"{folder.location} holds files that are not a run. Choose another folder.")
-    with leased(folder):
-        if folder.exists() and not _never_began(folder):
-            spec = sameness.resubmitted(folder, job, code)
-        else:
-            spec = job.spec if job.spec.sweep else with_arithmetic(job.spec, embedded=not address)
-            create(folder, id_, job, spec, code)
-        return start(folder, spec, address, detach)
+    return _launch(job, output, address, cluster, detach)
 
 
 def resume(
@@ -78,44 +72,45 @@ def resume(
     overrides: Overrides = (),
     *,
     address: str | None = None,
+    cluster: Location | None = None,
     detach: bool = False,
 ) -> Run:
     """Go on from the last checkpoint. `overrides` may change `cluster.*`, and extend the run."""
-    folder = (run if isinstance(run, Run) else get_run(run)).folder
-    address = find_cluster(address)
+    folder = folder_of(run, address, cluster)
+    if folder.remote:
+        return sending.resume(folder, overrides, address)
+    return go_on(folder, overrides, find_joinable(address), detach)
+
+
+def _launch(
+    job: Job, output: Location | None, address: str | None, cluster: Location | None, detach: bool
+) -> Run:
+    id_ = "-".join([*re.findall(r"\w+", job.spec.name)[:8], secrets.token_hex(2)])[-80:]
+    if remote := find_remote(address, cluster):
+        return sending.submit(job, id_, os.fspath(output) if output else None, remote)
+    folder = RunFolder(os.fspath(output or child(job.spec.cluster.storage or RUNS, id_)))
+    return begin(Parcel.of(job), folder, id_, find_joinable(address), detach)
+
+
+def begin(job: Parcel, folder: RunFolder, id_: str, address: str | None, detach: bool) -> Run:
+    """Start a job from this machine, in a new folder or in one that holds the same job."""
+    names = set(folder.store.names())
+    if STUB in names:
+        raise JobError(f"{folder.location} stands for a run on a cluster. Choose another folder.")
+    if (os.path.isfile(folder.location) or names - {"lease"}) and not folder.exists():
+        raise JobError(f"{folder.location} holds files that are not a run. Choose another folder.")
+    with leased(folder):
+        if folder.exists() and not _never_began(folder):
+            spec = sameness.resubmitted(folder, job)
+        else:
+            spec = job.spec if job.spec.sweep else with_arithmetic(job.spec, embedded=not address)
+            job.lay_out(folder, id_, spec)
+        return start(folder, spec, address, detach)
+
+
+def go_on(folder: RunFolder, overrides: Overrides, address: str | None, detach: bool) -> Run:
     with leased(folder):
         return start(folder, sameness.resumed(folder, overrides), address, detach)
-
-
-def create(folder: RunFolder, id_: str, job: Job, spec: Spec, code: Code) -> None:
-    """Lay out a new run. Any files there belong to one that never took a step."""
-    for name in set(folder.store.names()) & folder.CONTENTS:
-        folder.store.delete(name)
-    folder.create(id_, spec, code, job.places)
-    if spec.sweep:
-        folder.store.write(GIVEN, jobfile.dump(job.given).encode())
-    for name, data in job.tables().items():
-        folder.store.write(name, data)
-
-
-def find_cluster(address: str | None) -> str | None:
-    """The address that is given, or of a Ray that is connected, or in RAY_ADDRESS."""
-    ray = sys.modules.get("ray")
-    if not address and ray and ray.is_initialized():
-        return str(ray.get_runtime_context().gcs_address)
-    address = address or os.environ.get("RAY_ADDRESS")
-    if not address or address in ("local", "auto"):
-        return address if address == "auto" else None
-    if not (found := re.fullmatch(r"\[?([^/]+?)\]?:(\d{1,5})", address)):
-        raise JobError(
-            f"can't use the address {address!r}. This version joins a cluster from one of its "
-            "nodes: give HOST:PORT, as `ray start` prints it, or auto."
-        )
-    try:  # Ray itself would keep trying for minutes
-        socket.create_connection((found[1], int(found[2])), timeout=5).close()
-    except (OSError, OverflowError) as error:
-        raise JobError(f"no Ray cluster answers at {address}: {error}.") from None
-    return address
 
 
 def _never_began(folder: RunFolder) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.api.job import Job
-from orchestrator.api.launch import create
+from orchestrator.api.parcel import Parcel
 from orchestrator.api.run import Run
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.spec import Spec
@@ -37,10 +37,10 @@ def rehearse(job: Job) -> dict[str, Any]:
 
 def run_inline(job: Job, output: str, **train: Any) -> Run:
     """Take a job to its end on one worker, with no Ray and no other process."""
-    code, folder = job.validate(), RunFolder(output)
+    parcel, folder = Parcel.of(job), RunFolder(output)
     spec = with_arithmetic(job.without_sweep().spec, embedded=True).replace("train", **train)
     spec = spec.replace("cluster", workers=1, spares=0)
-    create(folder, "dry-run", job, spec, code)
+    parcel.lay_out(folder, "dry-run", spec)
     return drive_inline(folder, spec)
 
 

@@ -5,24 +5,22 @@ from __future__ import annotations
 import copy
 import os
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.core.errors import JobError, JobRefused, RunFailed, nearest
+from orchestrator.api.addresses import Location
+from orchestrator.core.errors import JobError, JobRefused, RunFailed
 from orchestrator.core.events import Event, Tail
 from orchestrator.core.folder import MODEL, RunFolder, Stop
 from orchestrator.core.history import ENDED, History
-from orchestrator.core.references import child, is_uri
+from orchestrator.core.references import child
 from orchestrator.core.roles import Metrics, Search
 
 if TYPE_CHECKING:
     from orchestrator.api.decoding import Decoder
 
-RUNS = "runs"
-Location = str | os.PathLike[str]
 Lines = Location | Iterable[str]  # a text file, or its lines
 Which = str | int | None  # a checkpoint: "latest", "best", a step, or that of the run's model
 
@@ -79,6 +77,7 @@ class Run:
             "step": max(history.step, self.folder.step()) if live else history.step,
             "steps": history.plan.get("steps"),
             "output": self.output,
+            "remote": self.folder.remote,
             "metrics": history.metrics,
             "weights_sha256": history.weights_sha256,
             "reproducible": not caveats,
@@ -146,11 +145,19 @@ class Run:
         held = self.folder.lease.is_held()  # asked first: a run records its end, then lets go
         for event in self._tail.events():
             self._seen.add(event)
+        if self.folder.remote and not self._seen.attempts and not self.folder.exists():
+            raise JobError("{cluster} no longer has {location}.".format(**self.folder.remote))
         history = copy.deepcopy(self._seen)
         if not held and history.state not in ENDED and not self.folder.lease.is_held():
             history.state = "failed"
             history.reason = "its processes were killed. `orch resume` goes on from its checkpoint."
         return history, history.state not in ENDED
+
+    def fetch(self, output: Location | None = None) -> str:
+        """Copy the run to this machine: into its stub, or to `output`. Returns where it is."""
+        from orchestrator.api import fetching
+
+        return fetching.fetch(self, os.fspath(output) if output else None)
 
     # Steering. Each returns at once; `wait` sees a stop through.
 
@@ -286,29 +293,3 @@ class Run:
         if embeddings is not None:  # of the same step, even if the run has moved on
             done |= errands.export_embeddings(folder, embeddings, done.get("step", checkpoint))
         return done
-
-
-def get_run(run: Location) -> Run:
-    """A run, by its folder or URI, or by its id under `./runs`."""
-    name = os.fspath(run)
-    if (folder := RunFolder(name)).exists():
-        return Run(folder)
-    runs = [] if is_uri(name) else list_runs()
-    for each in runs:
-        if name in (each.id, os.path.basename(each.output)):
-            return each
-    ids = [each.id for each in runs]
-    raise JobError(f"there is no run {name!r}. {nearest(os.path.basename(name), ids)}".strip())
-
-
-def list_runs(location: Location = RUNS) -> list[Run]:
-    """The runs directly under a folder or URI, oldest first."""
-    store = RunFolder(os.fspath(location)).store
-    folders = (RunFolder(child(store.location, name)) for name in store.names())
-    runs = []
-    for folder in folders:
-        try:
-            runs += [Run(folder)] if folder.exists() else []
-        except JobError as error:
-            warnings.warn(str(error), stacklevel=2)
-    return sorted(runs, key=lambda run: run.folder.about["created"])

@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from orchestrator.api.job import Job
-from orchestrator.core.code import Code
+from orchestrator.api.parcel import Parcel
 from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.jobfile import Overrides, Settings
@@ -20,18 +19,19 @@ _LENGTH = ("train.epochs", "train.steps", "rl.steps")
 _FREE = ("ps.shards", "train.max_time", "sweep.trials", "sweep.parallel")
 
 
-def resubmitted(folder: RunFolder, job: Job, code: Code) -> Spec:
+def resubmitted(folder: RunFolder, job: Parcel) -> Spec:
     """The settings with which a job goes on in a folder that holds the same job."""
     stored, train = folder.spec(), job.spec.train
     chosen = {
         key: getattr(train, key) or getattr(stored.train, key) for key in ("shards", "threads")
     }
     spec = job.spec.replace("train", **chosen)
-    files = folder.code().files
+    files, code, shipped = folder.code().files, job.code, job.shipment(folder)
     differences = [
         *_changed(stored, spec),
         *(name for name in {**files, **code.files} if files.get(name) != code.files.get(name)),
-        *(name for name, data in job.tables().items() if folder.store.read(name) != data),
+        *(name for name, data in job.tables.items() if folder.store.read(name) != data),
+        *["its data"] * bool(shipped and shipped.sha256 != (folder.shipment or shipped).sha256),
     ]
     if differences:
         raise JobError(
@@ -109,7 +109,7 @@ def _check_files(folder: RunFolder, spec: Spec) -> None:
     def is_file(source: str) -> bool:
         return not is_function(source) and not source.startswith(IN_RUN)
 
-    if stamps := folder.history().plan.get("sources"):
+    if not folder.shipment and (stamps := folder.history().plan.get("sources")):
         files = expand(filter(is_file, spec.sources().values()), any_kind=bool(spec.problems))
         files = [file for file in files if file.kind or file.name in stamps]
         now = {file.name: file.stamp(stamps.get(file.name)) for file in files}

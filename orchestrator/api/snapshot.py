@@ -6,10 +6,11 @@ import ast
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import orchestrator
+from orchestrator.api import inclusion
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError, nearest
 from orchestrator.core.references import is_function, no_such_path
@@ -17,15 +18,29 @@ from orchestrator.core.references import is_function, no_such_path
 _OURS = ("orchestrator", "workers")
 
 
-def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, bytes]) -> Code:
-    """`references` has FILE:FUNCTION, package.module:function or MODULE:ID, by job key."""
-    entries = {key: _entry(folder, reference, key) for key, reference in references.items()}
+def snapshot(
+    folder: Path,
+    references: Mapping[str, str],
+    pickles: Mapping[str, bytes],
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    installs: bool = False,
+) -> Code:
+    """`references` has FILE:FUNCTION, package.module:function or MODULE:ID, by job key.
+
+    If the job `installs` packages, a module may be one that this machine lacks.
+    """
+    entries = {key: _entry(folder, name, key, installs) for key, name in references.items()}
     files = [path for path in entries.values() if path]
+    if needed := [path for path in files if inclusion.is_excluded(path, folder, exclude)]:
+        raise JobError(f"the job needs {needed[0]}, so it can't be left out.", "code.exclude")
     search = list(dict.fromkeys([*map(_import_root, files), folder]))
     sources: dict[Path, bytes] = {}
     trees: dict[Path, ast.Module] = {}
     while files:
-        if (path := files.pop()) not in sources:
+        if (path := files.pop()) not in sources and not inclusion.is_excluded(
+            path, folder, exclude
+        ):
             sources[path], trees[path] = _parse(path)
             files += _packages_above(path)
             files += _imported(path, trees[path], search)
@@ -33,6 +48,7 @@ def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, 
         if entry and is_function(references[key]):
             _check_defined(references[key].rpartition(":")[2], entry, trees[entry], key)
 
+    sources = inclusion.read(inclusion.included(folder, include, exclude)) | sources
     root = os.path.commonpath([folder, *(path.parent for path in sources)])
     named = {os.path.relpath(path, root): sources[path] for path in sorted(sources)}
     # A function that is given as an object may import whatever its program can.
@@ -40,7 +56,7 @@ def snapshot(folder: Path, references: Mapping[str, str], pickles: Mapping[str, 
     return Code(str(folder), root, named | dict(pickles), [str(each) for each in search])
 
 
-def _entry(folder: Path, reference: str, key: str) -> Path | None:
+def _entry(folder: Path, reference: str, key: str, installs: bool) -> Path | None:
     """The file that a reference starts in, or None for an installed module."""
     where = reference.rpartition(":")[0]
     if where.endswith(".py") and not is_function(reference):
@@ -55,7 +71,7 @@ def _entry(folder: Path, reference: str, key: str) -> Path | None:
     if (found := _module_file(folder, where)) and not _is_ours(found):
         _check_clash(top, found, key)
         return found
-    if top not in sys.modules and importlib.util.find_spec(top) is None:
+    if not installs and top not in sys.modules and importlib.util.find_spec(top) is None:
         nearby = [path.stem for path in folder.glob("*.py")]
         raise JobError(f"there is no module {where!r}. {nearest(where, nearby)}".strip(), key)
     return None

@@ -10,17 +10,19 @@ from orchestrator.core import columns
 from orchestrator.core.code import Code
 from orchestrator.core.errors import JobError
 from orchestrator.core.problems import Parallel, Problem
-from orchestrator.core.references import is_function
+from orchestrator.core.references import is_function, is_uri
 from orchestrator.core.spec import Spec
 
 _FIRST = 8  # files of a source
 
 
-def check(spec: Spec, code: Code, tables: Mapping[str, Any]) -> None:
+def check(spec: Spec, code: Code, tables: Mapping[str, Any], open_uris: bool) -> None:
     """`tables` has the rows that were given as objects, by their references."""
     needed: list[str] | None = None
     for key in "train", "eval":
         for index, source in enumerate(getattr(spec.data, key) or []):
+            if is_uri(source) and not open_uris:
+                continue
             with _blaming(f"data.{key}.{index}"):
                 headers = _headers(source, tables, bool(spec.data.image))
             for origin, names in headers.items():
@@ -28,7 +30,8 @@ def check(spec: Spec, code: Code, tables: Mapping[str, Any]) -> None:
                 spare = spec.data.exclude or [] if key == "eval" else []
                 columns.require([n for n in needed if n not in spare], names, origin, f"data.{key}")
     for index, problem in enumerate(spec.problems or []):
-        _check_problem(problem, tables, f"problems.{index}")
+        if open_uris or not any(map(is_uri, problem.sources().values())):
+            _check_problem(problem, tables, f"problems.{index}")
 
 
 def _headers(source: str, tables: Mapping[str, Any], has_size: bool) -> dict[str, list[str]]:

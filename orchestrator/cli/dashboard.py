@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import click
 
-from orchestrator.api.run import RUNS
 from orchestrator.cli.output import say, show
 from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RUNS
 from orchestrator.core.references import is_uri, no_such_path
 
 

@@ -13,7 +13,7 @@ import click
 
 from orchestrator.api.run import Run
 from orchestrator.cli.models import checkpoint_option
-from orchestrator.cli.output import address_option, json_option, say, show, show_json
+from orchestrator.cli.output import json_option, say, show, show_json
 from orchestrator.cli.runs import run_argument
 from orchestrator.core.errors import JobError
 from orchestrator.core.events import format_metrics
@@ -39,7 +39,6 @@ from orchestrator.core.text import encoding_of
 @click.option("--seed", type=int, help="For sampling. [default: 0]")
 @checkpoint_option
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
-@address_option
 @json_option
 def decode(
     run: Run,

@@ -1,20 +1,17 @@
-"""Commands that make and start jobs."""
+"""Commands that check and start jobs."""
 
 from __future__ import annotations
 
 import shlex
-import shutil
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 import orchestrator as orch
 from orchestrator.cli import output
-from orchestrator.cli.output import address_option, json_option, say, short, show, show_json
+from orchestrator.cli.output import cluster_options, json_option, say, short, show, show_json, where
 from orchestrator.cli.watch import Signals, watch
-from orchestrator.core.errors import JobError, nearest
-from orchestrator.core.store import cannot_write
+from orchestrator.core.errors import JobError
 
 if TYPE_CHECKING:
     from orchestrator.api.run import Run
@@ -30,50 +27,25 @@ detach_option = click.option("--detach", is_flag=True, help="Return at once, and
 
 
 @click.command()
-@click.argument("template")
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-def init(template: str, folder: Path) -> None:
-    """Write a job that is ready to run.
-
-    TEMPLATE is digits, fashion_mnist, fine_tune, tabular, gan, mixture, movielens, pronounce,
-    cartpole or atari.
-    """
-    package = Path(orch.__file__).parent  # a wheel has them inside, a checkout beside
-    templates = next(filter(Path.is_dir, [package / "templates", package.parent / "examples"]))
-    names = sorted(path.parent.name for path in templates.glob("*/job.yaml"))
-    if template not in names:
-        raise JobError(f"there is no template {template!r}. {nearest(template, names)}")
-    files = sorted(filter(Path.is_file, (templates / template).iterdir()))
-    if taken := [file.name for file in files if (folder / file.name).exists()]:
-        raise JobError(f"{folder / taken[0]} already exists. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            shutil.copyfile(file, folder / file.name)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    steps = [f"python {shlex.quote(str(folder / f.name))}" for f in files if f.name == "prepare.py"]
-    steps.append(f"orch submit {shlex.quote(str(folder / 'job.yaml'))}")
-    say(f"Wrote {folder}. Train it with: {' && '.join(steps)}")
-
-
-@click.command()
 @job_argument
 @set_option
 @json_option
 def validate(job_file: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Check a job's settings, code, paths and columns, without running it."""
+    from orchestrator.api.parcel import Parcel
     from orchestrator.core import jobfile
     from orchestrator.driver.plan import with_arithmetic
 
     job = orch.Job.from_yaml(job_file, overrides)
-    code = {name: len(text) for name, text in job.validate().files.items()}
+    parcel = Parcel(job.spec, job.validate(), job.places, job.given, {})
+    code = {name: len(text) for name, text in parcel.code.files.items()}
+    data = {source: sum(files.values()) for source, files in parcel.uploads().items()}
     values = with_arithmetic(job.spec, embedded=True).values()
     if as_json:
-        show_json({"job": values, "code": code})
+        show_json({"job": values, "code": code, "data": data})
     else:
-        shipped = "".join(f"\n#   {name} ({size:,} bytes)" for name, size in code.items())
-        show(f"{jobfile.dump(values)}# Code that would be shipped:{shipped or ' none'}")
+        show(f"{jobfile.dump(values)}# Code that would be shipped:{_sizes(code)}")
+        show(f"# Data that would be uploaded to a remote cluster:{_sizes(data)}")
         if code:
             say("None of that code has run. `orch submit --dry-run` tries it.")
 
@@ -82,7 +54,7 @@ def validate(job_file: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @job_argument
 @set_option
 @output_option
-@address_option
+@cluster_options
 @detach_option
 @click.option("--dry-run", is_flag=True, help="One step, evaluation and checkpoint, in-process.")
 @json_option
@@ -91,27 +63,30 @@ def submit(
     overrides: tuple[str, ...],
     location: str | None,
     address: str | None,
+    cluster: str | None,
     detach: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Run a job, and show its progress. Ctrl-C pauses it."""
+    """Run a job, and show its progress. Ctrl-C pauses it, or on a remote cluster stops watching."""
     job = orch.Job.from_yaml(job_file, overrides)
     if dry_run:
-        if detach or address:
-            raise JobError("--dry-run runs in this process, so not with --detach or --address.")
+        if detach or address or cluster:
+            raise JobError("--dry-run runs in this process, so not with --detach or on a cluster.")
         _rehearse(job, as_json)
         return
     if job.spec.sweep:
         say("This runs the job's own settings once. `orch sweep` would search its ranges.")
-    _attend(orch.submit(job, location, address=address, detach=detach), detach, as_json)
+    _attend(
+        orch.submit(job, location, address=address, cluster=cluster, detach=detach), detach, as_json
+    )
 
 
 @click.command()
 @job_argument
 @set_option
 @output_option
-@address_option
+@cluster_options
 @detach_option
 @json_option
 def sweep(
@@ -119,36 +94,59 @@ def sweep(
     overrides: tuple[str, ...],
     location: str | None,
     address: str | None,
+    cluster: str | None,
     detach: bool,
     as_json: bool,
 ) -> None:
     """Search the ranges of a job's sweep section, and rank the trials. Ctrl-C pauses it."""
     job = orch.Job.from_yaml(job_file, overrides)
-    _attend(orch.sweep(job, location, address=address, detach=detach), detach, as_json)
+    _attend(
+        orch.sweep(job, location, address=address, cluster=cluster, detach=detach), detach, as_json
+    )
 
 
 @click.command()
 @click.argument("run")
 @set_option
-@address_option
+@cluster_options
 @detach_option
 @json_option
 def resume(
-    run: str, overrides: tuple[str, ...], address: str | None, detach: bool, as_json: bool
+    run: str,
+    overrides: tuple[str, ...],
+    address: str | None,
+    cluster: str | None,
+    detach: bool,
+    as_json: bool,
 ) -> None:
     """Go on from the last checkpoint. --set may change cluster.*, and extend the run."""
-    _attend(orch.resume(run, overrides, address=address, detach=detach), detach, as_json)
+    _attend(
+        orch.resume(run, overrides, address=address, cluster=cluster, detach=detach),
+        detach,
+        as_json,
+    )
 
 
 def _attend(run: Run, detach: bool, as_json: bool) -> None:
-    say(f"run {run.id}, in {short(run.output)}")
-    if not detach:
+    remote, name = run.folder.remote, shlex.quote(short(run.output))
+    say(f"run {run.id}, in {where(remote) if remote else short(run.output)}")
+    if remote:
+        say(f"It goes on without this machine. Bring its results here with: orch fetch {name}")
+    if remote and not detach:
+        watch(run, as_json)
+    elif not detach:
         watch(run, as_json, Signals())
     elif as_json:
         show_json(run.status())
     else:
-        say(f"Follow it with: orch wait {shlex.quote(short(run.output))}")
+        say(f"Follow it with: orch wait {name}")
         show(short(run.output))
+
+
+def _sizes(files: dict[str, int]) -> str:
+    return (
+        "".join(f"\n#   {short(name)} ({size:,} bytes)" for name, size in files.items()) or " none"
+    )
 
 
 def _rehearse(job: orch.Job, as_json: bool) -> None:
@@ -164,4 +162,4 @@ def _rehearse(job: orch.Job, as_json: bool) -> None:
     say(output.describe_status(status))
 
 
-COMMANDS = [init, validate, submit, sweep, resume]
+COMMANDS = [validate, submit, sweep, resume]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from orchestrator.api.run import Run
-from orchestrator.cli.output import address_option, json_option, say, short, show, show_json
+from orchestrator.cli.output import json_option, say, short, show, show_json
 from orchestrator.cli.runs import run_argument
 from orchestrator.core.events import by_problem, format_metrics
 
@@ -27,7 +27,6 @@ checkpoint_option = click.option(
 @click.option("--episodes", type=click.IntRange(1, 100_000), help="RL. [default: the job's]")
 @click.option("--simulators", type=click.IntRange(1, 4096), help="RL. [default: the job's]")
 @click.option("--gif", metavar="FILE", help="RL. Save the first episode as a GIF.")
-@address_option
 @json_option
 def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
     """Score a checkpoint."""
@@ -53,7 +52,6 @@ def evaluate(run: Run, data: str | None, as_json: bool, **options: Any) -> None:
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy it from INPUT. Repeatable.")
 @checkpoint_option
 @click.option("--workers", type=click.IntRange(1), help="[default: the job's]")
-@address_option
 @json_option
 def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> None:
     """Write the model's outputs for each row of INPUT, in order."""
@@ -69,9 +67,9 @@ def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> 
 @click.option("--embeddings", metavar="DIR", help="Stream the shards' tables to Parquet files.")
 @checkpoint_option
 @json_option
-def export(run: Run, as_json: bool, **options: Any) -> None:
+def export(run: Run, as_json: bool, **wanted: Any) -> None:
     """Write a .keras file or a SavedModel, which loads without orch."""
-    done = run.export(**options)
+    done = run.export(**wanted)
     for path in filter(None, map(done.get, ["output", "embeddings"])):
         say(f"Wrote {short(path)}, from step {done['step']}.")
     if as_json:

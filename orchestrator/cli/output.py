@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
@@ -16,10 +16,16 @@ import click
 from orchestrator.core.events import by_problem, format_metrics
 from orchestrator.core.text import aligned
 
+Command = Callable[..., None]
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-address_option = click.option(
-    "--address", metavar="HOST:PORT", help="A Ray cluster to use, in place of a private one."
-)
+
+
+def cluster_options(command: Command) -> Command:
+    address = "A Ray cluster: http://HOST:8265; or on one of its nodes, HOST:PORT or auto."
+    file = "A cluster that `ray up FILE` has started. It is reached by ssh."
+    command = click.option("--cluster", metavar="FILE", help=file)(command)
+    return click.option("--address", metavar="URL", help=address)(command)
 
 
 def say(text: str) -> None:
@@ -44,6 +50,10 @@ def short(path: str) -> str:
     return path.removeprefix(inside)
 
 
+def where(remote: dict[str, str]) -> str:
+    return f"{remote['location']}, on {short(remote['cluster'])}"
+
+
 def describe_status(status: dict[str, Any]) -> str:
     steps = ", ".join(str(checkpoint["step"]) for checkpoint in status["checkpoints"])
     best, unit = status["best"], "trial" if "trials" in status else "step"
@@ -63,6 +73,7 @@ def describe_status(status: dict[str, Any]) -> str:
         "reproducible": "yes" if status["reproducible"] else f"no: {status['reproducible_reason']}",
         "weights": status["weights_sha256"],
         "output": status["output"] and short(status["output"]),
+        "remote": status["remote"] and where(status["remote"]),
         **{f"{a['role']} {a['index']}": f"pid {a['pid']} on {a['node']}" for a in status["actors"]},
     }
     return "\n".join([status["id"], *(f"  {k:<13}{v}" for k, v in rows.items() if v)])

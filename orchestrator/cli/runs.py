@@ -2,45 +2,91 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import os
 import time
 from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 
 import click
 
-from orchestrator.api.run import RUNS, Run, get_run, list_runs
+from orchestrator.api.finding import get_run, list_runs
+from orchestrator.api.run import Run
 from orchestrator.cli.output import (
+    Command,
+    cluster_options,
     describe_status,
     describe_trials,
     json_option,
     say,
+    short,
     show,
     show_json,
 )
 from orchestrator.cli.watch import watch
+from orchestrator.core.errors import JobError, OrchError
 from orchestrator.core.events import Tail, describe, format_metrics
+from orchestrator.core.folder import MODEL, RUNS, RunFolder
+from orchestrator.core.references import is_url
 from orchestrator.core.text import aligned
 
-run_argument = click.argument("run", callback=lambda _context, _parameter, name: get_run(name))
+
+def run_argument(command: Command) -> Command:
+    """Gives a command its `run`. One that takes `options` also gets any `address` to join."""
+    joins = "options" in inspect.signature(command).parameters
+
+    @click.argument("run")
+    @cluster_options
+    @functools.wraps(command)
+    def found(run: str, address: str | None, cluster: str | None, **given: Any) -> None:
+        joined = address if address and not is_url(address) else None
+        if joined and not joins:
+            raise JobError(
+                f"a run is looked up by a cluster's URL, like http://HOST:8265, not {joined}."
+            )
+        command(
+            get_run(run, address=address, cluster=cluster),
+            **given,
+            **({"address": joined} if joined else {}),
+        )
+
+    return found
 
 
 @click.command("list")
 @click.argument("location", metavar="[RUNS_DIR]", default=RUNS)
+@cluster_options
 @json_option
-def list_(location: str, as_json: bool) -> None:
-    """List the runs in ./runs, or in another folder."""
-    statuses = [run.status() for run in list_runs(location)]
+def list_(location: str, address: str | None, cluster: str | None, as_json: bool) -> None:
+    """List the runs in ./runs, in another folder, or on a cluster."""
+    statuses = list(map(_glance, list_runs(location, address=address, cluster=cluster)))
     if as_json:
         show_json(statuses)
         return
     if not statuses:
-        say(f"There are no runs in {location}.")
+        say(f"There are no runs in {address or cluster or location}.")
         return
     rows = [["ID", "STATE", "STEP", "METRICS"]]
     for each in statuses:
+        if each["state"] == "unknown":
+            rows.append([each["id"], each["state"], "?", each["reason"]])
+            continue
         metrics = format_metrics(each["metrics"]["eval"] or each["metrics"]["train"])
         rows.append([each["id"], each["state"], f"{each['step']}/{each['steps'] or '?'}", metrics])
     show(aligned(rows))
+
+
+def _glance(run: Run) -> dict[str, Any]:
+    """One cluster that is gone must not hide the other runs."""
+    try:
+        return run.status()
+    except OrchError as error:
+        if not run.folder.remote:
+            raise
+        return {"id": run.id, "state": "unknown", "reason": str(error), "output": run.output,
+                "remote": run.folder.remote}  # fmt: skip
 
 
 @click.command()
@@ -74,6 +120,20 @@ def logs(run: Run, follow: bool) -> None:
 def wait(run: Run, as_json: bool) -> None:
     """Watch a run to its end, and exit with its status. Ctrl-C only stops watching."""
     watch(run, as_json)
+
+
+@click.command()
+@run_argument
+@click.option("-o", "--output", metavar="DIR", help="[default: the run's folder under ./runs]")
+@json_option
+def fetch(run: Run, output: str | None, as_json: bool) -> None:
+    """Copy a remote run here: its model, checkpoints, events and logs."""
+    copy = Run(RunFolder(run.fetch(output)))
+    status = copy.status()
+    model = f"its {MODEL}" if os.path.exists(f"{copy.output}/{MODEL}") else "no final model"
+    say(f"{run.id} is in {short(copy.output)}, with {model}.")
+    if as_json:
+        show_json(status)
 
 
 def _stopping(name: str, stop: Callable[[Run, bool], None], help_: str) -> click.Command:
@@ -117,7 +177,7 @@ def _report(run: Run, as_json: bool) -> None:
 
 
 COMMANDS = [
-    list_, status, logs, wait,
+    list_, status, logs, wait, fetch,
     _stopping("pause", Run.pause, "Stop a live run at a checkpoint, to resume it later."),
     _stopping("cancel", Run.cancel, "Stop a run that is no longer wanted, at a checkpoint."),
     scale,

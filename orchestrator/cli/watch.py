@@ -22,7 +22,7 @@ from orchestrator.cli.output import (
     show,
     show_json,
 )
-from orchestrator.core.errors import OrchError
+from orchestrator.core.errors import OrchError, Unreachable
 from orchestrator.core.events import Event, describe, format_metrics
 from orchestrator.core.history import ENDED, History
 
@@ -53,6 +53,15 @@ class Signals:
 
 def watch(run: Run, as_json: bool, signals: Signals | None = None) -> None:
     """Show progress and then the outcome, and exit with the run's status."""
+    try:
+        _follow(run, signals)
+    except (KeyboardInterrupt, Unreachable):
+        say(f"The run is left as it is. Watch it again with: orch wait {short(run.output)}")
+        raise
+    conclude(run, as_json)
+
+
+def _follow(run: Run, signals: Signals | None) -> None:
     history, pace, first = History(), _Pace(), True
     with _bar() if sys.stderr.isatty() else _lines() as display:
         for events in run.follow():
@@ -68,7 +77,6 @@ def watch(run: Run, as_json: bool, signals: Signals | None = None) -> None:
             display.refresh(history, pace)
             if signals and (message := signals.act(run)):
                 display.event({"event": "note", "message": message}, pace)
-    conclude(run, as_json)
 
 
 def conclude(run: Run, as_json: bool) -> None:

@@ -32,6 +32,15 @@ class Code:
     root: str  # the folder that `files` are relative to
     files: dict[str, bytes]
     search: list[str]  # the folders in which the user's imports are looked up
+    base: str = ""  # what leads those three, on a machine that holds a copy of the user's files
+
+    def moved(self, base: str) -> Code:
+        search = [base + folder for folder in self.search]
+        return Code(base + self.folder, base + self.root, self.files, search, base + self.base)
+
+    def paths(self) -> dict[str, bytes]:
+        """The files, by where they lie."""
+        return {os.path.join(self.root, name): text for name, text in self.files.items()}
 
     @contextmanager
     def imported(self) -> Iterator[Load]:
@@ -58,14 +67,17 @@ class _Finder(SourceLoader):
     def __init__(self, code: Code) -> None:
         self.served: set[str] = set()
         self._code = code
-        self._sources = {os.path.join(code.root, name): text for name, text in code.files.items()}
+        self._sources = {path: text for path, text in code.paths().items() if path[-3:] == ".py"}
         self._paths: dict[str, str] = {}
 
     def load(self, reference: str) -> Callable[..., Any]:
         if reference.startswith(IN_RUN):
             return pickling.loads(self._code.files[reference.removeprefix(f"{IN_RUN}code/")])
         where, _, name = reference.rpartition(":")
-        module = self._import(where) if where.endswith(".py") else importlib.import_module(where)
+        is_file = where.endswith(".py")
+        module = (
+            self._import(self._code.base + where) if is_file else importlib.import_module(where)
+        )
         function: Callable[..., Any] = getattr(module, name)
         return function
 

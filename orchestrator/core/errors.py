@@ -33,6 +33,10 @@ class JobError(OrchError):
         return JobError(": ".join(filter(None, [places.get(key), name, str(self)])))
 
 
+class Unreachable(JobError):
+    """A cluster doesn't answer. Its runs may well be going on."""
+
+
 class RunFailed(OrchError):
     """The run ended in failure. If user code raised, the message holds its traceback."""
 

@@ -20,12 +20,16 @@ from orchestrator.core.store import DiskStore, Store, open_store
 
 if TYPE_CHECKING:
     from orchestrator.core.code import Code
+    from orchestrator.core.shipment import Shipment
     from orchestrator.core.spec import Spec
 
 FORMAT = 1
+RUNS = "runs"  # where they go, unless told otherwise
 MODEL = "model.keras"
 ASKED_SPEC = "control/job.yaml"  # it becomes the run's own once the cluster has accepted it
 GIVEN = "sweep.yaml"  # only a sweep has this: its job before any default, to make trials from
+SUBMISSION = "submission"  # the id of the Ray job that last ran it, if one did
+STUB = "remote.json"  # in a folder that stands for a run on a cluster
 _RESERVE = ".reserve"  # given up to record a failure on a full disk
 
 Stop = Literal["paused", "cancelled"]
@@ -43,13 +47,18 @@ class Wanted:
 class RunFolder:
     CONTENTS = frozenset(
         {"job.yaml", events.EVENTS, MODEL, "code", "data", "summary", "logs", "tensorboard"}
-        | {GIVEN, "trials"}
+        | {GIVEN, "trials", "shipped.json", "shipped.tar"}
     )
 
     def __init__(self, where: str | Store) -> None:
         self.store = open_store(where) if isinstance(where, str) else where
         self.location = self.store.location
         self.checkpoints = Checkpoints(self.store)
+
+    @property
+    def remote(self) -> dict[str, str] | None:
+        """The `cluster` that has the run, and its `location` there."""
+        return None
 
     @cached_property
     def lease(self) -> Lease:
@@ -98,8 +107,21 @@ class RunFolder:
         files = {name: self.read(f"code/{name}") for name in self.about["files"]}
         return Code(files=files, **self.about["code"])
 
+    @cached_property
+    def shipment(self) -> Shipment | None:
+        from orchestrator.core.shipment import Shipment
+
+        return Shipment.read(self.store)
+
+    @cached_property
+    def base(self) -> str:
+        """What leads the job's own paths on this machine: nothing, unless they were shipped."""
+        return self.shipment.landed(self.store) if self.shipment else ""
+
     def locate(self, source: str) -> str:
-        """Where a source of rows is, if it lies in this folder."""
+        """Where a source of rows is, if it lies in this folder or came with it."""
+        if self.shipment and source in self.shipment.sources:
+            return self.base + source
         inside = source.startswith(f"{IN_RUN}data/")
         return child(self.location, source.removeprefix(IN_RUN)) if inside else source
 

@@ -47,7 +47,7 @@ class History:
     @property
     def step_time(self) -> dict[str, float]:
         """The seconds of a mean step, by where they went."""
-        return {part: seconds / self._timed for part, seconds in self._seconds.items()}
+        return {part: seconds / self._timed for part, seconds in self._seconds.copy().items()}
 
     @property
     def ranked(self) -> list[Trial]:

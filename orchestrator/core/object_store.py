@@ -109,9 +109,7 @@ class ObjectStore:
         return self._end(name, self._segments(name))
 
     def seal(self) -> None:
-        base = self._path(_SEGMENTS)
-        paths = {info.path for info in self._list(_SEGMENTS, recursive=True) if info.is_file}
-        for name in {path[len(base) + 1 :].rpartition("/")[0] for path in paths}:
+        for name in self._growing(""):
             self._join(name)
         self.delete(_SEGMENTS)
 
@@ -119,6 +117,9 @@ class ObjectStore:
         plain = {info.base_name for info in self._list(folder)}
         growing = self._list(f"{_SEGMENTS}/{folder}") if folder == "logs" else []
         return sorted(plain | {info.base_name for info in growing})
+
+    def files(self, folder: str) -> list[str]:
+        return sorted({*self._plain(folder), *self._growing(folder)})
 
     def delete(self, name: str) -> None:
         def remove() -> None:
@@ -128,6 +129,14 @@ class ObjectStore:
                 (self._system.delete_file if is_file else self._system.delete_dir)(self._path(name))
 
         self._patiently("delete", name, remove)
+
+    def _plain(self, folder: str) -> list[str]:
+        found = self._list(folder, recursive=True)
+        return [info.path[len(self._root) + 1 :] for info in found if info.is_file]
+
+    def _growing(self, folder: str) -> set[str]:
+        pieces = self._plain(f"{_SEGMENTS}/{folder}")
+        return {piece[len(_SEGMENTS) + 1 :].rpartition("/")[0] for piece in pieces}
 
     def _join(self, name: str) -> None:
         self.write(name, self.read_appended(name))

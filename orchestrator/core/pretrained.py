@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from orchestrator.core.errors import JobError, OrchError
-from orchestrator.core.folder import RunFolder
+from orchestrator.core.folder import STUB, RunFolder
 from orchestrator.core.references import is_uri, no_such_path
 from orchestrator.core.roles import STATE
 from orchestrator.core.tables.arrays import Array
@@ -73,6 +73,8 @@ def _of_run(source: str, which: str | None) -> Iterator[Layer]:
     if not (folder := RunFolder(source)).exists():
         if not is_uri(source) and not os.path.exists(source):
             raise JobError(no_such_path(source))
+        if folder.store.read(STUB):
+            raise JobError(f"{source} is on a cluster. Bring it here with `orch fetch` first.")
         raise JobError(f"{source} is no run, checkpoint, .keras file or .weights.h5 file.")
     if folder.is_sweep and (best := folder.history().best_trial):
         folder = folder.trial(best["trial"])

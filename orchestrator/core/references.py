@@ -20,6 +20,10 @@ def is_uri(location: str) -> bool:
     return re.match(r"[a-z][a-z0-9+]*://", location) is not None
 
 
+def is_url(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
 def child(location: str, name: str) -> str:
     """What lies under a folder or a URI, whose options (after a "?") stay at the end."""
     address, mark, options = location.partition("?") if is_uri(location) else (location, "", "")

@@ -19,7 +19,6 @@ from pydantic import (
 from orchestrator.core.errors import JobError, nearest
 
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
-_NOT_YET = {"environment.pip"}
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -146,8 +145,6 @@ def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobErr
 
 
 def _unknown(key: str, owner: type[Section], root: type[Section], prefix: str) -> str:
-    if key in _NOT_YET:
-        return "this version of orch doesn't support it."
     name = key.rpartition(".")[2]
     elsewhere = [prefix + other for other in _keys(root) if other.rpartition(".")[2] == name]
     if elsewhere and key.count(".") < 2:  # deeper down, a slip is likelier than a misplaced key

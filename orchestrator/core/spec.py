@@ -123,7 +123,13 @@ class Cluster(Section):
         return self.workers if isinstance(self.workers, int) else self.workers.max
 
 
+class Shipping(Section):
+    include: Texts | None = None
+    exclude: Texts | None = None
+
+
 class Environment(Section):
+    pip: Texts | None = None  # a job replaces a file's name by its lines
     variables: dict[str, Words] = {}
     secrets: list[Text] = []
 
@@ -176,6 +182,7 @@ class Spec(Section):
     profile: Profile | None = None
     tensorboard: TensorBoard | None = None
     cluster: Cluster = Cluster()
+    code: Shipping | None = None
     environment: Environment = Environment()
     sweep: Sweep | None = None
 
@@ -367,6 +374,9 @@ def _rules(spec: Spec) -> Rules:
          "set histograms or images. The curves are always there."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",
          "this is the direction of checkpoint.best, which is not set."),
+        *((name in spec.environment.variables, f"environment.variables.{name}",
+           "this is a secret, so its value must not be in the job. Set it on the nodes.")
+          for name in spec.environment.secrets),
         (cluster.fewest > cluster.most, "cluster.workers", "min is larger than max."),
         (train.shards and cluster.most > train.shards, "cluster.workers",
          too_many_workers(cluster.most, train.shards or 0)),

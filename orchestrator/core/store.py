@@ -38,6 +38,9 @@ class Store(Protocol):
     def names(self, folder: str = "") -> list[str]:
         """What lies directly in a folder, sorted."""
 
+    def files(self, folder: str) -> list[str]:
+        """Every file under a folder, at any depth, by its whole name."""
+
     def delete(self, name: str) -> None:
         """Remove a file or a folder, if it is there."""
 
@@ -125,6 +128,10 @@ class DiskStore:
             return []
         except OSError as error:
             raise JobError(f"can't list {path}: {error.strerror}.") from error
+
+    def files(self, folder: str) -> list[str]:
+        paths = (self._root / folder).rglob("*")
+        return sorted(str(path.relative_to(self._root)) for path in paths if path.is_file())
 
     def delete(self, name: str) -> None:
         path = self._root / name

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from orchestrator.api.run import Run, get_run, list_runs
+from orchestrator.api.finding import get_run, list_runs
+from orchestrator.api.run import Run
 from orchestrator.core.folder import RunFolder
 from orchestrator.dashboard.background import Refresher
 from orchestrator.dashboard.confined import confine

@@ -36,7 +36,8 @@ def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **errand: Any) -> Se
     spec, cores = spec.located(folder.locate), cores_per_worker(spec, embedded)
     if spec.problems and "summary" not in errand and folder.history().plan:
         errand["summary"] = folder.summary()  # the vocabulary is learned once
-    return Setup(spec, folder.code(), uuid.uuid4().hex, cores, folder=folder.location, **errand)
+    code = folder.code().moved(folder.base)
+    return Setup(spec, code, uuid.uuid4().hex, cores, folder=folder.location, **errand)
 
 
 def cores_per_worker(spec: Spec, embedded: bool) -> int:

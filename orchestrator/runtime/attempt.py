@@ -22,9 +22,9 @@ from orchestrator.runtime.errand import export_apart
 def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, again: bool) -> None:
     spec = folder.spec(ASKED_SPEC)
     roles = plan(spec, spec.cluster.fewest if again else spec.cluster.at_start)
-    setup = setup_of(folder, spec, embedded=not address)
     try:
-        with connect(address, scratch, logs) as cluster:
+        setup = setup_of(folder, spec, embedded=not address)
+        with connect(folder.about["id"], address, scratch, logs) as cluster:
             signal.signal(signal.SIGTERM, lambda *_: folder.pause())  # Ray has set its own
             if not again:
                 cluster.check_room(roles)
@@ -33,6 +33,10 @@ def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, a
             driver.recorder.record(
                 "actor", role="driver", index=0, pid=os.getpid(), node=cluster.node
             )
+            if address:
+                from orchestrator.runtime import gauges
+
+                gauges.publish(folder.about["id"], driver.recorder)
             driver.run()
     except OrchError as error:
         folder.fail(error)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import faulthandler
-import math
-import os
-import re
-import sys
+from collections import Counter
 from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,39 +18,13 @@ from ray.util.scheduling_strategies import (
 )
 
 from orchestrator.core import machine
-from orchestrator.core.errors import ActorLost, GroupBroken, OrchError
-from orchestrator.core.roles import LANES, Report, RoleSpec
-from orchestrator.runtime import resources
-from orchestrator.runtime.classes import named
+from orchestrator.core.errors import ActorLost, OrchError
+from orchestrator.core.roles import LANES, RoleSpec
+from orchestrator.runtime import launcher, resources
+from orchestrator.runtime.host import Host
 from orchestrator.runtime.rendezvous import Rendezvous
 
 _NOMINAL_CPU = 0.0001
-
-
-class Host:
-    """The actor around a role."""
-
-    def __init__(self, role: str, log: Path, environment: dict[str, str]) -> None:
-        os.environ.update(environment)
-        if log.parent.is_dir():  # on other nodes, Ray forwards the output to the driver's log
-            with log.open("ab") as file:
-                for stream in sys.stdout, sys.stderr:
-                    os.dup2(file.fileno(), stream.fileno())
-        faulthandler.enable(all_threads=False)
-        self._role = named(role)()
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        if method == "poll" and self._role.stuck_after:
-            faulthandler.dump_traceback_later(self._role.stuck_after)  # unless another comes first
-        try:
-            result = getattr(self._role, method)(*arguments)
-        except (OrchError, GroupBroken) as error:
-            return error  # raised, it would come back wrapped in Ray's own traceback
-        is_report = isinstance(result, Report)
-        return replace(result, node=ray.util.get_node_ip_address()) if is_report else result
-
-    def whereabouts(self) -> tuple[str, int, float]:
-        return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
 
 
 class RayActor:
@@ -98,8 +67,11 @@ class RayActor:
 
 
 class RayCluster:
-    def __init__(self, embedded: bool, logs: Path, environment: dict[str, str]) -> None:
-        self._embedded, self._logs, self._environment = embedded, logs, environment
+    def __init__(self, name: str, embedded: bool, logs: Path, environment: dict[str, str]) -> None:
+        """`name` leads the names of the actors, in Ray's own dashboard."""
+        self._name, self._embedded, self._logs = name, embedded, logs
+        self._environment, self._launched = environment, Counter[tuple[str, int]]()
+        self._courier = None if embedded else _courier(name)
         self._host = ray.remote(concurrency_groups=dict.fromkeys(LANES.values(), 1))(Host)
         self._groups: dict[tuple[str, int], Any] = {}
         self._actors: dict[tuple[str, int], RayActor] = {}
@@ -114,7 +86,7 @@ class RayCluster:
                 alone = {"CPU": resources.bundle(role)["CPU"]}
                 resources.check_room(alone, 1, [({"CPU": machine.cores()}, 1)], role.name)
         else:
-            nodes += _autoscaled_nodes()
+            nodes += launcher.nodes_to_come([node for node in ray.nodes() if node["Alive"]])
         for role in roles:
             resources.check_room(self._bundle(role), role.at_start, nodes, role.name)
         resources.check_together({role: self._bundle(role)["CPU"] for role in roles}, nodes)
@@ -128,12 +100,15 @@ class RayCluster:
                 [bundle] * (role.at_start if together else 1),
                 "SPREAD" if role.keeps_state else "PACK",  # for their nodes' memory
             )
+        before = self._launched[role.name, index]  # whose names may not be free yet
+        self._launched[role.name, index] += 1
         handle = self._host.options(
+            name=f"{self._name}/{role.name}-{index}" + (f".{before}" if before else ""),
             num_cpus=bundle["CPU"],
             num_gpus=role.gpus,
             memory=role.memory or None,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[key], index - key[1]),
-        ).remote(role.name, self._logs / f"{role.name}-{index}.log", self._environment)
+        ).remote(role, index, self._logs, self._environment, self._courier)
         self._actors[role.name, index] = actor = RayActor(
             handle, handle.whereabouts.remote().future()
         )
@@ -169,15 +144,14 @@ class RayCluster:
         return resources.bundle(role) | ({"CPU": _NOMINAL_CPU} if self._embedded else {})
 
 
-def _autoscaled_nodes() -> list[tuple[resources.Resources, float]]:
-    """The kinds of node that the autoscaler may start. Live ones count twice, so the run waits."""
-    config = ray._private.state.state.get_cluster_config()
-    kinds = [kind for kind in (config.node_group_configs if config else []) if kind.max_count]
-    return [
-        (dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count)
-        for kind in kinds
-        if not re.fullmatch("node_[0-9a-f]{56}", kind.name)  # with no autoscaler, a live node
-    ]
+def _courier(name: str) -> tuple[str, Any]:
+    from orchestrator.runtime.courier import Courier
+
+    here = ray.get_runtime_context().get_node_id()
+    return here, ray.remote(Courier).options(
+        name=f"{name}/courier", num_cpus=0, max_restarts=-1, max_task_retries=3,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
+    ).remote()  # fmt: skip
 
 
 def _loss(error: Any) -> Any:

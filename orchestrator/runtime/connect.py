@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from orchestrator.runtime.cluster import RayCluster
 
 _ALWAYS = {
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DEDUP_LOGS": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray would upload the working folder
 }
@@ -37,8 +39,19 @@ def isolation(scratch: Path) -> dict[str, str]:
     }
 
 
+def join(address: str) -> None:
+    """Become a driver of the cluster of which this machine is a node."""
+    os.environ.update(_ALWAYS)
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise JobError(f"can't join the Ray cluster at {address}: {error}") from None
+
+
 @contextmanager
-def connect(address: str | None, scratch: Path, logs: Path) -> Iterator[RayCluster]:
+def connect(name: str, address: str | None, scratch: Path, logs: Path) -> Iterator[RayCluster]:
     """With no address, an embedded Ray. The caller ends that, with its own other descendants."""
     settings = _ALWAYS if address else isolation(scratch)
     own = {"HOME": os.environ.get("HOME", os.path.expanduser("~"))}
@@ -48,16 +61,13 @@ def connect(address: str | None, scratch: Path, logs: Path) -> Iterator[RayClust
     from orchestrator.runtime.cluster import RayCluster
 
     if address:
-        try:
-            ray.init(address, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise JobError(f"can't join the Ray cluster at {address}: {error}") from None
+        join(address)
     else:
         # Actors here share the cores and reserve next to none, so Ray needs to know of only one.
         ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False,
                  logging_level=logging.WARNING, _node_ip_address="127.0.0.1")  # fmt: skip
         os.environ.update(own)
-    cluster = RayCluster(embedded=not address, logs=logs, environment={} if address else own)
+    cluster = RayCluster(name, not address, logs, environment={} if address else own)
     try:
         yield cluster
     finally:

@@ -109,7 +109,8 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: dict[str, Any]) 
     alone = not address and all(max(role.at_start, role.count) == 1 for role in roles)
     alone &= not any(role.keeps_state for role in roles)
     place: AbstractContextManager[Any]
-    place = closing(InlineCluster()) if alone else connect(address, scratch, scratch)
+    name = f"{folder.about['id']}/{purpose}"
+    place = closing(InlineCluster()) if alone else connect(name, address, scratch, scratch)
     with place as cluster:
         if not alone:
             cluster.check_room(roles)

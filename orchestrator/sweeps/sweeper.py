@@ -123,6 +123,8 @@ class Sweeper:
         )
         for name in ours.store.names("data"):
             folder.store.write(f"data/{name}", ours.read(f"data/{name}"))
+        if ours.shipment:
+            ours.shipment.write(folder.store)
         places = {
             k: "the sweep" if v == "--set" and k in trial["params"] else v
             for k, v in settings.places.items()

@@ -24,6 +24,7 @@ from filelock import FileLock, Timeout
 from orchestrator.core import machine
 from orchestrator.core.errors import OrchError
 from workers.collective import patch
+from workers.packages import pip_environment
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -126,9 +127,7 @@ def _environment() -> dict[str, str]:
     import cmake
     import ninja
 
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("HOROVOD_")}
-    if index := inherited.get("UV_DEFAULT_INDEX") or inherited.get("UV_INDEX_URL"):
-        inherited.setdefault("PIP_INDEX_URL", index)
+    inherited = {k: v for k, v in pip_environment().items() if not k.startswith("HOROVOD_")}
     return inherited | {
         "PATH": os.pathsep.join([cmake.CMAKE_BIN_DIR, ninja.BIN_DIR, os.environ.get("PATH", "")]),
         "CMAKE_GENERATOR": "Ninja",  # from a wheel, so that `make` is not needed

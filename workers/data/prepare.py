@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.core.cache import cached
 from orchestrator.core.data import Data
 from orchestrator.core.errors import JobError
 from orchestrator.core.references import is_function
@@ -20,9 +21,9 @@ from orchestrator.core.tables import images, readers
 from orchestrator.core.tables.arrays import is_ragged
 from orchestrator.core.tables.datasets import tables_of
 from orchestrator.core.tables.files import File, ImageFolder, expand
+from orchestrator.core.tables.inventory import images_named
 from workers.data import blocks
 from workers.data.blocks import Blocks, Columns
-from workers.data.cache import cached
 from workers.data.convert import Converter, text_columns
 
 Stamps = dict[str, Any]
@@ -113,17 +114,9 @@ class Preparer:
         """Its columns; and the versions of the images that they name, which may change alone."""
         names, digest = selection.choose(readers.column_names(file), file.name), hashlib.sha256()
         if (image := selection.data.image) and not isinstance(file, ImageFolder):
-            first = next(readers.read(file, names), None)
-            found = images.columns_of(first, image) if first else []
-            paths = [name for name in found if first and pa.types.is_string(first[name].type)]
-            for table in readers.read(file, paths) if paths else []:
-                for path in (
-                    each for column in table.columns for each in column.drop_null().to_pylist()
-                ):
-                    picture = images.located(path, self._folders(file))
-                    digest.update(
-                        repr([picture.name, picture.exists() and picture.version()]).encode()
-                    )
+            for path in images_named(file, names, image):
+                picture = images.located(path, self._folders(file))
+                digest.update(repr([picture.name, picture.exists() and picture.version()]).encode())
         return [names, digest.hexdigest()]
 
     def _folders(self, part: File | str) -> list[str]:

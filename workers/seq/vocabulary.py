@@ -19,11 +19,11 @@ from typing import Any, Self
 import numpy as np
 import sentencepiece
 
+from orchestrator.core.cache import cached
 from orchestrator.core.errors import JobError
 from orchestrator.core.problems import Kind, View
 from orchestrator.core.roles import Files
 from orchestrator.core.tables.arrays import Array
-from workers.data.cache import cached
 from workers.seq.texts import Library, Texts
 
 FORMAT = 1

@@ -62,6 +62,9 @@ def located(path: str, folders: Sequence[str]) -> File:
     tried = [
         f"{folder}/{path}" if is_uri(folder) else os.path.join(folder, path) for folder in folders
     ]
+    if os.path.isabs(path):  # in a copy of another machine's files, it starts from the copy's root
+        copies = (f"{root}{path}" for root in Path(folders[-1]).parents)
+        return File(path if os.path.exists(path) else next(filter(os.path.exists, copies), path))
     return File(next((each for each in tried if is_uri(each) or os.path.exists(each)), tried[0]))
 
 

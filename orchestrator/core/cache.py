@@ -1,4 +1,4 @@
-"""A node's cache of prepared data. Of the workers that ask for an entry, one writes it."""
+"""A node's cache of data and packages. Of the processes that ask for an entry, one writes it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,8 @@ def cached(
 def _write(folder: Path, write: Callable[[Path], object]) -> None:
     draft = folder.with_suffix(".draft")
     try:
-        draft.mkdir(exist_ok=True)
+        shutil.rmtree(draft, ignore_errors=True)  # of a writer that was killed
+        draft.mkdir()
         write(draft)
         draft.rename(folder)
     except OSError as error:

@@ -1,0 +1,77 @@
+# Amazon EC2: a small head, and GPU or CPU workers on spot instances, started as jobs ask for them.
+# This machine needs `pip install boto3`, and credentials. Check the region, the types and the counts.
+#
+#   ray up cluster.yaml                             # from this file's folder
+#   orch submit job.yaml --cluster cluster.yaml
+#   ray down cluster.yaml                           # after `orch fetch`: the head's disk goes too
+cluster_name: orch
+auth_mode: token  # `ray up` makes ~/.ray/auth_token, and copies it to every node
+max_workers: 16
+idle_timeout_minutes: 5
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+# With no ImageId, Ray takes its default for the region: Amazon's deep-learning Ubuntu, with a GPU driver.
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # it runs drivers, and no workers
+    node_config:
+      InstanceType: m6i.xlarge
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 4, GPU: 1}
+    node_config:
+      InstanceType: g5.xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+      # For s3://, a worker needs a role. Ray makes this one for the head, and it may read S3.
+      # IamInstanceProfile: {Name: ray-autoscaler-v1}
+  cpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: c6i.4xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+
+# `orch init` has put this orch in ./dist. In a clone of orch, `uv build --wheel` does.
+file_mounts: {~/orch-dist: ./dist}
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update -qq && sudo apt-get -o DPkg::Lock::Timeout=600 install -qq g++ python3-pip
+  - |
+    set -e
+    test -x ~/orch-tools/bin/uv || python3 -m pip install --quiet --target ~/orch-tools uv
+    ~/orch-tools/bin/uv venv --quiet --allow-existing --python 3.11 ~/orch-env
+    extra=$(nvidia-smi >/dev/null 2>&1 && echo [gpu] || true)
+    ~/orch-tools/bin/uv pip install --quiet --python ~/orch-env --compile-bytecode \
+      --reinstall-package orch "$(ls -t ~/orch-dist/orch-*.whl | head -1)$extra" boto3
+  # At the top, because a .bashrc often stops early when it has no terminal.
+  - |
+    grep -qs orch-env ~/.bashrc || {
+      { echo 'export PATH=~/orch-env/bin:$PATH'; cat ~/.bashrc; } >~/.bashrc.orch
+      mv ~/.bashrc.orch ~/.bashrc
+    }
+  - orch doctor  # builds Horovod, once for each node
+head_setup_commands: []
+
+# Ray's API stays on the head's loopback, where orch reaches it through ssh.
+# The three health settings have Ray notice a lost node in 10 s, in place of a minute.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n "$(ulimit -Hn)"; RAY_health_check_period_ms=1000
+    RAY_health_check_timeout_ms=1000 RAY_health_check_failure_threshold=5
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --metrics-export-port=8080 --disable-usage-stats --num-cpus=0
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n "$(ulimit -Hn)"; ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080

@@ -1,0 +1,75 @@
+# Kubernetes, with the KubeRay operator (1.5.1 or later). Build the Dockerfile, push the image, and
+# put its name below. Check the sizes, and add your cloud's selector for spot nodes.
+#
+#   kubectl apply -f cluster.yaml
+#   kubectl port-forward service/orch-head-svc 8265 &
+#   export RAY_AUTH_TOKEN=$(kubectl get secret orch -o jsonpath='{.data.auth_token}' | base64 -d)
+#   orch submit job.yaml --address http://127.0.0.1:8265
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: orch-runs
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 200Gi}
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: orch
+spec:
+  rayVersion: "2.61.0"
+  authOptions: {mode: token}  # the operator makes the secret `orch`, and gives it to every pod
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {idleTimeoutSeconds: 300}
+  headGroupSpec:
+    rayStartParams: {num-cpus: "0"}  # it runs drivers, and no workers
+    template:
+      spec:
+        securityContext: {fsGroup: 1000}
+        containers:
+          - name: head
+            image: &image registry.example/orch:0.1.0
+            env:  # Ray then notices a lost node in 10 s, in place of a minute
+              - {name: RAY_health_check_period_ms, value: "1000"}
+              - {name: RAY_health_check_timeout_ms, value: "1000"}
+              - {name: RAY_health_check_failure_threshold, value: "5"}
+            envFrom: &secrets  # for a job's environment.secrets
+              - secretRef: {name: orch-secrets, optional: true}
+            resources:
+              limits: {cpu: "2", memory: 8Gi}
+            volumeMounts:
+              - {name: runs, mountPath: /home/ray/orch}  # so runs outlive the pod
+        volumes:
+          - name: runs
+            persistentVolumeClaim: {claimName: orch-runs}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: worker
+              image: *image
+              envFrom: *secrets
+              resources:
+                limits: {cpu: "4", memory: 14Gi, nvidia.com/gpu: "1"}
+    - groupName: cpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: *image
+              envFrom: *secrets
+              resources:
+                limits: {cpu: "8", memory: 16Gi}

@@ -1,0 +1,85 @@
+"""Copying a run from a cluster, or from an object store, to this machine."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+from orchestrator.api.finding import folder_of
+from orchestrator.api.run import Run
+from orchestrator.core import events
+from orchestrator.core.checkpoints import MANIFEST, SEGMENTS, Damaged
+from orchestrator.core.errors import JobError
+from orchestrator.core.folder import GIVEN, MODEL, RUNS, RunFolder
+from orchestrator.core.history import ENDED
+from orchestrator.core.references import child, is_uri
+
+_UNFINISHED = ".fetching"
+_PLAIN = ("job.yaml", GIVEN, MODEL)
+_FOLDERS = ("code", "data", "summary", "logs", "tensorboard")
+
+
+def fetch(run: Run, output: str | None) -> str:
+    source = folder_of(run, None, None)
+    has_home = os.path.isabs(source.location)
+    if output and is_uri(output):
+        raise JobError(f"can't fetch to {output}. Name a folder on this machine.")
+    copy = RunFolder(output or (source.location if has_home else child(RUNS, run.id)))
+    if copy.location == source.location and not source.remote:
+        return copy.location
+    Run(source).status()  # which says so, if it is gone
+    _check_free(copy, source)
+    _copy(source, copy)
+    return copy.location
+
+
+def _check_free(copy: RunFolder, source: RunFolder) -> None:
+    if copy.exists():
+        is_same = all(copy.about[key] == source.about[key] for key in ("id", "created"))
+        if (
+            not is_same
+            or copy.lease.is_held()
+            or copy.history().attempts > source.history().attempts
+        ):
+            raise JobError(f"{copy.location} holds another run, or has gone on. Choose another.")
+    elif os.path.isfile(copy.location) or (
+        copy.location != source.location and copy.store.names() and not copy.store.read(_UNFINISHED)
+    ):
+        raise JobError(f"{copy.location} holds other files. Choose another folder.")
+
+
+def _copy(source: RunFolder, copy: RunFolder) -> None:
+    """`run.json` comes last, and so does each manifest: what is cut short counts for nothing."""
+    store, is_live = source.store, source.lease.is_held()
+    copy.store.write(_UNFINISHED, b"1")
+    for name in events.EVENTS, *(name for folder in _FOLDERS for name in store.files(folder)):
+        copy.store.write(name, store.read_appended(name), durable=False)
+    for name in _PLAIN:
+        if (data := store.read(name)) is not None:
+            copy.store.write(name, data)
+    for step in source.checkpoints.steps():
+        _copy_checkpoint(source, copy, step)
+    for number in store.names("trials"):
+        if (trial := source.trial(int(number))).exists():
+            _copy(trial, copy.trial(int(number)))
+    events.mend(copy.store)
+    if is_live and copy.history().state not in ENDED:
+        copy.record("rollback", step=max(copy.checkpoints.steps(), default=0))
+        copy.record("state", state="paused", reason="this is a copy of a run that was still live")
+    copy.store.write("run.json", source.read("run.json"))
+    copy.store.delete(_UNFINISHED)
+
+
+def _copy_checkpoint(source: RunFolder, copy: RunFolder, step: int) -> None:
+    manifest = f"{source.checkpoints.folder(step)}/{MANIFEST}"
+    if source.store.read(manifest) == copy.store.read(manifest):
+        return
+    try:
+        checkpoint, held = source.checkpoints.read(step), set(copy.store.names(SEGMENTS))
+        for checksum in {checksum for _, checksum in checkpoint.segments} - held:
+            copy.checkpoints.write_segments({checksum: source.checkpoints.segment(checksum)})
+    except Damaged as damage:
+        if step in source.checkpoints.steps():  # else the run has just pruned it
+            warnings.warn(f"{damage}. It is not fetched.", stacklevel=2)
+        return
+    copy.checkpoints.write(checkpoint)

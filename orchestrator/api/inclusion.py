@@ -1,0 +1,87 @@
+"""`code.include` and `code.exclude`: the files that ship beside what the job imports."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from orchestrator.core.errors import JobError
+from orchestrator.core.references import absolute, no_such_path
+
+LIMIT = 32 << 20  # bytes
+_NEVER = (".env", ".env.*", "*.env", ".git", "runs", "__pycache__")
+_MARKS = ("pyvenv.cfg", "conda-meta", "run.json", "remote.json")  # of folders that are not code
+
+
+def included(folder: Path, patterns: Sequence[str], spared: Sequence[str]) -> Iterator[Path]:
+    """What the patterns name, without what `spared` does. A folder's hidden files stay out."""
+    for index, pattern in enumerate(patterns):
+        key, whole = f"code.include.{index}", absolute(pattern, folder)
+        relative = os.path.relpath(whole, folder)
+        if is_excluded(Path(whole), folder, _NEVER):
+            raise JobError(
+                f"{pattern} never ships: .env, .git and runs are not code. For a secret, see "
+                "environment.secrets.",
+                key,
+            )
+        if os.path.exists(whole):
+            found = [Path(whole)]
+        elif glob.has_magic(relative):
+            names = glob.glob(relative, root_dir=folder, recursive=True)
+            found = [Path(absolute(name, folder)) for name in sorted(names)]
+        else:
+            raise JobError(no_such_path(whole), key)
+        if not found:
+            raise JobError(f"nothing in {folder} matches {pattern}.", key)
+        for path in found:
+            above = [
+                each for each in path.parents if each != folder and each.is_relative_to(folder)
+            ]
+            if not any(map(_is_marked, above)):
+                yield from _files(path, folder, [*_NEVER, *spared])
+
+
+def is_excluded(path: Path, folder: Path, patterns: Iterable[str]) -> bool:
+    """As in .gitignore, a pattern with no slash fits a name at any depth."""
+    parts = Path(os.path.relpath(path, folder)).parts
+    leads = ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    for pattern in (each.replace("\\", "/").rstrip("/").removeprefix("**/") for each in patterns):
+        names = leads if "/" in pattern else parts
+        if any(fnmatch(name, pattern.removeprefix("./").lstrip("/")) for name in names):
+            return True
+    return False
+
+
+def read(paths: Iterable[Path]) -> dict[Path, bytes]:
+    files, room = {}, LIMIT
+    for path in paths:
+        try:
+            if path not in files:
+                if (room := room - path.stat().st_size) < 0:
+                    raise JobError(
+                        f"code may be {LIMIT >> 20} MiB, and goes over that at {path}. Leave large "
+                        "files out with code.exclude. Data ships apart, where the job names it.",
+                        "code.include",
+                    )
+                files[path] = path.read_bytes()
+        except OSError as error:
+            raise JobError(f"can't read {path}: {error.strerror}.", "code.include") from None
+    return files
+
+
+def _files(path: Path, folder: Path, spared: Sequence[str]) -> Iterator[Path]:
+    if is_excluded(path, folder, spared):
+        return
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (path == folder or not _is_marked(path)):
+        for inner in sorted(path.iterdir()):
+            if not inner.name.startswith(".") and not (inner.is_symlink() and inner.is_dir()):
+                yield from _files(inner, folder, spared)
+
+
+def _is_marked(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in _MARKS)

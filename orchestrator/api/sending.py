@@ -1,0 +1,72 @@
+"""Starting runs on a remote cluster, whose gateway does there what `launch` does here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.metadata import version
+
+from orchestrator.api.job import Job
+from orchestrator.api.parcel import Parcel
+from orchestrator.api.run import Run
+from orchestrator.core import jobfile
+from orchestrator.core.errors import JobError
+from orchestrator.core.folder import RUNS, RunFolder
+from orchestrator.core.jobfile import Overrides
+from orchestrator.core.references import child, is_uri, is_url
+from orchestrator.core.store import DiskStore, cannot_write
+from orchestrator.remote.cluster import cluster_at
+from orchestrator.remote.folder import RemoteFolder
+
+
+def submit(job: Job, id_: str, output: str | None, name: str) -> Run:
+    """An `output` on this machine holds the run's stub."""
+    cluster, parcel = cluster_at(name), Parcel.to_send(job)
+    stub = output if output and not is_uri(output) else None
+    known = _stub_at(stub, name) if stub else None
+    cluster.check_ray()
+    _check_writable(stub or RUNS)
+    wanted = known.there if known else None if stub else output
+    has_pickles = any(each.endswith(".pkl") for each in job.spec.functions().values())
+    answer = cluster.call(
+        "submit", parcel.packed(), id_=id_, location=wanted, versions=versions(has_pickles)
+    )
+    here = DiskStore(stub or child(RUNS, answer["about"]["id"])).location
+    folder = RemoteFolder(cluster, answer["location"], here)
+    folder.about = answer["about"]
+    folder.write_stub()
+    return Run(folder)
+
+
+def resume(folder: RunFolder, overrides: Overrides, address: str | None) -> Run:
+    assert isinstance(folder, RemoteFolder)
+    if address and not is_url(address):
+        raise JobError(f"this run is on {folder.cluster.name}. To move it, `orch fetch -o DIR`.")
+    changes = jobfile.dump(jobfile.parse_overrides(overrides))
+    folder.cluster.check_ray()
+    folder.cluster.call(
+        "resume", location=folder.there, overrides=changes, versions=versions(has_pickles=False)
+    )
+    if RemoteFolder.of_stub(folder.location):
+        folder.write_stub()  # its cluster may be another now
+    return Run(folder)
+
+
+def _stub_at(location: str, cluster: str) -> RemoteFolder | None:
+    store, known = DiskStore(location), RemoteFolder.of_stub(location, cluster)
+    if not known and (os.path.isfile(store.location) or store.names()):
+        raise JobError(f"{store.location} holds files, and no remote run. Choose another folder.")
+    return known
+
+
+def _check_writable(folder: str) -> None:
+    """Before the run starts, or it would have no stub."""
+    try:
+        os.makedirs(DiskStore(folder).location, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+def versions(has_pickles: bool) -> dict[str, str]:
+    python = {"Python": "{}.{}".format(*sys.version_info)} if has_pickles else {}
+    return {name: version(name) for name in ("orch", "Keras", "TensorFlow")} | python

@@ -1,0 +1,44 @@
+"""Every file that reading a source opens, for taking it to another machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from orchestrator.core.references import IN_RUN, is_function, is_uri
+from orchestrator.core.tables import images, readers
+from orchestrator.core.tables.files import File, ImageFolder, expand
+
+if TYPE_CHECKING:
+    from orchestrator.core.data import Image
+    from orchestrator.core.spec import Spec
+
+
+def is_local(source: str) -> bool:
+    return not (is_uri(source) or is_function(source) or source.startswith(IN_RUN))
+
+
+def files_of(source: str, spec: Spec, folder: str) -> Iterator[str]:
+    """Their paths. `folder` is the job's."""
+    for file in expand([source], any_kind=bool(spec.problems)):
+        if isinstance(file, ImageFolder):
+            yield from (os.path.join(file.name, name) for name in file.images)
+            continue
+        yield file.name
+        if image := spec.data.image:
+            for path in images_named(file, readers.column_names(file), image):
+                picture = images.located(path, [os.path.dirname(file.name), folder]).name
+                yield from [os.path.normpath(picture)] if os.path.isfile(picture) else []
+
+
+def images_named(file: File, columns: Sequence[str], image: Image) -> Iterator[str]:
+    """The paths in those of a file's columns that name images."""
+    first = next(readers.read(file, columns), None)
+    found = images.columns_of(first, image) if first else []
+    names = [name for name in found if first and pa.types.is_string(first[name].type)]
+    for table in readers.read(file, names) if names else []:
+        for column in table.columns:
+            yield from column.drop_null().to_pylist()

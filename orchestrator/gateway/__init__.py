@@ -1,0 +1,1 @@
+"""The Ray job that acts for a remote client, on a cluster's head."""

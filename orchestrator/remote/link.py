@@ -1,0 +1,147 @@
+"""Requests to a cluster's head, each failure of which is one line.
+
+Ray's own client would do, but importing it takes longer than `orch status` does.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import socket
+import time
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from orchestrator.core.errors import JobError, OrchError, Unreachable
+from orchestrator.core.references import is_url
+from orchestrator.remote.tunnel import Tunnel
+
+_CONNECTING, _ANSWERING = 10, 60  # seconds
+_GRUDGE = 10  # seconds for which a cluster that didn't answer is not tried again
+_TOKEN = "~/.ray/auth_token"
+
+
+class Link:
+    def __init__(self, name: str) -> None:
+        """`name` is a URL, or the absolute path of a file for `ray up`."""
+        self.name = name
+        self._tunnel = None if is_url(name) else Tunnel(name)
+        self._failure: tuple[float, Unreachable] | None = None
+
+    def json(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+        """The answer, or None if there is no such thing."""
+        sent = None if body is None else json.dumps(body).encode()
+        status, data = self.request(method, path, sent, **query)
+        if status == 404:
+            return None
+        try:
+            return json.loads(self.accepted(status, data))
+        except ValueError:
+            raise self._not_ray() from None
+
+    def request(
+        self, method: str, path: str, body: bytes | None = None, **query: Any
+    ) -> tuple[int, bytes]:
+        if self._failure and time.monotonic() < self._failure[0]:
+            raise self._failure[1]
+        target = f"{path}?{urlencode(query)}" if query else path
+        try:
+            status, data = self._persist(method, target, body)
+        except Unreachable as error:
+            self._failure = time.monotonic() + _GRUDGE, error
+            raise
+        if status in (401, 403):
+            raise self._refused()
+        return status, data
+
+    def accepted(self, status: int, data: bytes) -> bytes:
+        if status != 200:
+            last = (data.decode(errors="replace").strip().splitlines() or [""])[-1]
+            raise OrchError(f"{self.name} answered with the status {status}: {last:.300}")
+        return data
+
+    def ray_version(self) -> str:
+        found = self.json("GET", "/api/version")
+        if not isinstance(found, dict) or "ray_version" not in found:
+            raise self._not_ray()
+        return str(found["ray_version"])
+
+    def _persist(self, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
+        """A connection may have died while a laptop slept, so what can be repeated is, once."""
+        try:
+            try:
+                return self._exchange(method, target, body)
+            except (ConnectionResetError, BrokenPipeError, HTTPException):
+                if method == "POST":
+                    raise
+                return self._exchange(method, target, body)
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "strerror", None) or str(error).strip() or "no answer"
+            advice = (
+                "ssh reaches the head, but Ray is not running there. `ray up` starts it."
+                if self._tunnel
+                else f"{cause:.100}. Is it up, and is that its dashboard's port (usually 8265)?"
+            )
+            raise Unreachable(f"no Ray cluster answers at {self.name}: {advice}") from None
+
+    def _exchange(self, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
+        url = urlsplit("http://127.0.0.1" if self._tunnel else self.name)
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        connection = kind(url.netloc, timeout=_CONNECTING)
+        headers = {"Authorization": f"Bearer {token[0]}"} if (token := self._token()) else {}
+        try:
+            if self._tunnel:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.connect(self._tunnel.socket())
+            else:
+                connection.connect()
+            connection.sock.settimeout(_ANSWERING)
+            connection.request(method, url.path + target, body, headers)
+            response = connection.getresponse()
+            return response.status, response.read()
+        finally:
+            connection.close()
+
+    def _refused(self) -> JobError:
+        advice = f"Put its own in RAY_AUTH_TOKEN, or in {_TOKEN}, where `ray up` leaves it"
+        if not (token := self._token()):
+            return JobError(f"the cluster at {self.name} needs a token. {advice}.")
+        return JobError(
+            f"the cluster at {self.name} refused the token in {token[1]}. {advice}; or if it has "
+            "none, set RAY_AUTH_MODE=disabled."
+        )
+
+    def _token(self) -> tuple[str, str] | None:
+        """A cluster that has no token refuses any that it is sent."""
+        is_off = os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled"
+        takes_one = self._tunnel.takes_token if self._tunnel else not is_off
+        return _find_token() if takes_one else None
+
+    def _not_ray(self) -> JobError:
+        return JobError(f"what answers at {self.name} is not Ray's API, which is usually on 8265.")
+
+
+@functools.cache
+def link_to(name: str) -> Link:
+    """One for each cluster, so that its runs share a tunnel."""
+    return Link(name)
+
+
+def _find_token() -> tuple[str, str] | None:
+    """Found as Ray finds it, with where it was."""
+    token, place = os.environ.get("RAY_AUTH_TOKEN", ""), "RAY_AUTH_TOKEN"
+    if not token.strip():
+        place = os.environ.get("RAY_AUTH_TOKEN_PATH") or _TOKEN
+        try:
+            token = Path(place).expanduser().read_text("utf-8-sig", "replace")
+        except OSError as error:
+            if place != _TOKEN:
+                raise JobError(
+                    f"can't read RAY_AUTH_TOKEN_PATH, {place}: {error.strerror}."
+                ) from None
+    if not ((token := token.strip()).isascii() and token.isprintable()):
+        raise JobError(f"{place} should hold a token alone, on one line.")
+    return (token, place) if token else None

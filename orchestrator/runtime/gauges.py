@@ -1,0 +1,42 @@
+"""A run's figures, at the Prometheus endpoint of the driver's node."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from ray.util.metrics import Gauge
+
+from orchestrator.driver.recorder import Recorder
+
+_PACE = 2  # seconds
+_COUNTS = {
+    "step": "Optimizer steps taken.",
+    "planned_steps": "Optimizer steps in the whole run.",
+    "workers": "Workers in the group.",
+    "recoveries": "Faults survived.",
+}
+
+
+def publish(run: str, recorder: Recorder) -> None:
+    """For as long as this process lives. Ray puts `ray_` before each name."""
+    counts = {name: Gauge(f"orch_{name}", help_, ("run",)) for name, help_ in _COUNTS.items()}
+    metric = Gauge("orch_metric", "The last value of a metric.", ("run", "split", "metric"))
+    seconds = Gauge("orch_step_seconds", "Where a mean step's time goes.", ("run", "part"))
+
+    def keep_up() -> None:
+        while True:
+            history = recorder.history
+            planned = history.plan.get("steps", 0)
+            now = recorder.step, planned, history.workers, history.recoveries
+            for gauge, value in zip(counts.values(), now, strict=True):
+                gauge.set(value, {"run": run})
+            for split, values in history.metrics.items():
+                for name, value in values.items():
+                    if isinstance(value, int | float):
+                        metric.set(value, {"run": run, "split": split, "metric": name})
+            for part, value in history.step_time.items():
+                seconds.set(value, {"run": run, "part": part})
+            time.sleep(_PACE)
+
+    threading.Thread(target=keep_up, name="gauges", daemon=True).start()

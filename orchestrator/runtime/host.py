@@ -1,0 +1,71 @@
+"""The Ray actor around a role."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from orchestrator.core.errors import GroupBroken, OrchError
+from orchestrator.core.roles import Facts, Report, RoleSpec, Setup
+from orchestrator.runtime.classes import named
+from orchestrator.runtime.screen import Screen
+
+
+class Host:
+    def __init__(
+        self,
+        role: RoleSpec,
+        index: int,
+        logs: Path,
+        environment: dict[str, str],
+        courier: tuple[str, Any] | None,
+    ) -> None:
+        """`courier` has the driver's node, and the actor there that hands out its files."""
+        os.environ.update(environment)
+        self._name, self._screen = f"{role.name} {index}", Screen()
+        if logs.is_dir():  # on other nodes, Ray forwards the output to the driver's log
+            with (logs / f"{role.name}-{index}.log").open("ab") as file:
+                for stream in sys.stdout, sys.stderr:
+                    os.dup2(file.fileno(), stream.fileno())
+        faulthandler.enable(all_threads=False)
+        is_away = courier and courier[0] != ray.get_runtime_context().get_node_id()
+        self._courier = courier[1] if courier and is_away and not role.keeps_state else None
+        self._role = named(role.name)()
+
+    def __repr__(self) -> str:
+        """Ray shows this in its dashboard, and before each line that it forwards."""
+        return self._name
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if method == "poll" and self._role.stuck_after:
+            faulthandler.dump_traceback_later(self._role.stuck_after)  # unless another comes first
+        try:
+            if method == "prepare":
+                arguments = (self._settled(*arguments),)
+            result = getattr(self._role, method)(*arguments)
+        except (OrchError, GroupBroken) as error:
+            return self._screen(error)  # raised, it would come back wrapped in Ray's own traceback
+        if isinstance(result, Report):
+            return replace(self._screen(result), node=ray.util.get_node_ip_address())
+        return self._screen(result) if isinstance(result, Facts) or method == "stacks" else result
+
+    def whereabouts(self) -> tuple[str, int, float]:
+        return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
+
+    def _settled(self, setup: Setup) -> Setup:
+        bases = [setup.code.base]
+        if self._courier:
+            from orchestrator.runtime.courier import supplied
+
+            setup, base = supplied(setup, self._courier)
+            bases.insert(0, base)
+        self._screen = Screen(setup.spec.environment.secrets, bases)
+        self._screen.cover_output()
+        return setup
