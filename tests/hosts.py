@@ -8,12 +8,14 @@ import sys
 import zipfile
 from pathlib import Path
 
+import psutil
 from ruamel.yaml import YAML
 
 from tests.commands import Shell
 
 SCRIPT = Path(__file__).with_name("testhosts.sh")
 NODES = {"head": "10.77.0.10", "worker1": "10.77.0.11", "worker2": "10.77.0.12"}
+METRICS = "http://10.77.0.10:8080/metrics"
 SECRET = "correct-horse-battery"
 
 
@@ -27,6 +29,11 @@ def lacking():
     if subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         return "this root may not make namespaces"
     return None
+
+
+def innermost(started):
+    """The command itself, of which `nsenter` is the parent."""
+    return psutil.Process(started.pid).children()[0]
 
 
 class Hosts:

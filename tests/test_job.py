@@ -84,7 +84,7 @@ def test_a_job_file_reads_the_same_however_it_was_saved(check, text):
         ("name: no", "cluster: {workers: two}", "job.yaml:1: cluster.workers: this should be"),
         ("name: no", "cluster: {memory_per_worker: 4}", "a size with its unit"),
         ("name: no", "checkpoint: {best: loss}", "needs rows to evaluate on"),
-        ("name: no", "environment: {pip: a.txt}", "job.yaml:1: environment.pip: this version"),
+        ("name: no", "environment: {pip: a.txt}", "job.yaml:1: environment.pip: .*a.txt doesn't"),
         ("name: no", "name: !!python/object/apply:os.getcwd []", "job.yaml:1: the tag"),
         (JOB, "- a list", "job.yaml:1: a job file holds keys and values"),
         ("1e-3", "[" * 5000 + "]" * 5000, "job.yaml:3: nesting is limited to 16 levels"),

@@ -24,6 +24,8 @@ from orchestrator.remote.link import link_to
 
 _PACE = 0.2  # seconds
 _STARTING = 300  # seconds for Ray to start a job
+_LONGEST_READ = 24 * 3600
+_MISSING = b"A file is not found"
 _LIVE = ("PENDING", "RUNNING")
 
 
@@ -35,10 +37,11 @@ class Cluster:
     # Looking. Paths start from orch's folder on the head.
 
     def read(self, path: str, last_lines: int = -1) -> bytes | None:
-        status, data = self._logs("/file", filename=f"{wire.LINK}/{path}", lines=last_lines)
-        if status == 500 and b"A file is not found" in data:
-            return None
-        return self._link.accepted(status, data)
+        if (data := self._get(path, last_lines)) != b"":
+            return data
+        # Now and then, Ray answers for a missing file as for an empty one.
+        folder, _, name = path.rpartition("/")
+        return self._get(path, last_lines) if self.entries(folder, glob.escape(name)) else None
 
     def entries(self, path: str, pattern: str = "*") -> list[str]:
         """What lies in a folder. The names of folders end in a slash."""
@@ -55,13 +58,18 @@ class Cluster:
         if self.read(wire.MARK) is None:
             self.call("greet")
 
+    def _get(self, path: str, lines: int) -> bytes | None:
+        name = f"{wire.LINK}/{path}"
+        status, data = self._logs("/file", filename=name, lines=lines, timeout=_LONGEST_READ)
+        return None if status == 500 and _MISSING in data else self._link.accepted(status, data)
+
     def _logs(self, route: str, **query: Any) -> tuple[int, bytes]:
         """The head's id changes when Ray restarts, which shows as an error that names it."""
         known = self._head
         status, data = self._link.request(
             "GET", f"/api/v0/logs{route}", node_id=known or self._find_head(), **query
         )
-        if known and status != 200 and b"A file is not found" not in data:
+        if known and status != 200 and _MISSING not in data:
             self._head = None
             self.open()
             return self._link.request("GET", f"/api/v0/logs{route}", node_id=self._head, **query)
