@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib.metadata import version
+from typing import Any
 
 from orchestrator.api.job import Job
 from orchestrator.api.parcel import Parcel
@@ -15,7 +16,7 @@ from orchestrator.core.folder import RUNS, RunFolder
 from orchestrator.core.jobfile import Overrides
 from orchestrator.core.references import child, is_uri, is_url
 from orchestrator.core.store import DiskStore, cannot_write
-from orchestrator.remote.cluster import cluster_at
+from orchestrator.remote.cluster import Cluster, cluster_at
 from orchestrator.remote.folder import RemoteFolder
 
 
@@ -31,11 +32,7 @@ def submit(job: Job, id_: str, output: str | None, name: str) -> Run:
     answer = cluster.call(
         "submit", parcel.packed(), id_=id_, location=wanted, versions=versions(has_pickles)
     )
-    here = DiskStore(stub or child(RUNS, answer["about"]["id"])).location
-    folder = RemoteFolder(cluster, answer["location"], here)
-    folder.about = answer["about"]
-    folder.write_stub()
-    return Run(folder)
+    return _remembered(cluster, answer["location"], answer["about"], stub)
 
 
 def resume(folder: RunFolder, overrides: Overrides, address: str | None) -> Run:
@@ -47,8 +44,18 @@ def resume(folder: RunFolder, overrides: Overrides, address: str | None) -> Run:
     folder.cluster.call(
         "resume", location=folder.there, overrides=changes, versions=versions(has_pickles=False)
     )
-    if RemoteFolder.of_stub(folder.location):
-        folder.write_stub()  # its cluster may be another now
+    stub = folder.location if os.path.isabs(folder.location) else None
+    return (
+        Run(folder)
+        if "/trials/" in folder.there
+        else _remembered(folder.cluster, folder.there, folder.about, stub)
+    )
+
+
+def _remembered(cluster: Cluster, there: str, about: dict[str, Any], stub: str | None) -> Run:
+    folder = RemoteFolder(cluster, there, DiskStore(stub or child(RUNS, about["id"])).location)
+    folder.about = about
+    folder.write_stub()
     return Run(folder)
 
 
