@@ -1,4 +1,4 @@
-"""The pause in training when one of three hosts goes silent. It needs root, as the tests' hosts do."""
+"""The pause in training when one of the tests' three hosts goes silent. It needs root."""
 
 import statistics
 import sys
@@ -49,9 +49,8 @@ def main() -> None:
             pauses = [pause(hosts, run, host) for host in ("worker2", "worker1", "worker2")]
         finally:
             hosts.do("down")
-    print(
-        f"pauses of {', '.join(f'{each:.1f}' for each in pauses)} s; median {statistics.median(pauses):.1f} s"
-    )
+    each = ", ".join(f"{seconds:.1f}" for seconds in pauses)
+    print(f"pauses of {each} s; median {statistics.median(pauses):.1f} s")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def collected(keeper):
 def pool_of(size):
     with mock.patch.dict(os.environ), processes.scratch() as scratch:
         try:
-            with connect(None, Path(scratch), Path(scratch)) as cluster:
+            with connect("pool", None, Path(scratch), Path(scratch)) as cluster:
                 yield Pool(cluster, size)
         finally:
             import ray

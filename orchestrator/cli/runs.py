@@ -130,8 +130,10 @@ def fetch(run: Run, output: str | None, as_json: bool) -> None:
     """Copy a remote run here: its model, checkpoints, events and logs."""
     copy = Run(RunFolder(run.fetch(output)))
     status = copy.status()
-    model = f"its {MODEL}" if os.path.exists(f"{copy.output}/{MODEL}") else "no final model"
-    say(f"{run.id} is in {short(copy.output)}, with {model}.")
+    trained = copy.best_trial() if status.get("trials") and status["best"] else copy
+    model = short(f"{trained.output}/{MODEL}")
+    outcome = f"Its model is {model}" if os.path.exists(model) else "It has no final model"
+    say(f"{run.id} is in {short(copy.output)}. {outcome}.")
     if as_json:
         show_json(status)
 
