@@ -29,7 +29,7 @@ def create(catalog: Catalog, token: str | None) -> Starlette:
     def runs(request: Request) -> Response:
         summaries = [reader.summary() for reader in catalog.all()]
         where = catalog.location.partition("?")[0]
-        return _json({"location": where, "problem": catalog.listing.problem, "runs": summaries})
+        return _json({"location": where, "problem": catalog.problem, "runs": summaries})
 
     def run(request: Request) -> Response:
         cursor = _parameter(request, "cursor", r"\w+(\.\d{1,18})*")
@@ -53,7 +53,9 @@ def create(catalog: Catalog, token: str | None) -> Starlette:
     def find(request: Request) -> Reader:
         if reader := catalog.find(request.query_params.get("run", "")):
             return reader
-        raise HTTPException(404, catalog.listing.problem or "There is no such run.")
+        if catalog.problem:
+            raise HTTPException(502, f"The runs can't be listed just now: {catalog.problem}")
+        raise HTTPException(404, "There is no such run.")
 
     routes = [Route(f"/api/{each.__name__}", each) for each in (runs, run, job, logs, log)]
     return Starlette(

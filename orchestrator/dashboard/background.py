@@ -15,20 +15,25 @@ class Refresher:
 
     def __init__(self, read: Callable[[], None]) -> None:
         self.problem: str | None = None  # why the last call failed
-        self._read, self._ended = read, -math.inf
+        self._read, self._began, self._ended = read, -math.inf, -math.inf
         self._lock, self._idle = threading.Lock(), threading.Event()
         self._idle.set()
+
+    @property
+    def has_answered(self) -> bool:
+        return self._ended > -math.inf
 
     def start(self, max_age: float) -> None:
         """Unless a call is under way, or one ended less than `max_age` seconds ago."""
         with self._lock:
             if self._idle.is_set() and time.monotonic() - self._ended >= max_age:
                 self._idle.clear()
+                self._began = time.monotonic()
                 threading.Thread(target=self._call, daemon=True).start()
 
-    def wait(self, seconds: float) -> bool:
-        """Whether it ended in time."""
-        return self._idle.wait(max(0, seconds))
+    def wait(self, patience: float) -> None:
+        """Until the call ends, or has taken `patience` seconds: one that hangs costs that once."""
+        self._idle.wait(max(0, self._began + patience - time.monotonic()))
 
     def _call(self) -> None:
         try:

@@ -27,6 +27,7 @@ Column = NDArray[np.float64]
 BULK = {"step": "metrics", "eval": "metrics", "timing": "seconds", "checkpoint": None}
 
 _CHUNK = 4 << 20  # bytes
+_USAGE = ("steps", "peak_memory", "peak_gpu_memory")
 _NULL = type(None)
 _ACTOR = {"role": str, "index": int}
 _FIELDS: dict[str, dict[str, Any]] = {  # those that the pages rely on
@@ -56,16 +57,28 @@ class Points:
     step: Column
     time: Column
     values: dict[str, Column]
+    usage: dict[str, Column]  # of `timing` events, the fields in `_USAGE`
 
     def between(self, first_line: int, end_line: int) -> Points:
         rows = slice(*np.searchsorted(self.line, [first_line, end_line]))
-        values = {name: column[rows] for name, column in self.values.items()}
-        return Points(self.kind, self.line[rows], self.step[rows], self.time[rows], values)
+        values, usage = ({k: v[rows] for k, v in it.items()} for it in (self.values, self.usage))
+        return Points(self.kind, self.line[rows], self.step[rows], self.time[rows], values, usage)
+
+    def summed_up(self, last: Event) -> Event:
+        """One event that does to a `History` what all of these would."""
+        if self.kind != "timing":
+            return last
+        steps = self.usage["steps"]
+        seconds = {part: float(np.nansum(each * steps)) for part, each in self.values.items()}
+        peaks = {name: int(column.max()) for name, column in self.usage.items()}
+        return last | peaks | {"steps": int(steps.sum()), "seconds": seconds}
 
 
 def parse(text: bytes) -> Iterator[Points | Event]:
-    """The whole lines of `text`. Each `Points` is followed by the last of them as an event, which
-    is enough for a `History`. No point changes places with an event that is not in `BULK`."""
+    """The whole lines of `text`. Each `Points` is followed by the event that sums them up.
+
+    No point changes places with an event that is not in `BULK`.
+    """
     with ThreadPoolExecutor(machine.cores(), "parse") as pool:
         for items in pool.map(_parse_chunk, _chunks(text)):
             yield from items
@@ -93,7 +106,8 @@ def _parse_chunk(chunk: memoryview) -> list[Points | Event]:
     for end, line in zip([*numbers, len(lines)], [*rest.to_pylist(), b""], strict=True):
         for points in bulk if start < end else []:
             if len((before := points.between(start, end)).line):
-                items += [before, _event(lines[before.line[-1]].as_py())]
+                last = _event(lines[before.line[-1]].as_py())
+                items += [before, last and before.summed_up(last)]
         items.append(_event(line))
         start = end + 1
     return [item for item in items if item is not None]
@@ -130,15 +144,15 @@ def _columns(kind: str, table: pa.Table, numbers: NDArray[np.intp]) -> Points:
     step, time = _floats(table["step"]), _floats(table["time"])
     if len(table) != len(numbers) or not np.isfinite(step + time).all():
         raise ValueError("not one event a line, each with its step and time")
-    values = {}
+    values, usage = {}, {}
     if field := BULK[kind]:
         for each, column in zip(table[field].type, table[field].flatten(), strict=True):
             if pa.types.is_floating(each.type) or pa.types.is_integer(each.type):
                 values[each.name] = _floats(column)
     if kind == "timing":  # as the seconds of one step
-        steps = np.maximum(1, _floats(table["steps"]))
-        values = {part: seconds / steps for part, seconds in values.items()}
-    return Points(kind, numbers, step, time, values)
+        usage = {name: np.nan_to_num(_floats(table[name])) for name in _USAGE}
+        values = {part: seconds / np.maximum(1, usage["steps"]) for part, seconds in values.items()}
+    return Points(kind, numbers, step, time, values, usage)
 
 
 def _floats(column: pa.ChunkedArray) -> Column:

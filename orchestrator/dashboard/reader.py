@@ -30,6 +30,11 @@ class Reader:
         self._listed_at: tuple[int, int] | None = None  # the journal's landmarks
 
     @property
+    def source(self) -> object:
+        """Differs once another run has taken this one's place, or it is read from elsewhere."""
+        return self.about, self.folder.location, type(self.folder.store)
+
+    @property
     def has_ended(self) -> bool:
         return self._standing["state"] in ENDED
 

@@ -2,7 +2,9 @@
 
 /** A function from Unix time to the seconds that the run had been going by then. */
 export function clockOf(feed) {
-  const pauses = feed.events.filter(({ idle }) => idle).map(({ time, idle }) => [time - idle, time]);
+  const pauses = feed.events
+    .filter(({ idle }) => idle)
+    .map(({ time, idle }) => [time - idle, time]);
   const began = feed.events[0]?.time ?? 0;
   return (time) =>
     pauses.reduce((own, [from, to]) => own - Math.max(0, Math.min(time, to) - from), time - began);

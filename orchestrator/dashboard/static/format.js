@@ -7,8 +7,10 @@ const orNone = (format) => (value) => (Number.isFinite(value) ? format(value) : 
 
 const digits = (value, most) => {
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e12)) return (+value.toPrecision(most)).toExponential();
-  return size >= 10 ** most ? count(value) : value.toLocaleString("en", { maximumSignificantDigits: most });
+  if (size && (size < 1e-4 || size >= 1e12)) return (+value.toPrecision(most)).toExponential();
+  return size >= 10 ** most
+    ? count(value)
+    : value.toLocaleString("en", { maximumSignificantDigits: most });
 };
 
 export const count = orNone((value) => Math.round(value).toLocaleString("en"));
@@ -18,10 +20,11 @@ export const percent = orNone((share) => `${+(100 * share).toFixed(share < 0.1 ?
 export const brief = orNone((s) => (s >= 1 ? `${rough(s)} s` : s ? `${rough(1e3 * s)} ms` : "0"));
 export const bytes = orNone((n) => (n >= 1e9 ? `${rough(n / 1e9)} GB` : `${rough(n / 1e6)} MB`));
 
-/** For an axis: short, but with enough digits to differ from the next one. */
-export function tick(value) {
-  const short = Math.abs(value) >= 1e4 && +value.toPrecision(4) === value;
-  return short ? COMPACT.format(value) : digits(value, 7);
+/** A format for these ticks: short, all alike, and with enough digits to tell them apart. */
+export function forTicks(ticks) {
+  const areLarge = ticks.some((t) => Math.abs(t) >= 1e4) && ticks.every((t) => Math.abs(t) < 1e15);
+  const areRound = ticks.every((t) => Number.isInteger(t) && +t.toPrecision(4) === t);
+  return areLarge && areRound ? COMPACT.format : (value) => digits(value, 7);
 }
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
@@ -50,14 +53,19 @@ export const ago = orNone((time) => {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);
   if (minutes < 1) return "just now";
   if (minutes < 60) return `${minutes} min ago`;
-  return minutes < 1440 ? `${Math.floor(minutes / 60)} h ago` : `${plural(Math.floor(minutes / 1440), "day")} ago`;
+  return minutes < 1440
+    ? `${Math.floor(minutes / 60)} h ago`
+    : `${plural(Math.floor(minutes / 1440), "day")} ago`;
 });
 
 /** A value from a job file. */
 export function setting(value) {
   if (value === undefined) return NONE;
   if (typeof value === "string") return value;
-  return typeof value === "number" && !Number.isInteger(value) ? number(value) : JSON.stringify(value);
+  if (Array.isArray(value)) return `[${value.map(setting).join(", ")}]`;
+  return typeof value === "number" && !Number.isInteger(value)
+    ? number(value)
+    : JSON.stringify(value);
 }
 
 /** Of a traceback, the line that says what went wrong. */

@@ -10,7 +10,10 @@ import { ListPage } from "./pages/list.js";
 import { RunPage } from "./pages/run.js";
 import { Route } from "./route.js";
 
-const PAGES = new Map([["run", RunPage], ["compare", ComparePage]]);
+const PAGES = new Map([
+  ["run", RunPage],
+  ["compare", ComparePage],
+]);
 const PAUSE = { live: 1000, settled: 5000 }; // milliseconds between polls
 
 const [crumbs, trouble, main] = ["header nav", "#trouble", "main"].map((selector) =>
@@ -31,7 +34,10 @@ async function follow() {
   hideTooltip();
   draw();
   while (!signal.aborted) {
-    const error = await page.poll(route, signal).then(() => null, (error) => error);
+    const error = await page.poll(route, signal).then(
+      () => null,
+      (error) => error,
+    );
     if (signal.aborted) return;
     trouble.textContent = error ? explain(error) : "";
     draw();
@@ -43,7 +49,10 @@ async function follow() {
 function draw() {
   document.title = [page.crumbs.at(-1)?.text, "orch"].filter(Boolean).join(" · ");
   const trail = [{ text: "Runs", href: "#/" }, ...page.crumbs];
-  render(crumbs, trail.map(({ text, href }) => h("a", { href }, text)));
+  render(
+    crumbs,
+    trail.map(({ text, href }) => h("a", { href }, text)),
+  );
   render(main, page.view(route));
 }
 

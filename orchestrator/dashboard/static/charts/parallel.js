@@ -3,14 +3,14 @@
 // spec: {title, axes: [NAME], items: [{values, colour, tip}]}. Later items lie on top.
 
 import { svg } from "../dom.js";
-import { setting, tick } from "../format.js";
+import { forTicks, setting } from "../format.js";
 import { Figure, nearest } from "./figure.js";
 import { extent, linear, logarithmic } from "./scales.js";
 
 const HEIGHT = 190;
 const RANGE = [HEIGHT - 12, 32];
 const MARGIN = { left: 64, right: 24 };
-const WIDE = 20; // values that span this factor get a logarithmic axis
+const WIDE = 10; // values that span this factor get a logarithmic axis
 
 class Parallel extends Figure {
   #traces;
@@ -30,16 +30,25 @@ class Parallel extends Figure {
     const axis = ({ name, x, y }) => [
       svg("path.spine", { d: `M${x} ${RANGE[0]}V${RANGE[1]}` }),
       svg("text.heading", { x, y: 14 }, name),
-      y.ticks.map((t) => svg("text.tick.y.haloed", { x: x - 7, y: y(t) }, (y.label ?? tick)(t))),
+      y.ticks.map((t) =>
+        svg("text.tick.y.haloed", { x: x - 7, y: y(t) }, (y.label ?? forTicks(y.ticks))(t)),
+      ),
     ];
     const trace = ({ d, colour, stops }) =>
-      svg("g", { class: colour }, svg("path.line", { d }), stops.map(([cx, cy]) => svg("circle.dot", { cx, cy, r: 2.5 })));
+      svg(
+        "g",
+        { class: colour },
+        svg("path.line", { d }),
+        stops.map(([cx, cy]) => svg("circle.dot", { cx, cy, r: 2.5 })),
+      );
     return { height: HEIGHT, shapes: [this.#traces.map(trace), columns.map(axis)] };
   }
 
   describe(x, y) {
     const found = nearest(this.#traces, ({ stops }) => Math.abs(heightAt(stops, x) - y), 16);
-    return found && { tip: found.tip, shapes: svg("path.line.lit", { class: found.colour, d: found.d }) };
+    return (
+      found && { tip: found.tip, shapes: svg("path.line.lit", { class: found.colour, d: found.d }) }
+    );
   }
 }
 
@@ -49,9 +58,14 @@ function scaleFor(values) {
     if (low > 0 && high > WIDE * low) return logarithmic([low, high], RANGE, 5);
     return linear([low, high], RANGE, 4, { round: true, whole: values.every(Number.isInteger) });
   }
-  const choices = [...new Set(values.map(setting))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  const choices = [...new Set(values.map(setting))].sort((a, b) =>
+    a.localeCompare(b, "en", { numeric: true }),
+  );
   const place = linear([-0.5, choices.length - 0.5], RANGE, 1);
-  return Object.assign((value) => place(choices.indexOf(setting(value))), { ticks: choices, label: setting });
+  return Object.assign((value) => place(choices.indexOf(setting(value))), {
+    ticks: choices,
+    label: setting,
+  });
 }
 
 function through([first, ...rest]) {

@@ -10,12 +10,16 @@ import { Figure, nearest } from "./figure.js";
 import { elapsed, extent, linear, logarithmic } from "./scales.js";
 
 const HEIGHT = 190;
-const MARGIN = { top: 10, right: 14, bottom: 24 };
+const MARGIN = { top: 12, right: 14, bottom: 24 };
 const MOST_DOTS = 40; // on one line
 const LEAST_DRAG = 6; // pixels
 
 class Plot extends Figure {
-  #x; #y; #lines; #left; #right;
+  #x;
+  #y;
+  #lines;
+  #left;
+  #right;
   #dragFrom = null;
 
   connectedCallback() {
@@ -31,7 +35,7 @@ class Plot extends Figure {
 
   draw(width) {
     const { lines, axis, stacked, log, domain, faults = [] } = this.spec;
-    const [floor, label] = [HEIGHT - MARGIN.bottom, this.spec.format ?? format.tick];
+    const floor = HEIGHT - MARGIN.bottom;
     this.#lines = stacked ? stack(lines) : lines;
     const points = this.#lines.flatMap((line) => line.points);
     const [low, high] = extent(points.flatMap((p) => [p.top ?? p.y, p.low, p.high]));
@@ -39,13 +43,18 @@ class Plot extends Figure {
     const y = (this.#y =
       log && low > 0
         ? logarithmic([low, high], range, 5)
-        : linear([domain?.[0] ?? low, domain?.[1] ?? high], range, 4, { round: true }));
+        : linear([domain?.[0] ?? low, domain?.[1] ?? high], range, 5, { round: true }));
+    const label = this.spec.format ?? format.forTicks(y.ticks);
 
     const left = (this.#left = 12 + 6.6 * Math.max(3, ...y.ticks.map((t) => label(t).length)));
     const right = (this.#right = width - MARGIN.right);
-    const across = [extent([...points.map((p) => p.x), ...(axis.domain ?? [])]), [left, right], (right - left) / 80];
+    const across = [
+      extent([...points.map((p) => p.x), ...(axis.domain ?? [])]),
+      [left, right],
+      (right - left) / 80,
+    ];
     const x = (this.#x = axis.isTime ? elapsed(...across) : linear(...across, { whole: true }));
-    const xLabel = axis.isTime ? format.stopwatch : format.tick;
+    const xLabel = axis.isTime ? format.stopwatch : format.forTicks(x.ticks);
 
     const shapes = [
       y.ticks.map((t) => [
@@ -53,8 +62,16 @@ class Plot extends Figure {
         svg("text.tick.y", { x: left - 8, y: y(t) }, label(t)),
       ]),
       x.ticks.map((t) => svg("text.tick.x", { x: x(t), y: HEIGHT - 5 }, xLabel(t))),
-      this.#lines.map((line) => svg("g", { class: line.colour }, stacked ? this.#area(line) : this.#curve(line))),
-      faults.map((at) => svg("path.fault-line", { d: `M${x(at)} ${MARGIN.top}V${floor}` })),
+      this.#lines.map((line) =>
+        svg("g", { class: line.colour }, stacked ? this.#area(line) : this.#curve(line)),
+      ),
+      faults.map((at) =>
+        svg(
+          "g.fault-line",
+          svg("path", { d: `M${x(at)} 3V${floor}` }),
+          svg("circle", { cx: x(at), cy: 3, r: 3 }),
+        ),
+      ),
     ];
     return { height: HEIGHT, shapes };
   }
@@ -65,7 +82,8 @@ class Plot extends Figure {
     return [
       isBanded && svg("path.band", { d: this.#between(points, "low", "high") }),
       svg("path.line", { d: `M${this.#trace(points, "y")}` }),
-      hasDots && points.map((p) => svg("circle.dot", { cx: this.#x(p.x), cy: this.#y(p.y), r: 2.5 })),
+      hasDots &&
+        points.map((p) => svg("circle.dot", { cx: this.#x(p.x), cy: this.#y(p.y), r: 2.5 })),
     ];
   }
 
@@ -92,11 +110,14 @@ class Plot extends Figure {
       return { shapes: svg("path.selection", { d }) };
     }
     const away = (point) => (stacked && x(point.x) < at ? Infinity : Math.abs(x(point.x) - at));
-    const hits = this.#lines.map((line) => ({ ...line, point: nearest(line.points, away) })).filter((hit) => hit.point);
+    const hits = this.#lines
+      .map((line) => ({ ...line, point: nearest(line.points, away) }))
+      .filter((hit) => hit.point);
     if (!hits.length) return null;
     const closest = nearest(hits, (hit) => away(hit.point)).point;
     const rows = hits.map(({ name, colour, point }) => ({
-      name: Math.abs(x(point.x) - x(closest.x)) > 2 ? `${name}, at ${axis.describe(point.x)}` : name,
+      name:
+        Math.abs(x(point.x) - x(closest.x)) > 2 ? `${name}, at ${axis.describe(point.x)}` : name,
       colour,
       value: (this.spec.format ?? format.number)(point.y),
     }));
@@ -104,14 +125,19 @@ class Plot extends Figure {
       svg("circle.dot.lit", { class: colour, cx: x(point.x), cy: y(point.top ?? point.y), r: 4 });
     return {
       tip: { title: axis.describe(closest.x), rows },
-      shapes: [svg("path.cursor", { d: `M${x(closest.x)} ${MARGIN.top}V${HEIGHT - MARGIN.bottom}` }), hits.map(dot)],
+      shapes: [
+        svg("path.cursor", { d: `M${x(closest.x)} ${MARGIN.top}V${HEIGHT - MARGIN.bottom}` }),
+        hits.map(dot),
+      ],
     };
   }
 
   #zoom(pixel) {
     if (this.#dragFrom === null || Math.abs(pixel - this.#dragFrom) < LEAST_DRAG) return;
     const [from, to] = extent([this.#dragFrom, pixel].map(this.#x.invert));
-    const inside = this.#lines.flatMap((line) => line.points).filter((p) => from <= p.x && p.x <= to);
+    const inside = this.#lines
+      .flatMap((line) => line.points)
+      .filter((p) => from <= p.x && p.x <= to);
     if (inside.length < 2) return;
     const detail = extent(inside.map((p) => p.step)).join("-");
     this.dispatchEvent(new CustomEvent("zoom", { detail, bubbles: true }));

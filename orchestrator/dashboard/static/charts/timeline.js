@@ -1,7 +1,8 @@
 // Lanes of bars and marks, against a run's own time.
 //
 // spec: {title, lanes, lines, end}
-// lane: {name, bars, marks, isFirstOfKind?}     bar: {from, to, look, tip}     mark: {at, look, tip, label?}
+// lane: {name, bars, marks, isFirstOfKind?}     bar: {from, to, look, tip, caption?}
+// mark: {at, look, tip, label?}
 // `lines` are marks that cross all the lanes.
 
 import { svg } from "../dom.js";
@@ -22,14 +23,18 @@ const GLYPHS = {
 };
 
 class Timeline extends Figure {
-  #x; #rows; #pitch; #floor;
+  #x;
+  #rows;
+  #pitch;
+  #floor;
 
   draw(width) {
     const { lanes, lines, end } = this.spec;
     const right = width - MARGIN.right;
     const x = (this.#x = elapsed([0, end], [MARGIN.left, right], (right - MARGIN.left) / 80));
     this.#pitch = lanes.length > ROOMY ? 14 : 22;
-    let top = MARGIN.top - GAP;
+    const ceiling = lines.length ? MARGIN.top : 0;
+    let top = ceiling - GAP;
     this.#rows = lanes.map((lane) => {
       top += (lane.isFirstOfKind ? GAP : 0) + this.#pitch;
       return { ...lane, y: top - this.#pitch / 2 };
@@ -38,7 +43,7 @@ class Timeline extends Figure {
 
     const shapes = [
       x.ticks.map((t) => [
-        svg("path.rule", { d: `M${x(t)} ${MARGIN.top}V${this.#floor}` }),
+        svg("path.rule", { d: `M${x(t)} ${ceiling}V${this.#floor}` }),
         svg("text.tick.x", { x: x(t), y: this.#floor + 16 }, stopwatch(t)),
       ]),
       this.#rows.map((row) => this.#lane(row)),
@@ -49,10 +54,14 @@ class Timeline extends Figure {
   }
 
   #lane({ name, bars, y }) {
-    const height = this.#pitch > 14 ? 12 : 8;
-    const bar = ({ from, to, look }) => {
+    const height = this.#pitch > 14 ? 14 : 10;
+    const bar = ({ from, to, look, caption }) => {
       const [x, width] = [this.#x(from), Math.max(2, this.#x(to) - this.#x(from))];
-      return svg("rect.bar", { class: look, x, width, y: y - height / 2, height, rx: 2 });
+      const hasRoom = width > 6 * caption?.length + 12;
+      return [
+        svg("rect.bar", { class: look, x, width, y: y - height / 2, height, rx: 2 }),
+        hasRoom && svg("text.caption", { class: look, x: x + 7, y }, caption),
+      ];
     };
     return svg("g.lane", { "data-lane": name }, svg("text.name", { x: 0, y }, name), bars.map(bar));
   }
@@ -64,15 +73,20 @@ class Timeline extends Figure {
       "g.crossing",
       { class: look },
       svg("path", { d: `M${x} ${MARGIN.top - 4}V${this.#floor}` }),
-      hasRoom && label && [
-        svg("rect", { x: x - 9, y: 2, width: 18, height: 16, rx: 5 }),
-        svg("text", { x, y: 10.5 }, label),
-      ],
+      hasRoom &&
+        label && [
+          svg("rect", { x: x - 9, y: 2, width: 18, height: 16, rx: 5 }),
+          svg("text", { x, y: 10.5 }, label),
+        ],
     );
   }
 
   #mark({ at, look }, y) {
-    return svg("path.mark", { class: look, d: GLYPHS[look], transform: `translate(${this.#x(at)} ${y})` });
+    return svg("path.mark", {
+      class: look,
+      d: GLYPHS[look],
+      transform: `translate(${this.#x(at)} ${y})`,
+    });
   }
 
   describe(x, y) {

@@ -11,7 +11,8 @@ export function showTooltip({ clientX, clientY }, { title, rows = [], note }) {
     h("div.row", colour && h("i.swatch", { class: colour }), h("span", name), h("b", value));
   render(box, h("strong", title), rows.map(row), note && h("p", note));
   box.hidden = false;
-  const beside = (at, size, room) => (at + GAP + size < room ? at + GAP : Math.max(0, at - GAP - size));
+  const beside = (at, size, room) =>
+    at + GAP + size < room ? at + GAP : Math.max(0, at - GAP - size);
   const x = beside(clientX, box.offsetWidth, document.documentElement.clientWidth);
   box.style.translate = `${x}px ${beside(clientY, box.offsetHeight, innerHeight)}px`;
 }

@@ -43,7 +43,11 @@ export class RunPage {
     if (!feed.run) return feed.problem ? empty(feed.problem) : h("p.loading", "Reading the run…");
     const { sweep } = feed.run;
     const tabs = [
-      { name: "overview", view: () => (sweep ? trials(feed) : [feed.events.length > 0 && actors(feed), curves(feed, route)]) },
+      {
+        name: "overview",
+        view: () =>
+          sweep ? trials(feed) : [feed.events.length > 0 && actors(feed), curves(feed, route)],
+      },
       !sweep && { name: "checkpoints", view: () => checkpoints(feed) },
       { name: "events", view: () => events(feed) },
       { name: "logs", view: () => this.#logs.view(route) },
@@ -52,7 +56,10 @@ export class RunPage {
     const open = tabs.find(({ name }) => name === route.get("tab")) ?? tabs[0];
     return [
       h("div.stack", standing(feed)),
-      h("nav.tabs", tabs.map(({ name }) => choice(route.with({ tab: name }), name === open.name, name))),
+      h(
+        "nav.tabs",
+        tabs.map(({ name }) => choice(route.with({ tab: name }), name === open.name, name)),
+      ),
       h("div.stack", open.view()),
     ];
   }

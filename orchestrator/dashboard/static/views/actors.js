@@ -3,11 +3,19 @@
 import { timeline } from "../charts/timeline.js";
 import { clockOf } from "../clock.js";
 import { hasEnded } from "../feed.js";
-import { count, duration, moment, plural } from "../format.js";
+import { count, duration, lastLine, moment, plural } from "../format.js";
 import { card, legend } from "./parts.js";
 
 const ROLES = ["driver", "worker", "ps", "simulator", "replay", "evaluator"];
-const KEY = { "warming up": "idle", regroup: "regroup", fault: "fault", rollback: "rollback", checkpoint: "checkpoint", best: "best" };
+const KEY = {
+  "warming up or spare": "idle",
+  recovering: "recovering",
+  regroup: "regroup",
+  fault: "fault",
+  rollback: "rollback",
+  checkpoint: "checkpoint",
+  best: "best",
+};
 
 export function actors(feed) {
   const clock = clockOf(feed);
@@ -16,7 +24,11 @@ export function actors(feed) {
   lives.endAll(feed.run.until);
 
   const lanes = [lives.run, ...lives.actors, checkpointLane(feed, clock, lives.rollbacks)];
-  const looks = new Set([...lives.regroups, ...lanes.flatMap(({ bars, marks }) => [...bars, ...marks])].map(({ look }) => look));
+  const looks = new Set(
+    [...lives.regroups, ...lanes.flatMap(({ bars, marks }) => [...bars, ...marks])].map(
+      ({ look }) => look,
+    ),
+  );
   const key = Object.entries(KEY).filter(([, look]) => looks.has(look));
   return card(
     { title: "Timeline", aside: legend(key.map(([name, colour]) => ({ name, colour }))) },
@@ -48,6 +60,8 @@ class Lives {
     switch (event.event) {
       case "state":
         if (hasEnded(state) || event.submitted) this.endAll(time);
+        if (state === "failed")
+          this.run.marks.push(this.#mark(time, "fault", "Failed", reason && lastLine(reason)));
         if (!hasEnded(state)) this.#begin(this.run, time, state, { title: state, note: reason });
         break;
       case "attempt": // actors die with their driver
@@ -55,12 +69,20 @@ class Lives {
         break;
       case "actor": {
         const lane = this.#lane(event);
-        const rows = [{ name: "node", value: event.node }, { name: "pid", value: event.pid }];
-        this.#begin(lane, time, lane.role === "worker" ? "idle" : lane.role, { title: lane.name, rows });
+        const rows = [
+          { name: "node", value: event.node },
+          { name: "pid", value: event.pid },
+        ];
+        this.#begin(lane, time, lane.role === "worker" ? "idle" : lane.role, {
+          title: lane.name,
+          rows,
+        });
         break;
       }
       case "fault":
-        this.#lane(event).marks.push(this.#mark(time, "fault", `Lost ${this.#lane(event).name}`, reason));
+        this.#lane(event).marks.push(
+          this.#mark(time, "fault", `Lost ${this.#lane(event).name}`, reason),
+        );
       // falls through
       case "retire":
         this.#end(this.#lane(event), time);
@@ -105,7 +127,12 @@ class Lives {
     if (!this.#open.delete(lane)) return;
     const to = this.#clock(time);
     const rows = [...(bar.tip.rows ?? []), { name: "for", value: duration(to - bar.from) }];
-    lane.bars.push({ ...bar, to, tip: { ...bar.tip, rows } });
+    lane.bars.push({
+      ...bar,
+      to,
+      caption: lane === this.run ? bar.look : null,
+      tip: { ...bar.tip, rows },
+    });
   }
 
   #mark(time, look, title, note) {
@@ -114,11 +141,22 @@ class Lives {
 }
 
 function checkpointLane({ series, run }, clock, rollbacks) {
-  const mark = (look, title, time) => ({ at: clock(time), look, tip: { title, rows: [{ name: moment(time) }] } });
+  const mark = (look, title, time) => ({
+    at: clock(time),
+    look,
+    tip: { title, rows: [{ name: moment(time) }] },
+  });
   const { step, time } = series.checkpoint;
-  const written = step.map((at, i) => mark("checkpoint", `Checkpoint of step ${count(at)}`, time[i]));
+  const written = step.map((at, i) =>
+    mark("checkpoint", `Checkpoint of step ${count(at)}`, time[i]),
+  );
   const best = (run.checkpoints ?? [])
     .filter((each) => each.step === run.best?.step && each.time)
     .map((each) => mark("best", `The best checkpoint, of step ${count(each.step)}`, each.time));
-  return { name: "checkpoints", bars: [], marks: [...written, ...rollbacks, ...best], isFirstOfKind: true };
+  return {
+    name: "checkpoints",
+    bars: [],
+    marks: [...written, ...rollbacks, ...best],
+    isFirstOfKind: true,
+  };
 }

@@ -10,13 +10,22 @@ export function checkpoints({ run }) {
   const scored = ofLearning(run.checkpoints.flatMap(({ metrics }) => Object.keys(metrics)));
   const isBest = ({ step }) => step === run.best?.step;
   const columns = [
-    { title: "Step", look: "strong", cell: (c) => [format.count(c.step), isBest(c) && h("span.tag.best", "best")] },
+    {
+      title: "Step",
+      look: "strong",
+      cell: (c) => [format.count(c.step), isBest(c) && h("span.tag.best", "best")],
+    },
     { title: "Written", look: "quiet", cell: (c) => format.moment(c.time) },
-    ...scored.map((name) => ({ title: name, look: "number", cell: (c) => format.number(c.metrics[name]) })),
+    ...scored.map((name) => ({
+      title: name,
+      look: "number",
+      cell: (c) => format.number(c.metrics[name]),
+    })),
     { title: "Folder", look: "quiet last", cell: (c) => h("code", c.path) },
   ];
   return [
     table(columns, run.checkpoints.toReversed()),
-    run.weights_sha256 && h("p.footnote", "The SHA-256 of the final weights is ", h("code", run.weights_sha256)),
+    run.weights_sha256 &&
+      h("p.footnote", "The SHA-256 of the final weights is ", h("code", run.weights_sha256)),
   ];
 }

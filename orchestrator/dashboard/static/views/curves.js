@@ -9,12 +9,16 @@ import { heading } from "./parts.js";
 const PARTS = { compute: "c0", data: "c2", exchange: "c4", waiting: "c1" }; // of a step's time
 
 export function curves(feed, route) {
-  const lines = new Lines(feed, route);
+  const inEnvSteps = Boolean(feed.plan.pace);
+  const lines = new Lines(feed, route, inEnvSteps);
   const shared = { axis: lines.axis, faults: lines.faults };
   const learning = learningCharts(feed, lines, { ...shared, log: Boolean(route.get("log_scale")) });
   const system = systemCharts(feed, lines, { ...shared, domain: [0] }).filter(Boolean);
   return [
-    (learning.length > 0 || route.get("steps")) && [heading("Learning", controls(route)), h("div.grid", learning)],
+    (learning.length > 0 || route.get("steps")) && [
+      heading("Learning", controls(route, inEnvSteps)),
+      h("div.grid", learning),
+    ],
     system.length > 0 && [heading("System"), h("div.grid", system)],
   ];
 }
@@ -27,12 +31,18 @@ function learningCharts({ series, plan }, lines, shared) {
       ...shared,
       title: name,
       lines: [
-        { name: name === "return_mean" ? train : "train", colour: "c0", points: lines.of("step", name) },
+        {
+          name: name === "return_mean" ? train : "train",
+          colour: "c0",
+          points: lines.of("step", name),
+        },
         { name: score, colour: "c1", points: lines.of("eval", name), dotted: true },
       ],
     });
   return names.map(one).filter(Boolean);
 }
+
+const isEverUsed = ({ points }) => points.some(({ high }) => high > 0);
 
 function systemCharts({ plan, run }, lines, shared) {
   const unit = unitOf(plan);
@@ -45,11 +55,37 @@ function systemCharts({ plan, run }, lines, shared) {
     value: format.percent(run.step_time?.[name] / total),
   });
   return [
-    { title: "Throughput", lines: [{ name: `${unit.name}/s`, colour: "c2", points: lines.rate(unit.perStep), value: format.rough(run.pace * unit.perStep) }] },
-    { title: "Step time", stacked: true, format: format.brief, lines: Object.entries(PARTS).map(part) },
-    { title: "Staleness, in steps", lines: [line("max", "c1", "staleness_max"), line("mean", "c0", "staleness")] },
-    { title: "Too stale, so recomputed", lines: [line("batches", "c3", "recomputed")] },
-    { title: "Replay fill", format: format.percent, domain: [0, 1], lines: [line("full", "c4", "replay_fill")] },
-    { title: "Policy lag", lines: [line("rounds", "c5", "policy_lag")] },
+    {
+      title: "Throughput",
+      lines: [
+        {
+          name: `${unit.name}/s`,
+          colour: "c2",
+          points: lines.rate(unit.perStep),
+          value: format.rough(run.pace * unit.perStep),
+        },
+      ],
+    },
+    {
+      title: "Step time",
+      stacked: true,
+      format: format.brief,
+      lines: Object.entries(PARTS).map(part),
+    },
+    {
+      title: "Staleness, in steps",
+      lines: [line("max", "c1", "staleness_max"), line("mean", "c0", "staleness")],
+    },
+    {
+      title: "Too stale, so recomputed",
+      lines: [line("batches", "c3", "recomputed")].filter(isEverUsed),
+    },
+    {
+      title: "Replay fill",
+      format: format.percent,
+      domain: [0, 1],
+      lines: [line("full", "c4", "replay_fill")],
+    },
+    { title: "Policy lag", lines: [line("rounds", "c5", "policy_lag")].filter(isEverUsed) },
   ].map((spec) => chart({ ...shared, ...spec }));
 }

@@ -7,14 +7,16 @@ import { empty, table } from "./parts.js";
 const MOST = 500;
 
 // `orch logs` passes over these, so they come with no text.
-const WORDS = new Map(Object.entries({
-  actor: ({ role, index, pid, node }) => `${role} ${index} is process ${pid} on ${node}`,
-  asked: ({ stop, workers }) => (stop ? `to be ${stop}` : `for ${workers} workers`),
-  attempt: ({ number }) => `driver number ${number} starts`,
-  export: ({ step }) => `the model of step ${count(step)} is written`,
-  restore: ({ step }) => `the checkpoint of step ${count(step)} is read`,
-  retire: ({ role, index }) => `${role} ${index} is no longer needed`,
-}));
+const WORDS = new Map(
+  Object.entries({
+    actor: ({ role, index, pid, node }) => `${role} ${index} is process ${pid} on ${node}`,
+    asked: ({ stop, workers }) => (stop ? `to be ${stop}` : `for ${workers} workers`),
+    attempt: ({ number }) => `driver number ${number} starts`,
+    export: ({ step }) => `the model of step ${count(step)} is written`,
+    restore: ({ step }) => `the checkpoint of step ${count(step)} is read`,
+    retire: ({ role, index }) => `${role} ${index} is no longer needed`,
+  }),
+);
 
 export function events(feed) {
   if (!feed.events.length) return empty("Nothing has happened yet");
@@ -25,6 +27,7 @@ export function events(feed) {
   ];
   return [
     table(columns, feed.events.slice(-MOST).reverse()),
-    feed.events.length > MOST && h("p.footnote", `These are the last ${MOST}. The rest are in `, h("code", "events.jsonl")),
+    feed.events.length > MOST &&
+      h("p.footnote", `These are the last ${MOST}. The rest are in `, h("code", "events.jsonl")),
   ];
 }

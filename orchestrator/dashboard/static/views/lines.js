@@ -4,12 +4,14 @@ import { plot } from "../charts/plot.js";
 import { clockOf } from "../clock.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
+import { envStepsAt } from "./metrics.js";
 import { card, choice, legend } from "./parts.js";
 
 const SMOOTHING = 1 / 40; // of a line's points, to either side
+const WINDOWS = { fewest: 20, most: 150 }; // for a rate, each of a second if it can be
 
 /** The links that set `Lines`' options. */
-export function controls(route) {
+export function controls(route, inEnvSteps) {
   const toggle = (name, label) =>
     choice(route.with({ [name]: route.get(name) ? null : 1 }), Boolean(route.get(name)), label);
   const [steps, byTime] = [route.get("steps"), Boolean(route.get("by_time"))];
@@ -19,15 +21,21 @@ export function controls(route) {
       ? h("a.button", { href: route.with({ steps: null }) }, "Zoom out")
       : h("span.hint", "Drag across a chart to zoom"),
     h("div.switch", toggle("smooth", "Smooth"), toggle("log_scale", "Log scale")),
-    h("div.switch", choice(route.with({ by_time: null }), !byTime, "Steps"), choice(route.with({ by_time: 1 }), byTime, "Time")),
+    h(
+      "div.switch",
+      choice(route.with({ by_time: null }), !byTime, inEnvSteps ? "Env steps" : "Steps"),
+      choice(route.with({ by_time: 1 }), byTime, "Time"),
+    ),
   );
 }
 
 export class Lines {
-  #feed; #route; #place;
+  #feed;
+  #route;
+  #place;
 
   /** With `inEnvSteps`, an RL run's steps are those of its environments. */
-  constructor(feed, route, inEnvSteps = Boolean(feed.plan.pace)) {
+  constructor(feed, route, inEnvSteps) {
     [this.#feed, this.#route] = [feed, route];
     const { pace } = feed.plan;
     if (route.get("by_time")) {
@@ -35,7 +43,7 @@ export class Lines {
       this.#place = (_, time) => clock(time);
       this.axis = { isTime: true, describe: format.stopwatch };
     } else if (inEnvSteps && pace) {
-      this.#place = (step) => step && pace.lead + Math.floor(step / pace.steps) * pace.units;
+      this.#place = (step) => envStepsAt(step, pace);
       this.axis = { describe: (x) => `env step ${format.count(x)}` };
     } else {
       this.#place = (step) => step;
@@ -54,20 +62,31 @@ export class Lines {
     if (!Object.hasOwn(values, name)) return [];
     const { mean, low, high } = values[name];
     const points = step
-      .map((at, i) => ({ step: at, x: this.#place(at, time[i]), y: mean[i], low: low[i], high: high[i] }))
+      .map((at, i) => ({
+        step: at,
+        x: this.#place(at, time[i]),
+        y: mean[i],
+        low: low[i],
+        high: high[i],
+      }))
       .filter(({ y, low, high }) => y !== null && low !== null && high !== null);
     return kind === "step" ? this.#smoothed(points) : points;
   }
 
-  /** Units a second, from each point of the training curve to the next. */
+  /** Units a second, by the clock: so evaluations and recoveries count against it. */
   rate(unitsPerStep) {
     const { step, time } = this.#feed.series.step;
-    const clock = clockOf(this.#feed);
-    const points = step.slice(1).map((at, i) => {
-      const y = (unitsPerStep * (at - step[i])) / (clock(time[i + 1]) - clock(time[i]));
-      return { step: at, x: this.#place(at, time[i + 1]), y, low: y, high: y };
-    });
-    return this.#smoothed(points.filter(({ y }) => Number.isFinite(y) && y >= 0));
+    const seconds = time.map(clockOf(this.#feed));
+    const span = seconds.at(-1) - seconds[0];
+    const window = Math.max(span / WINDOWS.most, Math.min(1, span / WINDOWS.fewest));
+    const points = [];
+    for (let from = 0, to = 1; to < step.length; to++) {
+      if (seconds[to] - seconds[from] <= window) continue;
+      const y = (unitsPerStep * (step[to] - step[from])) / (seconds[to] - seconds[from]);
+      points.push({ step: step[to], x: this.#place(step[to], time[to]), y, low: y, high: y });
+      from = to;
+    }
+    return this.#smoothed(points);
   }
 
   /** Where the run stood at each fault. */

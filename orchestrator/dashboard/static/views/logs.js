@@ -30,12 +30,26 @@ export class Logs {
     const { text, isCut } = chosen === this.#log.name ? this.#log : {};
     return h(
       "div.logs",
-      h("nav", this.#names.map((log) => choice(route.with({ log }), log === chosen, log))),
-      h("div.listing", h("pre", isCut && h("em", "Only the end is shown.\n"), text === "" ? h("em", "Nothing was printed.") : text)),
+      h(
+        "nav",
+        this.#names.map((log) => choice(route.with({ log }), log === chosen, log)),
+      ),
+      h(
+        "div.listing",
+        h(
+          "pre",
+          isCut && h("em", "Only the end is shown.\n"),
+          text === "" ? h("em", "Nothing was printed.") : text,
+        ),
+      ),
     );
   }
 
   #chosen(names, route) {
-    return names.find((name) => name === route.get("log")) ?? names.find((name) => name.startsWith("worker")) ?? names[0];
+    return (
+      names.find((name) => name === route.get("log")) ??
+      names.find((name) => name.startsWith("worker")) ??
+      names[0]
+    );
   }
 }

@@ -7,7 +7,10 @@ const LAST = ["learning_rate"];
 
 /** Those that say how learning goes, the most telling first. */
 export function ofLearning(names) {
-  const rank = (name) => (FIRST.includes(name) ? FIRST.indexOf(name) : FIRST.length + (LAST.includes(name) || name.includes("/")));
+  const rank = (name) =>
+    FIRST.includes(name)
+      ? FIRST.indexOf(name)
+      : FIRST.length + (LAST.includes(name) || name.includes("/"));
   return [...new Set(names)]
     .filter((name) => !COUNTS.includes(name) && !OF_THE_SYSTEM.includes(name))
     .sort((a, b) => rank(a) - rank(b));
@@ -19,6 +22,10 @@ export function headline(metrics) {
   const names = Object.keys(values).filter((name) => !Array.isArray(values[name]));
   return ofLearning(names).map((name) => [name, values[name]]);
 }
+
+/** An RL job counts its environments' steps. */
+export const envStepsAt = (step, { lead, steps, units }) =>
+  step && lead + Math.floor(step / steps) * units;
 
 /** What a step gets through. */
 export function unitOf({ pace, batch_tokens, batch_size }) {
