@@ -5,6 +5,7 @@ from collections import Counter
 
 import keras
 import pytest
+import tensorflow as tf
 from keras import callbacks
 
 import orchestrator as orch
@@ -92,6 +93,34 @@ def test_each_hook_runs_once_and_files_are_written_whole(train, tmp_path):
     for name in "loss", "val_loss":
         assert [float(row[name]) for row in rows] == pytest.approx(history[name], 1e-4)
     assert keras.saving.load_model(tmp_path / "3.keras").optimizer.iterations == 12
+
+
+def annealed():
+    model, weight = learners.line(), tf.Variable(1.0, trainable=False)
+    model.compile("sgd", lambda y, predicted: weight * (y - predicted[:, 0]) ** 2)
+    model.loss_weight = weight  # Keras doesn't track it
+    return model
+
+
+class Annealing(callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.seeds, self.mean = keras.random.SeedGenerator(0), learners.line()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.loss_weight.assign(keras.random.uniform((), seed=self.seeds))
+        pairs = zip(self.mean.get_weights(), self.model.get_weights(), strict=True)
+        self.mean.set_weights([(epoch * old + new) / (epoch + 1) for old, new in pairs])
+
+    def on_train_end(self, logs=None):
+        assert len(self.model.history.history["loss"]) == 3
+        self.model.set_weights(self.mean.get_weights())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_callbacks_layers_and_seeds_and_the_variables_that_it_sets_are_saved(train):
+    settings = {"epochs": 3, "callbacks": lambda: [Annealing()]}
+    whole, paused = (train(annealed, {}, settings, pauses=p).status() for p in ([], [6]))
+    assert paused["reproducible"] and paused["weights_sha256"] == whole["weights_sha256"]
 
 
 class Stopper(callbacks.Callback):

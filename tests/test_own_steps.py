@@ -54,6 +54,41 @@ def test_steps_that_call_kerass_own_train_and_score_as_in_fit(train):
     )
 
 
+class Clipping(keras.Sequential):
+    """It sets weights between two updates, and reads them in a function of its own."""
+
+    @tf.function
+    def gradients(self, x, y):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=y, y_pred=self(x))
+        gradients = tape.gradient(loss, self.trainable_weights)
+        if loss > 1e9:  # on a tensor, so it needs AutoGraph
+            gradients = [0 * each for each in gradients]
+        return gradients
+
+    def train_step(self, data):
+        for _ in range(2):
+            self.optimizer.apply(self.gradients(*data), self.trainable_weights)
+            for weight in self.trainable_weights:
+                weight.assign(ops.clip(weight, -0.4, 0.4))
+        self.metrics[1].update_state(data[1], self(data[0]))
+        return {metric.name: metric.result() for metric in self.metrics}
+
+
+def test_a_step_may_assign_weights_and_call_its_own_tf_functions(train):
+    def build(run_eagerly=False):
+        model = Clipping([keras.Input((3,)), layers.Dense(1)])
+        model.compile("sgd", "mse", metrics=["mae"], run_eagerly=bool(run_eagerly))
+        return model
+
+    run = train(build, {"shuffle": False}, {"epochs": 1})
+    oracle = fitted(lambda: build(run_eagerly=True), X, ROWS["y"])
+    assert_close(weights_of(run), oracle.get_weights())
+    assert run.wait().metrics["train"] == pytest.approx(
+        {name: values[0] for name, values in oracle.history.history.items()}, 1e-4
+    )
+
+
 class Branching(keras.Sequential):
     def train_step(self, data):
         step = super().train_step

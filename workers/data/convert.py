@@ -43,7 +43,7 @@ class Converter:
         self._read = 0
         self._images: list[str] | None = None
 
-    def chunks(self, table: pa.Table) -> Iterator[Columns]:
+    def chunks(self, table: pa.Table, known_text: Sequence[str] = ()) -> Iterator[Columns]:
         image = self._data.image
         if self._images is None:
             self._images = images.columns_of(table, image) if image else []
@@ -58,7 +58,8 @@ class Converter:
             if (kept := self._kept(part, numbers)).any():
                 part = part if kept.all() else part.filter(kept)
                 yield {
-                    name: self._array(name, part[name], numbers[kept]) for name in part.column_names
+                    name: self._array(name, part[name], numbers[kept], name in known_text)
+                    for name in part.column_names
                 }
 
     def _kept(self, table: pa.Table, numbers: Array) -> Array:
@@ -81,18 +82,15 @@ class Converter:
         self.dropped += int((~kept).sum())
         return kept
 
-    def _array(self, name: str, column: pa.ChunkedArray, numbers: Array) -> Array:
+    def _array(self, name: str, column: pa.ChunkedArray, numbers: Array, is_text: bool) -> Array:
         if self._data.image and name in (self._images or []):
             return self._decoded(name, column.to_pylist(), numbers, self._data.image)
         kind = (self._data.dtypes or {}).get(name)
         try:
-            if kind in ("string", *CATEGORIES) or pa.types.is_null(column.type):
-                column = column.cast(
-                    _like(
-                        column.type,
-                        pa.string() if name in text_columns(self._data) else pa.float64(),
-                    )
-                )
+            if is_text or kind in ("string", *CATEGORIES):
+                column = column.cast(_like(column.type, pa.string()))
+            elif column.type == _like(column.type, pa.null()):  # nothing but gaps, or empty lists
+                column = column.cast(_like(column.type, pa.float64()))
             elif kind:
                 column = self._numbers(name, column, kind, numbers)
             return to_numpy(column)

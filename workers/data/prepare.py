@@ -37,6 +37,7 @@ class Selection:
     complete: Sequence[str] | None  # those to which `data.missing` applies; None for all
     data: Data = field(default_factory=Data)
     may_drop: bool = True
+    known_text: Sequence[str] = ()  # in the training rows; a few other rows may not show that
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Preparer:
             [self._reading(file, selection) for file in files],
             selection.complete,
             selection.may_drop,
+            selection.known_text,
             selection.data.model_dump(include={"dtypes", "missing", "image"}),
             selection.data.missing and selection.data.targets,
         ]
@@ -85,7 +87,7 @@ class Preparer:
             )
             for table in self._tables(part, selection):
                 names = _same(names, table.column_names, origin)
-                for columns in converter.chunks(table.select(names)):
+                for columns in converter.chunks(table.select(names), selection.known_text):
                     if not isinstance(part, File):
                         _update(digest, columns)
                     total += len(columns[names[0]])
@@ -104,7 +106,9 @@ class Preparer:
     def _tables(self, part: File | str, selection: Selection) -> Iterator[pa.Table]:
         if isinstance(part, File):
             names = selection.choose(readers.column_names(part), part.name)
-            yield from readers.read(part, names, as_text=text_columns(selection.data))
+            yield from readers.read(
+                part, names, as_text=text_columns(selection.data), known_text=selection.known_text
+            )
             return
         for table in tables_of(self.call(part), part):
             yield table.select(selection.choose(table.column_names, part))

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from orchestrator.core import columns
 from orchestrator.core.roles import Setup
 from workers.data import splits
-from workers.data.blocks import Blocks
+from workers.data.blocks import Blocks, Columns
 from workers.data.prepare import Preparer, Selection
 
 
@@ -24,11 +26,11 @@ class Sources:
     def train(self) -> Blocks:
         return self._parts[0]
 
-    def evaluation(self, names: list[str]) -> Blocks:
-        """The rows to score, with the columns that the training rows have."""
+    def evaluation(self, sample: Columns) -> Blocks:
+        """The rows to score, with the columns that a sample of the training rows has."""
         if sources := self._setup.rows or self._data.eval:
-            needed = [name for name in names if name not in (self._data.exclude or [])]
-            rows = self._prepare(sources, partial(self._all_of, needed, []))
+            needed = [name for name in sample if name not in (self._data.exclude or [])]
+            rows = self._prepare(sources, partial(self._all_of, needed, []), _texts(sample))
         else:
             rows = self.held_out
         spec = self._setup.spec
@@ -38,7 +40,7 @@ class Sources:
     def held_out(self) -> Blocks:
         return self._parts[1]
 
-    def unlabelled(self, names: list[str]) -> Blocks:
+    def unlabelled(self, sample: Columns) -> Blocks:
         """The rows to predict on, which need no labels or weights."""
         data = self._data
         others = {*data.targets, *(data.exclude or [])}
@@ -46,11 +48,12 @@ class Sources:
             *data.features,
             *(n.removesuffix("_mask") for n in data.features),
         }
-        needed = [n for n in names if (n in features if features else n not in others)]
-        spare = [name for name in names if name not in needed] if data.transform else []
+        needed = [n for n in sample if (n in features if features else n not in others)]
+        spare = [name for name in sample if name not in needed] if data.transform else []
         choose = partial(self._all_of, needed, spare)
         return self._preparer.prepare(
-            self._setup.rows or [], Selection(choose, needed, data, may_drop=False)
+            self._setup.rows or [],
+            Selection(choose, needed, data, may_drop=False, known_text=_texts(sample)),
         )
 
     @cached_property
@@ -65,10 +68,12 @@ class Sources:
             return whole.split_by(splits.stratified(whole, data.strata, fraction, seed))
         return whole.split(fraction, seed)
 
-    def _prepare(self, sources: list[str], choose: Any) -> Blocks:
+    def _prepare(self, sources: list[str], choose: Any, known_text: Sequence[str] = ()) -> Blocks:
         data = self._data
         complete = data.features and [*data.features, *data.targets, *data.splitting]
-        blocks = self._preparer.prepare(sources, Selection(choose, complete, data))
+        blocks = self._preparer.prepare(
+            sources, Selection(choose, complete, data, known_text=known_text)
+        )
         self.stamps |= blocks.stamps
         return blocks
 
@@ -77,3 +82,12 @@ class Sources:
     ) -> list[str]:
         columns.require(needed, available, origin, None if self._setup.rows else "data.eval")
         return needed + [name for name in spare if name in available]
+
+
+def _texts(sample: Columns) -> list[str]:
+    def is_text(cell: Any) -> bool:
+        if isinstance(cell, np.ndarray):
+            return cell.dtype.kind in "OU" and any(map(is_text, cell.flat))
+        return isinstance(cell, str)
+
+    return [name for name, array in sample.items() if is_text(array)]

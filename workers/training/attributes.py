@@ -8,6 +8,7 @@ import json
 import pickle
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -25,12 +26,23 @@ class _NotPlain(Exception):
     pass
 
 
-class Attributes:
-    """Numbers, text, arrays, variables and generators, in any lists and dicts. What still has its
-    first value is not stored, so an object may hold large constants."""
+@dataclass(frozen=True)
+class _Awaiting:
+    """In the place of a layer or the like that the owner has yet to make, in this process."""
 
-    def __init__(self, owner: Any, prefix: str, ignored: tuple[str, ...] = ()) -> None:
+    variables: list[Any]
+
+
+class Attributes:
+    """Numbers, text, arrays, variables, layers and generators, in any lists and dicts. What still
+    has its first value is not stored, so an object may hold large constants."""
+
+    def __init__(
+        self, owner: Any, prefix: str, model: keras.Model, ignored: tuple[str, ...] = ()
+    ) -> None:
+        """The `model` and its layers are stored elsewhere."""
         self._owner, self._prefix, self._ignored = owner, prefix, ignored
+        self._layers = {id(layer) for layer in model._flatten_layers()}
         self._first = self._encoded()
         self._others = self._pickled()
 
@@ -58,7 +70,11 @@ class Attributes:
         return [name for name, data in self._pickled().items() if data != self._others.get(name)]
 
     def _items(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self._owner).items() if name not in self._ignored}
+        return {
+            name: value
+            for name, value in vars(self._owner).items()
+            if name not in self._ignored and id(value) not in self._layers
+        }
 
     def _encoded(self) -> dict[str, bytes]:
         found = {}
@@ -93,6 +109,8 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
             raise _NotPlain
         arrays[key := str(len(arrays))] = array
         return {"array": key, "is_number": isinstance(value, np.generic)}
+    if (variables := _variables_of(value)) is not None:
+        return {"variables": [_encoded(variable, arrays) for variable in variables]}
     if isinstance(value, Mapping):
         return {"dict": [[_encoded(k, arrays), _encoded(v, arrays)] for k, v in value.items()]}
     for name, kind in _SEQUENCES.items():
@@ -102,6 +120,14 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
                 "most": getattr(value, "maxlen", None),
             }
     raise _NotPlain
+
+
+def _variables_of(value: Any) -> list[Any] | None:
+    if isinstance(value, keras.random.SeedGenerator):
+        return [value.state]
+    if isinstance(value, keras.Layer | keras.Metric | _Awaiting):
+        return list(value.variables)
+    return None
 
 
 def _decoded(value: Any, arrays: Arrays, present: Any = None) -> Any:
@@ -116,6 +142,13 @@ def _decoded(value: Any, arrays: Arrays, present: Any = None) -> Any:
             return present
         case {"array": key, "is_number": is_number}:
             return arrays[key][()] if is_number else arrays[key].copy()
+        case {"variables": stored}:
+            variables = _variables_of(present)
+            if variables is None or isinstance(present, _Awaiting):
+                return _Awaiting([_decoded(each, arrays) for each in stored])
+            for each, variable in zip(stored, variables, strict=False):
+                _decoded(each, arrays, variable)
+            return present
         case {"dict": pairs}:
             mapping = present if isinstance(present, dict) else {}
             keys = [_decoded(key, arrays) for key, _ in pairs]

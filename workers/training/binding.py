@@ -15,9 +15,18 @@ from orchestrator.core.tables.arrays import Array
 from workers.data.blocks import Columns
 from workers.data.encoding import Encoding
 from workers.training import scaling
-from workers.training.slots import Slot, output_names, plain_targets, targets, ways_in
+from workers.training.slots import (
+    NotNumbers,
+    Slot,
+    losses_of,
+    output_names,
+    plain_targets,
+    targets,
+    ways_in,
+)
 
 Example = Callable[[Encoding], Columns]  # a few rows, as far as the transform takes them
+_OF_AMOUNTS = ("mean", "mse", "mae", "mape", "msle", "huber", "log_cosh", "logcosh")  # losses
 
 
 class Binding:
@@ -33,14 +42,16 @@ class Binding:
     ) -> None:
         """A model that does all its work in its own train_step needn't be called on its rows."""
         self.inputs = {name for slot in keras.tree.flatten(inputs) for name in slot.columns}
-        self._x, self.encoding = inputs, _fitted(encoding, model, keras.tree.flatten(inputs))
+        self._x, self.encoding = inputs, _fitted(encoding, keras.tree.flatten(inputs))
         self.example = example(self.encoding)
         ready = self.encoding.after(self.example, training=True)
         self._scales = scaling.scales(keras.tree.flatten(inputs), self.encoding, ready)
         self._y = self._weight = None
         self.output_names: list[str] = []
+        self.losses: dict[str, Any] = {}
         if not is_called:
             self._y, self._weight = plain_targets(self.encoding.bound)
+            self._fit_labels(losses_of(model, self.encoding.data.label or []))
             return
         x, _, _ = self.pack(
             list(map(tf.convert_to_tensor, self.encode_inputs(self.example).values()))
@@ -51,6 +62,8 @@ class Binding:
             raise JobError("the model must give one output for each row of its batch.", "model")
         self.output_names = output_names(model, outputs)
         self._y, self._weight = targets(model, outputs, self.encoding.bound)
+        self.losses = losses_of(model, self.output_names)
+        self._fit_labels({label: self.losses[name] for name, label in self.labels().items()})
 
     def encode(self, columns: Columns, training: bool = True) -> Columns:
         return self._encoded(
@@ -93,6 +106,19 @@ class Binding:
         )
         return x, y, weight
 
+    def _fit_labels(self, losses: dict[str, Any]) -> None:
+        """Labels of text become one-hot rows, where their loss takes those."""
+        encoding, one_hot = self.encoding, []
+        for label, loss in losses.items():
+            classes = encoding.class_names(label) or []
+            name = getattr(loss, "name", getattr(loss, "__name__", str(loss))).lower()
+            if classes and name.startswith("categorical"):
+                one_hot.append(label)
+            is_declared = label in (encoding.data.dtypes or {})
+            if classes[2:] and name.startswith(_OF_AMOUNTS) and not is_declared:
+                raise NotNumbers(label)  # as prices with a currency's sign, they are no classes
+        self.encoding = encoding.fitted(one_hot=one_hot)
+
     def _encoded(self, structure: Any, columns: Columns) -> Columns:
         arrays = [slot.fill(columns) for slot in filter(None, keras.tree.flatten(structure))]
         for index, scale in enumerate(self._scales):
@@ -127,18 +153,9 @@ def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def _fitted(encoding: Encoding, model: keras.Model, slots: list[Slot]) -> Encoding:
-    """With what the model's inputs and its loss say of the columns."""
-    summary, labels = encoding.summary, encoding.data.label or []
+def _fitted(encoding: Encoding, slots: list[Slot]) -> Encoding:
+    """With what the model's inputs say of the columns."""
     ids = {name for slot in slots if "int" in (slot.dtype or "") for name in slot.columns}
-    lists = [
-        s.shape for s in slots if s.shape and not s.columns[1:] and s.columns[0] in summary.longest
-    ]
-    loss = getattr(model, "loss", None)
-    name = getattr(loss, "name", getattr(loss, "__name__", str(loss)))
-    wants_one_hot = name.startswith("categorical_") and not labels[1:]
-    return encoding.fitted(
-        ids=ids,
-        one_hot=[label for label in labels if wants_one_hot and encoding.class_names(label)],
-        length=next((shape[0] for shape in lists if shape[0]), None),
-    )
+    longest = encoding.summary.longest
+    lists = [s.shape for s in slots if s.shape and not s.columns[1:] and s.columns[0] in longest]
+    return encoding.fitted(ids=ids, length=next((shape[0] for shape in lists if shape[0]), None))

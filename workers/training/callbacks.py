@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import callbacks as stock
 
 from orchestrator.core.errors import JobError
@@ -54,8 +56,14 @@ class Callbacks(Hooks):
         steps_per_epoch: int,
         metrics: Callable[[Array], Metrics],
         sums: int,
+        read: Sequence[tf.Variable],
     ) -> None:
+        """`read` has the variables that a step reads, any of which a callback may set."""
         self._all = _checked([given] if isinstance(given, stock.Callback) else given)
+        model.history = next((c for c in self._all if isinstance(c, stock.History)), None)
+        if model.history is None:  # as in `fit`, where callbacks may read it
+            model.history = stock.History()
+            self._all.append(model.history)
         self._model, self._state, self._metrics, self._spec = model, state, metrics, spec
         self._epoch, self._last = steps_per_epoch, spec.length(steps_per_epoch)
         self._marks, self._sums, self._awake = _Marks(), np.zeros(sums), list[stock.Callback]()
@@ -69,10 +77,12 @@ class Callbacks(Hooks):
             if getattr(each, "monitor_op", 0) is None:  # later, it would flip a restored min_delta
                 each._set_monitor_op()
         self._attributes = [
-            Attributes(each, f"callbacks.{index}.", ("params", "_model"))
+            Attributes(each, f"callbacks.{index}.", model, ("params", "_model"))
             for index, each in enumerate(self._all)
             if not isinstance(each, stock.CSVLogger)  # its state is its file
         ]
+        loose = {str(index): each for index, each in enumerate(state.lacking(read))}
+        self._attributes.append(Attributes(SimpleNamespace(**loose), "variables.", model))
 
     @property
     def turns(self) -> int:

@@ -29,6 +29,7 @@ class Graph:
     def __init__(self, function: Callable[..., Tensors], signature: list[tf.TensorSpec]) -> None:
         self._traced = tf.function(function, autograph=False).get_concrete_function(*signature)
         self._captured = self._traced.captured_inputs
+        self.variables: list[tf.Variable] = list(self._traced.variables)  # in the order of use
 
     def __call__(self, *arrays: Any) -> Tensors:
         # The public call binds and checks its arguments, which takes as long as a small step.
@@ -99,6 +100,10 @@ class ShardFunction:
         calls = [self._bind(extras(batch), batch) for batch in batches if batch.rows]
         results = (call() for call in calls) if self._eager else self._lanes.run(calls)
         return (next(results) if batch.rows else None for batch in batches)
+
+    def variables(self) -> list[tf.Variable]:
+        """All that it reads, once it has run in a graph."""
+        return next((graph.variables for graph in self._graphs.values()), [])
 
     def caveats(self) -> list[str]:
         return [caveat for graph in self._graphs.values() for caveat in graph.caveats()]

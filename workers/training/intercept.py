@@ -7,7 +7,7 @@ keep the old values while the real variables move on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,11 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from orchestrator.core.errors import JobError
+from workers.training.inlining import inlined
 from workers.training.scope import ShardScope
 
 Shadows = list[dict[int, tf.Variable]]  # for each update, those of the variables that it changes
@@ -30,6 +32,11 @@ class Update:
     optimizer: keras.Optimizer
     variables: list[keras.Variable]
     gradients: list[tf.Tensor]
+    changes: dict[int, tf.Tensor]  # by their places, what the step first assigned to any of those
+
+    @property
+    def tensors(self) -> list[tf.Tensor]:
+        return [*self.gradients, *self.changes.values()]
 
     @property
     def touched(self) -> list[keras.Variable]:
@@ -49,19 +56,39 @@ class ShadowScope(ShardScope):
             (each[id(variable)] for each in coming if id(variable) in each), variable._value
         )
 
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        value = super().get_current_value(variable)
+        if variable.trainable and id(variable) in self.changed:  # now, for a later tape to see it
+            return self.standing_for(variable, value)
+        return value
+
+    def hand_over(self, variables: list[keras.Variable]) -> dict[int, tf.Tensor]:
+        """What was assigned to those, as by clipping: their optimizer must go on from there."""
+        changes = {}
+        for place, variable in enumerate(variables):
+            if id(variable) in self.changed:
+                changes[place] = self.change_of(variable, variable.dtype)
+                del self.changed[id(variable)], self.state_mapping[id(variable)]
+        return changes
+
 
 def called(step: Callable[[Any], Any], data: Any, updates: list[Update]) -> dict[str, tf.Tensor]:
     """Call it, and add what it asks of optimizers to `updates`. Returns what it logs."""
-    with _intercepted(updates), _seeded():
-        logs = getattr(step, "python_function", step)(data)  # past any @tf.function
+    with _intercepted(updates), _seeded(), inlined():
+        logs = step(data)
     if not isinstance(logs, dict):
         raise JobError(
             f"the model's step must return a dict of metrics, not {logs!r:.60}.", "model"
         )
-    return {
-        "_".join(map(str, path)): tf.convert_to_tensor(v)
-        for path, v in keras.tree.flatten_with_path(logs)
-    }
+    return _flat(logs)
+
+
+def _flat(logs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+    """With the names that `fit` gives: the compiled metrics come as a dict within the dict."""
+    found: dict[str, tf.Tensor] = {}
+    for name, value in logs.items():
+        found |= _flat(value) if isinstance(value, Mapping) else {name: tf.convert_to_tensor(value)}
+    return dict(sorted(found.items()))
 
 
 def read_by(tensors: Sequence[tf.Tensor]) -> set[int]:
@@ -84,13 +111,13 @@ def read_by(tensors: Sequence[tf.Tensor]) -> set[int]:
 
 @contextmanager
 def _intercepted(updates: list[Update]) -> Iterator[None]:
-    graph = tf.compat.v1.get_default_graph()
+    graph, scope = tf.compat.v1.get_default_graph(), get_stateless_scope()
 
     def apply(optimizer: keras.Optimizer, gradients: Any, trainable_variables: Any = None) -> None:
         if tf.compat.v1.get_default_graph() is not graph:
             raise JobError(
-                "train_step calls an optimizer inside tf.cond, a graph loop or a tf.function, "
-                "where workers can't meet. Call it in train_step itself, or in a plain method.",
+                "train_step calls an optimizer inside tf.cond or a graph loop, where workers can't "
+                "meet. Call it at every step, with no condition or loop on a tensor around it.",
                 "model",
             )
         variables = list(
@@ -99,11 +126,14 @@ def _intercepted(updates: list[Update]) -> Iterator[None]:
         if not optimizer.built:
             optimizer.build(variables)
         pairs = [(v, g) for v, g in zip(variables, gradients, strict=True) if g is not None]
-        updates.append(
-            Update(optimizer, [v for v, _ in pairs], [tf.convert_to_tensor(g) for _, g in pairs])
-        )
+        variables, gradients = [v for v, _ in pairs], [tf.convert_to_tensor(g) for _, g in pairs]
+        changes = scope.hand_over(variables) if isinstance(scope, ShadowScope) else {}
+        updates.append(Update(optimizer, variables, gradients, changes))
 
     with ExitStack() as patches:
+        if isinstance(scope, ShadowScope):  # a tape asks for it, and an assigned value has none
+            handle = property(lambda variable: scope.stored(variable).handle)
+            patches.enter_context(mock.patch.object(keras.src.backend.Variable, "handle", handle))
         for kind in _family(BaseOptimizer):
             if "apply" in vars(kind):
                 patches.enter_context(mock.patch.object(kind, "apply", apply))

@@ -19,7 +19,7 @@ from workers.data.feed import Batch
 from workers.data.order import Stream, generator
 from workers.task import Stride
 from workers.training.forward import Finish, Gather, Pass, Passes
-from workers.training.graphs import Graph, Tensors
+from workers.training.graphs import Graph, ShardFunction, Tensors
 from workers.training.layout import Layout
 from workers.training.recompute import recompute
 from workers.training.weights import dtype_of
@@ -100,6 +100,12 @@ class KerasObjective:
             weight.path: getattr(found[id(weight)], "values", found[id(weight)]).numpy() / scale
             for weight in self.layout.dense + self.layout.sparse
         }
+
+    def variables(self) -> list[tf.Variable]:
+        """All that the step reads."""
+        passes = self._forward.outputs
+        read = passes.variables() if isinstance(passes, ShardFunction) else []
+        return [*read, *self._update.variables]
 
     def warnings(self) -> list[str]:
         loop = "a layer draws random numbers in a loop, and gets the same at each turn."

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from orchestrator.core.errors import JobError, RunFailed
@@ -53,7 +54,7 @@ class _Sums:
 class OwnObjective:
     size = 0  # it keeps its metrics itself, for their names may come and go
 
-    def __init__(self, own: Any, spec: Spec, example: Columns) -> None:
+    def __init__(self, own: Any, model: keras.Model, spec: Spec, example: Columns) -> None:
         needed = ["compute", "apply", *["evaluate"] * spec.has_eval]
         if lacking := [name for name in needed if not callable(getattr(own, name, None))]:
             raise JobError(
@@ -63,8 +64,8 @@ class OwnObjective:
         self._own, self._names, self._every = own, list(example), spec.train.log_every
         self.window: dict[str, list[float]] = {}  # since the last log: each metric's sum and count
         self._attributes = [
-            Attributes(own, "objective."),
-            Attributes(self, "window.", ("_own", "_names", "_every")),
+            Attributes(own, "objective.", model),
+            Attributes(self, "window.", model, ("_own", "_names", "_every")),
         ]
         self._sums = _Sums("compute", own.compute(dict(example), np.random.default_rng(0)))
         if any(array.size for array in self._attributes[0].get().values()):

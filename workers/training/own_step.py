@@ -39,7 +39,7 @@ class _Outputs:
 
     updates: list[Update]
     changed: list[keras.Variable]
-    parts: Tensors  # the metric sums, then the changes, and then each update's gradients
+    parts: Tensors  # the metric sums, then the changes, and then each update's tensors
 
 
 class OwnStep:
@@ -121,6 +121,10 @@ class OwnStep:
             sums = np.zeros_like(sums)
         return Stride(1, sums, total.interrupted)
 
+    def variables(self) -> list[tf.Variable]:
+        """All that the step reads."""
+        return self._read
+
     def caveats(self) -> list[str]:
         return list(
             dict.fromkeys(caveat for compute, _, _ in self._stages for caveat in compute.caveats())
@@ -157,7 +161,7 @@ class OwnStep:
         parts += [
             scope.change_of(v, dtype) * (1 if v.aggregation == "sum" else share) for v in changed
         ]
-        parts += [share * tf.cast(g, dtype) for update in scope.updates for g in update.gradients]
+        parts += [share * tf.cast(g, dtype) for update in scope.updates for g in update.tensors]
         return _Outputs(scope.updates, changed, parts)
 
     # The stages
@@ -170,7 +174,9 @@ class OwnStep:
             tf.TensorSpec([], tf.float64),
             *map(tf.TensorSpec.from_tensor, self._bound.example),
         ]
-        Graph(lambda *inputs: self._sort(self._run(*inputs)), specs)
+        whole = Graph(lambda *inputs: self._sort(self._run(*inputs)), specs)
+        shadows = {id(shadow) for each in self._shadows for shadow in each.values()}
+        self._read = [variable for variable in whole.variables if id(variable) not in shadows]
         last = max(self._stage_of)
         self._shadows = [
             s for s, stage in zip(self._shadows, self._update_stages, strict=True) if stage < last
@@ -212,14 +218,13 @@ class OwnStep:
             )
 
         for update in done.updates:
-            self._update_stages.append(
-                max(earliest(update.gradients), *self._update_stages[-1:], 0)
-            )
+            self._update_stages.append(max(earliest(update.tensors), *self._update_stages[-1:], 0))
         self._changed, self._shapes = done.changed, [part.shape for part in done.parts]
         self._stage_of = [earliest([part]) for part in done.parts[: self._sums + len(done.changed)]]
         self._stage_of += [
-            s for u, s in zip(done.updates, self._update_stages, strict=True) for _ in u.gradients
+            s for u, s in zip(done.updates, self._update_stages, strict=True) for _ in u.tensors
         ]
+        self._assigned = [list(update.changes) for update in done.updates]
         return done.parts[:1]
 
     def _in(self, stage: int) -> list[int]:
@@ -248,9 +253,11 @@ class OwnStep:
                 gradients = [
                     tf.cast(parts[start + i], v.dtype) for i, v in enumerate(update.variables)
                 ]
+                for part, place in enumerate(self._assigned[index], start + len(gradients)):
+                    add_to(update.variables[place], parts[part])
                 update.optimizer.apply(gradients, update.variables)
                 self._shade(index + 1, update.touched)
-            start += len(update.variables)
+            start += len(update.variables) + len(self._assigned[index])
         return [total[0]]
 
     def _shade(self, first: int, variables: Iterable[keras.Variable]) -> None:

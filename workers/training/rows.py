@@ -50,16 +50,14 @@ class Rows:
         return self._feed(rows, encoding, encode, True, balance and balance.take)
 
     def held_out(self, encoding: Encoding, encode: Encode) -> RowFeed:
-        rows = self._sources.evaluation(list(self.summary.sample))
+        rows = self._sources.evaluation(self.summary.sample)
         for label in [] if self._transform else self._spec.data.label or []:
             if classes := encoding.class_names(label):  # now, and not after an epoch
                 _check_classes(rows, label, classes)
         return self._feed(rows, encoding, encode, False)
 
     def unlabelled(self, encoding: Encoding, encode: Encode) -> RowFeed:
-        return self._feed(
-            self._sources.unlabelled(list(self.summary.sample)), encoding, encode, False
-        )
+        return self._feed(self._sources.unlabelled(self.summary.sample), encoding, encode, False)
 
     def warnings(self) -> list[str]:
         dropped = {

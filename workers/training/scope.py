@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
+
+from workers.training.inlining import inlined
 
 _SEED = "seed_generator_state"
 
@@ -25,6 +27,16 @@ class ShardScope(keras.StatelessScope):
         self.changed: dict[int, keras.Variable] = {}
         self.drew_in_loop = False
         self._perturbed: dict[int, tf.Tensor] = {}
+
+    def __enter__(self) -> Self:
+        self._inlining = inlined()
+        self._inlining.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._inlining.__exit__(None, None, None)
+        super().__exit__(*error)
 
     def perturb(self, weights: list[keras.Variable], deviation: float) -> None:
         """Have those weights read with noise on them. Call it under the tape."""
@@ -45,6 +57,11 @@ class ShardScope(keras.StatelessScope):
     def stored(self, variable: keras.Variable) -> Any:
         return variable._value
 
+    def standing_for(self, variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
+        """That value, whose gradient goes to the variable."""
+        stored = self.stored(variable)
+        return tf.stop_gradient(value) + (stored - tf.stop_gradient(stored))
+
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         variable, value = update
         if variable.name == _SEED:
@@ -52,7 +69,7 @@ class ShardScope(keras.StatelessScope):
             self.drew_in_loop |= "While" in type(tf.compat.v1.get_default_graph()).__name__
             return
         if variable.trainable:  # as in spectral normalisation: its gradient must still reach it
-            value = tf.stop_gradient(value) + (variable._value - tf.stop_gradient(variable._value))
+            value = self.standing_for(variable, value)
         if id(variable) not in self._metrics:
             self.changed[id(variable)] = variable
         super().add_update((variable, value))
@@ -60,7 +77,7 @@ class ShardScope(keras.StatelessScope):
     def change_of(self, variable: keras.Variable, dtype: str) -> tf.Tensor:
         new, old = (
             self.get_current_value(variable),
-            self._perturbed.get(id(variable), variable._value),
+            self._perturbed.get(id(variable), self.stored(variable)),
         )
         if variable.dtype == "bool" or variable.dtype.startswith("uint"):
             return tf.cast(new, dtype) - tf.cast(old, dtype)

@@ -186,12 +186,18 @@ def _match(outputs: list[str], labels: list[str], ordered: bool) -> dict[str, in
     return named | dict(zip(unnamed, left, strict=True))
 
 
+def losses_of(model: keras.Model, names: list[str]) -> dict[str, Any]:
+    """By output, the loss that it was compiled with, or None."""
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, dict):
+        return {name: loss.get(name) for name in names}
+    if isinstance(loss, list | tuple) and len(loss) == len(names):
+        return dict(zip(names, loss, strict=True))
+    return dict.fromkeys(names, loss)
+
+
 def _with_loss(model: keras.Model, names: list[str]) -> list[str]:
-    if isinstance(model.loss, dict):
-        return [name for name in names if model.loss.get(name) is not None] or names
-    if isinstance(model.loss, list | tuple) and len(model.loss) == len(names):
-        return [name for name, loss in zip(names, model.loss, strict=True) if loss is not None]
-    return names
+    return [name for name, loss in losses_of(model, names).items() if loss is not None] or names
 
 
 def _stated(inputs: Any, features: list[str], data: Data, example: Columns) -> Any:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from orchestrator.core.errors import JobError
 from orchestrator.core.tables.arrays import Array
@@ -66,6 +67,12 @@ class ModelState:
 
     def caveats(self) -> list[str]:
         return self._further.caveats() if self._further else []
+
+    def lacking(self, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
+        """Those that are no part of this, nor of a metric: a bare tf.Variable, or a global one."""
+        own = [*self._variables.values(), *self._model.metrics_variables]
+        known = {id(variable.value) for variable in own}
+        return list({id(v): v for v in variables if id(v) not in known}.values())
 
     def not_finite(self, arrays: Arrays) -> str | None:
         """A trainable weight that holds NaN or infinity in `arrays`."""

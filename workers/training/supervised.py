@@ -10,14 +10,12 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from orchestrator.core import pretrained
 from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError, listed
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.roles import Facts, Metrics, Saved, Score, Setup
-from orchestrator.core.tables import images
 from orchestrator.core.tables.arrays import Array
 from orchestrator.core.train import OF_THE_OPTIMIZER, OF_THE_STEP
 from workers.collective.exchange import Exchange, LocalExchange, Partial
@@ -30,14 +28,14 @@ from workers.training.binding import overrides
 from workers.training.callbacks import Callbacks
 from workers.training.dials import Dials
 from workers.training.forward import Bound, Compiled, Forward, Scoring
-from workers.training.graphs import Lanes, OverShards, Tensors
+from workers.training.graphs import Lanes
 from workers.training.model import bound_model, call_with_hparams, data_for, takes_data
 from workers.training.objective import KerasObjective
 from workers.training.own_objective import OwnObjective
 from workers.training.own_step import OwnStep
+from workers.training.predictor import Predictor
 from workers.training.rows import Rows
 from workers.training.saving import exported, rebuilt, unsavable
-from workers.training.scope import ShardScope
 from workers.training.state import ModelState
 from workers.training.weights import parameters
 
@@ -115,7 +113,7 @@ class SupervisedTask:
     def hooks(self) -> Hooks:
         if not (function := self._spec.train.callbacks) or self._setup.purpose != "train":
             return Hooks()
-        given = self._call(function, {})
+        given, step = self._call(function, {}), self._own or self._descent
         return Callbacks(
             given,
             self._spec,
@@ -124,6 +122,7 @@ class SupervisedTask:
             self._data.steps_per_epoch,
             self.metrics,
             self.sums,
+            [] if isinstance(step, OwnObjective) else step.variables(),
         )
 
     def settle(self, step: int) -> int:
@@ -183,27 +182,13 @@ class SupervisedTask:
         return None if total.interrupted else Score(feed.rows, scorer.results(total.dense))
 
     def predict(self, start: int, stop: int) -> Columns:
-        """`start` is a multiple of the batch size. An output that scores named classes gets a
-        second column, with the likeliest one."""
+        """`start` is a multiple of the batch size."""
         size = self._spec.train.batch_size
+        steps = range(start // size, -(-stop // size))
         with self.state.finalized():
-            steps = range(start // size, -(-stop // size))
-            found = self._outputs(
+            return self._predictor.columns(
                 [b for step in steps for b in self._shard_batches(self._unlabelled, step)]
             )
-        is_lone, classes = len(found) == 1, {}
-        for name, label in self._binding.labels().items():
-            names, scores = self._binding.encoding.class_names(label), found.get(name)
-            if names and scores is not None and scores.shape[1:] == (len(names),):
-                classes["class" if is_lone else f"{name}_class"] = np.array(names, object)[
-                    scores.argmax(1)
-                ]
-            elif names and scores is not None and (scores[0].size, len(names)) == (1, 2):
-                is_logit = "from_logits': True" in str(self._model.get_compile_config())
-                classes["class" if is_lone else f"{name}_class"] = np.array(names, object)[
-                    (scores.ravel() > (0 if is_logit else 0.5)) * 1
-                ]
-        return ({"prediction": next(iter(found.values()))} if is_lone else found) | classes
 
     def export(self, saved_model: bool) -> Saved:
         anew = self._built_anew if self._spec.train.schedules else None
@@ -218,35 +203,10 @@ class SupervisedTask:
     def _with_columns(self, saved: Saved) -> Saved:
         return replace(saved, files=saved.files | self._data.described(self._binding.encoding))
 
-    def _outputs(self, batches: list[Batch]) -> Columns:
-        if not self._binding.output_names:
-            raise JobError(
-                "the model can't be called on its rows, so it has nothing to predict.", "model"
-            )
-        parts = list(filter(None, self._predicting.map(batches, lambda batch: [batch.key])))
-        names = self._binding.output_names
-        outputs = [np.concatenate([t.numpy() for t in each]) for each in zip(*parts, strict=True)]
-        if len(names) != len(outputs):  # a model's own `predict_step` may return anything
-            names = [f"output_{index}" for index in range(len(outputs))]
-        return dict(zip(names, outputs, strict=True))
-
     def _pictures(self, step: int) -> Columns:
-        """The first rows of that step's inputs, and of the outputs for them, that are images."""
-        batch, count = (
-            self._rows.batch(step, 0),
-            self._spec.tensorboard and self._spec.tensorboard.images,
-        )
-        batch = batch if batch.rows else self._first()
-        inputs = keras.tree.flatten(self._binding.pack(batch.arrays)[0])
-        found = {f"input_{index}": array for index, array in enumerate(inputs)}
-        found |= (
-            self._outputs([replace(batch, arrays=inputs)]) if self._binding.output_names else {}
-        )
-        return {
-            name: a[:count]
-            for name, a in found.items()
-            if a.dtype != object and images.is_picture(a.shape[1:])
-        }
+        batch, wanted = self._rows.batch(step, 0), self._spec.tensorboard
+        found = self._predictor.pictures(batch if batch.rows else self._first())
+        return {name: array[: wanted and wanted.images] for name, array in found.items()}
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -266,15 +226,8 @@ class SupervisedTask:
         return OwnStep(self._bound, "test_step") if self._own else Scoring(self._compiled)
 
     @cached_property
-    def _predicting(self) -> OverShards:
-        def outputs(key: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
-            with ShardScope(key, []):
-                predicted = self._model.predict_step((self._binding.pack(arrays)[0],))
-            flat = keras.tree.flatten(predicted)
-            halves = tf.float16, tf.bfloat16  # few file formats have them
-            return [tf.cast(t, tf.float32) if t.dtype in halves else t for t in flat]
-
-        return self._bound.function(outputs)
+    def _predictor(self) -> Predictor:
+        return Predictor(self._bound)
 
     # Rows
 
@@ -319,7 +272,9 @@ class SupervisedTask:
         spec, model = self._spec, self._model
         if spec.train.objective:
             own = self._call(spec.train.objective, {"model": model})
-            return OwnObjective(own, spec, self._encode(self._binding.example, training=True))
+            return OwnObjective(
+                own, model, spec, self._encode(self._binding.example, training=True)
+            )
         if not overrides(model, "train_step"):
             return None
         step = OwnStep(self._bound, "train_step")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import io
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,8 +30,12 @@ _PATTERNS = {  # the ways to read a column, from the narrowest
     "1,234": r"^[+-]?(\d{1,3}|[1-9]\d{0,2},\d{3})$",
     "float": r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[iI]nf(inity)?)$",
     "decimal comma": r"^[+-]?(\d+,?\d*|,\d+)([eE][+-]?\d+)?$",
+    "1,234.5": r"^[+-]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?$",
+    "1.234,5": r"^[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?$",
     "boolean": r"^(?i:true|false)$",
 }
+_THOUSANDS = {"1,234.5": ",", "1.234,5": "."}
+_TOTAL = r"(?i)^(grand )?totals?:?$"
 _ID = r"^(\+|0\d|\d{19})"
 
 
@@ -50,10 +55,12 @@ class Delimited:
         as_ids: bool = False,
         as_text: Sequence[str] = (),
         is_prose: bool = False,
+        known_text: Sequence[str] = (),
     ) -> None:
-        """Columns `as_text` stay as they are written. With `is_prose`, they are sentences."""
+        """Columns `as_text` stay as they are written. With `is_prose`, they are sentences. Those
+        that are `known_text` do too, but for the words that mean a gap."""
         self._file, self._chunk_bytes, self._as_ids = file, chunk_bytes, as_ids
-        self._as_text, self._is_prose = as_text, is_prose
+        self._as_text, self._is_prose, self._known_text = as_text, is_prose, known_text
         self._layout = _sniff(file, as_text if is_prose else [])
 
     def names(self) -> list[str]:
@@ -61,7 +68,7 @@ class Delimited:
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Two passes, because a column's type may only show in its last row."""
-        typed = [name for name in columns if name not in self._as_text]
+        typed = [name for name in columns if name not in (*self._as_text, *self._known_text)]
         kinds = dict.fromkeys(columns, "text") | (self._kinds(typed) if typed else {})
         for cells in self._cells(columns):
             yield pa.table({name: _convert(cells[name], kinds[name]) for name in columns})
@@ -70,14 +77,16 @@ class Delimited:
         possible = {name: list(_PATTERNS) for name in columns}
         for cells in self._cells(columns):
             for name, kinds in possible.items():
-                values = pc.unique(cells[name])
+                if not kinds:
+                    continue
+                values = _plain(pc.unique(cells[name]))
                 if self._as_ids and pc.any(pc.match_substring_regex(values, _ID)).as_py():
                     kinds.clear()
                 kinds[:] = [kind for kind in kinds if _all_match(values, _PATTERNS[kind])]
         chosen = {name: kinds[0] if kinds else "text" for name, kinds in possible.items()}
 
         # 1,234 and 1.234 are only decimals where the file gives no reason to doubt that.
-        has_commas = "decimal comma" in chosen.values()
+        has_commas = bool({"decimal comma", "1.234,5"} & {*chosen.values()})
         doubtful = {"1,234": self._layout.delimiter != ";" and not has_commas, "1.234": has_commas}
         for name, kind in chosen.items():
             if doubtful.get(kind):
@@ -98,6 +107,7 @@ class Delimited:
             ragged.append(row)
             return "error"
 
+        totals, last = 0, ""  # in the first column
         numbers = [str(number) for number in range(len(layout.names))]
         source = pa.transcoding_input_stream(self._file.stream(), layout.encoding, "utf-8")
         try:
@@ -113,6 +123,10 @@ class Delimited:
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
             ):  # fmt: skip
+                firsts = pc.utf8_trim_whitespace(batch[0])
+                if len(firsts := firsts.filter(pc.not_equal(firsts, ""))):
+                    totals += pc.sum(pc.match_substring_regex(firsts, _TOTAL)).as_py()
+                    last = firsts[-1].as_py()
                 yield self._tidy(batch, columns)
         except pa.ArrowInvalid as error:
             if "Empty CSV file" in str(error):
@@ -124,6 +138,11 @@ class Delimited:
                 f"{self._file.name}:{row.number}: this row has {row.actual_columns} values, but "
                 f"the header has {row.expected_columns}: {row.text!r:.80}"
             ) from None
+        if totals == 1 and re.match(_TOTAL, last) and not self._is_prose:
+            raise JobError(
+                f"{self._file.name}: the last row starts with {last!r}, as one that sums up the "
+                "others does. Delete it; or if it is a row like the others, move it up."
+            )
 
     def _is_quoted(self) -> bool:
         """Sentences are often saved with no quoting. Then a line may open a quote that never ends,
@@ -155,15 +174,29 @@ def _all_match(values: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py())
 
 
+def _plain(cells: pa.Array) -> pa.Array:
+    """Without a typeset minus, or the spaces and apostrophes that some group digits by."""
+    if not pc.any(pc.match_substring_regex(cells, r"[^!-&(-~]")).as_py():
+        return cells
+    cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
+    mark = "[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}]"
+    grouped = rf"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+([.,]\d+)?$"
+    is_grouped = pc.match_substring_regex(cells, grouped)
+    return pc.if_else(is_grouped, pc.replace_substring_regex(cells, mark, ""), cells)
+
+
 def _convert(cells: pa.Array, kind: str) -> pa.Array:
+    if kind == "text":
+        return cells
+    cells = _plain(cells)
+    if kind in _THOUSANDS:
+        cells = pc.replace_substring(cells, _THOUSANDS[kind], "")
     match kind:
         case "integer":
             return pc.ascii_ltrim(cells, "+").cast(pa.int64())
-        case "float" | "decimal comma" | "1.234" | "1,234":
-            return pc.replace_substring(cells, ",", ".").cast(pa.float64())
         case "boolean":
             return pc.equal(pc.ascii_lower(cells), "true")
-    return cells
+    return pc.replace_substring(cells, ",", ".").cast(pa.float64())
 
 
 def _sniff(file: File, wanted: Sequence[str]) -> _Layout:

@@ -40,16 +40,23 @@ def column_names(file: File) -> list[str]:
 
 
 def read(
-    file: File, columns: Sequence[str], as_ids: bool = False, as_text: Sequence[str] = ()
+    file: File,
+    columns: Sequence[str],
+    as_ids: bool = False,
+    as_text: Sequence[str] = (),
+    known_text: Sequence[str] = (),
 ) -> Iterator[pa.Table]:
-    """With `as_ids`, text such as 007 is not taken for a number; in `as_text`, no cell is."""
+    """With `as_ids`, text such as 007 is not taken for a number; in `as_text` or `known_text`,
+    no cell is. In the last, NA is still a gap."""
     with explained(file):
-        for chunk in _reader(file, as_ids, as_text).chunks(columns):
+        for chunk in _reader(file, as_ids, as_text, known_text).chunks(columns):
             if chunk.num_rows:
                 yield chunk.select(columns)
 
 
-def _reader(file: File, as_ids: bool = False, as_text: Sequence[str] = ()) -> Reader:
+def _reader(
+    file: File, as_ids: bool = False, as_text: Sequence[str] = (), known_text: Sequence[str] = ()
+) -> Reader:
     if isinstance(file, ImageFolder):
         return images.Folder(file)
     match file.kind:
@@ -58,7 +65,7 @@ def _reader(file: File, as_ids: bool = False, as_text: Sequence[str] = ()) -> Re
 
             return TfRecord(file, CHUNK_BYTES)
         case "csv":
-            return Delimited(file, CHUNK_BYTES, as_ids, as_text)
+            return Delimited(file, CHUNK_BYTES, as_ids, as_text, known_text=known_text)
         case "jsonl":
             return JsonLines(file, CHUNK_BYTES)
         case "parquet":
