@@ -313,3 +313,48 @@ def test_outputs_that_are_images_are_saved_and_shown_with_histograms_and_a_trace
     status = run.status()
     assert status["step_time"]["compute"] > 0 == status["step_time"]["exchange"]
     assert status["peak_memory"] > 1e8
+
+
+def test_each_output_reads_its_text_label_by_its_own_loss(train, tmp_path):
+    def build():
+        x = keras.Input((3,))
+        outputs = [layers.Dense(3, name="pet")(x), layers.Dense(1, "sigmoid", name="big")(x)]
+        model = keras.Model(x, outputs)
+        pet = keras.losses.CategoricalCrossentropy(from_logits=True)
+        model.compile("sgd", {"pet": pet, "big": "binary_crossentropy"})
+        return model
+
+    rows = {"x": X, "pet": PETS, "big": np.where(ROWS["y"] > 0, "yes", "no")}
+    run = train(build, {"train": rows, "label": ["pet", "big"]})
+    np.savez(tmp_path / "new.npz", x=X)
+    errand(run, "predict", tmp_path / "out.parquet", tmp_path / "new.npz")
+    found = parquet.read_table(tmp_path / "out.parquet").to_pydict()
+    assert found["big_class"] == np.where(np.ravel(found["big"]) > 0.5, "yes", "no").tolist()
+    assert {*found["pet_class"]} <= {*PETS}
+
+
+def test_amounts_that_were_read_as_text_are_not_taken_for_classes(train):
+    prices = np.array([f"${n}" for n in range(40)])
+    with pytest.raises(orch.JobError, match=r"'y' must hold numbers, but .*row 1.*\$0"):
+        train(data={"train": {"x": X, "y": prices}}).wait()
+
+
+def test_a_few_new_rows_get_the_training_rows_types(train, tmp_path):
+    def build():
+        code = keras.Input((1,), dtype="string", name="code")
+        items = keras.Input((None,), dtype="int32", name="items")
+        ids = layers.StringLookup(vocabulary=["007", "A1", ""], output_mode="one_hot")(code)
+        both = layers.Concatenate()([ids, layers.CategoryEncoding(3, "count")(items)])
+        (model := keras.Model({"code": code, "items": items}, layers.Dense(1)(both))).compile(
+            "sgd", "mse"
+        )
+        return model
+
+    rows = {"code": ["007", "A1"] * 20, "items": [[1], [1, 2]] * 20, "y": ROWS["y"]}
+    run = train(build, {"train": rows, "missing": "zero"})
+    (new := tmp_path / "new.jsonl").write_text('{"code": null, "items": []}')
+    errand(run, "predict", tmp_path / "out.parquet", new)
+    wanted = run.wait().load_model()({"code": tf.constant([[""]]), "items": tf.constant([[0, 0]])})
+    assert_close(
+        [parquet.read_table(tmp_path / "out.parquet")["prediction"].to_pylist()[0]], wanted[0]
+    )

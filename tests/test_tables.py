@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
+from orchestrator.core.data import Image
 from orchestrator.core.errors import JobError
-from orchestrator.core.tables import predictions, readers
+from orchestrator.core.tables import images, predictions, readers
 from orchestrator.core.tables.arrays import to_table
 from orchestrator.core.tables.files import File, expand
 from tests.test_data import prepare
@@ -81,6 +82,32 @@ def test_a_type_may_show_only_in_the_last_row(tmp_path, monkeypatch, last, first
     assert (values[0], len(values), str(values[-1])) == (first, 201, last)
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["-1,234.5", "1,000", "7"],
+        ["-1.234,5", "1.000", "7"],
+        ["\N{MINUS SIGN}1\N{NO-BREAK SPACE}234,5", "1 000", "7"],
+        ["-1'234.5", "1'000", "7"],
+    ],
+)
+def test_thousands_are_read_where_the_column_leaves_no_doubt(tmp_path, cells):
+    (path := tmp_path / "a.tsv").write_text("x\ty\n" + "".join(f"{c}\t1 2\n" for c in cells))
+    (table,) = readers.read(File(str(path)), ["x", "y"])
+    assert table.to_pydict() == {"x": [-1234.5, 1000, 7], "y": ["1 2"] * 3}
+
+
+def test_a_column_that_is_known_to_be_text_keeps_its_zeros_and_its_gaps(tmp_path):
+    (path := tmp_path / "a.csv").write_text("code,y\n007,1\nNA,2\n")
+    (table,) = readers.read(File(str(path)), ["code"], known_text=["code"])
+    assert table["code"].to_pylist() == ["007", None]
+
+
+def test_a_file_name_beside_an_images_bytes_is_no_image():
+    table = pa.table({"name": ["a.jpg"], "encoded": [b"\xff"]})
+    assert images.columns_of(table, Image(size=8)) == ["encoded"]
+
+
 def test_every_binary_format_holds_arrays_alike(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "CHUNK_BYTES", 100)
     image = np.arange(120, dtype=np.int32).reshape(20, 3, 2)
@@ -109,7 +136,9 @@ def test_every_binary_format_holds_arrays_alike(tmp_path, monkeypatch):
         ),
         ("a.csv", 'x,y\n"1,234",2\n', "thousands or decimals"),
         ("a.csv", "x;y\n0,5;1.500\n", "column 'y', .* thousands or decimals"),
-        ("a.jsonl", '{"x": 1}\n{"x": NaN}\n', "a.jsonl:2: .*NaN is not JSON"),
+        ("a.csv", "id,y\na,1\nb,2\nTotal,3\n,\n", "the last row starts with 'Total'"),
+        ("a.jsonl", '{"x": 1}\n{"x": NaN}\n', "row 2: column 'x' has a missing value"),
+        ("a.jsonl", '{"x": 1}\n{"x": Infinity}\n', "a.jsonl:2: .*Infinity is not JSON"),
         ("a.csv", "x,x\n1,2\n", "two columns named 'x'"),
         ("a.csv", "x,y\n", "has no rows"),
         ("a.csv", "", "is empty"),

@@ -27,7 +27,11 @@ def columns_to_read(data: Data, code: Code, available: Sequence[str], origin: st
             raise no_such_column(name, available, origin, f"data.{key}")
     kept = [name for name in available if name not in (data.exclude or [])]
     if data.features is None and not data.transform and set(kept) <= set(data.targets):
-        raise JobError(f"{origin} has no column left to be a feature.", "data.train")
+        raise JobError(
+            f"{origin} has no column left to be a feature. For a model that learns to give its "
+            "input back, name the label in data.features too.",
+            "data.train",
+        )
     used = kept if data.features is None or data.transform else [*data.features, *data.targets]
     used += [name.removesuffix("_mask") for name in used if name not in present]
     return [name for name in available if name in {*used, *data.splitting}]

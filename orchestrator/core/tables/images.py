@@ -41,18 +41,21 @@ class Folder:
 
 
 def columns_of(table: pa.Table, image: Image) -> list[str]:
-    """Those that the job names; or else those of bytes, or of paths that end as images do."""
-
-    def holds_images(column: pa.ChunkedArray) -> bool:
-        first = next(iter(column.drop_null()[:1].to_pylist()), None)
-        if isinstance(first, dict):
-            return "bytes" in first
-        return isinstance(first, bytes) or (
-            isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
-        )
-
-    named = [name for name in image.columns or [] if name in table.column_names]
-    return named or [name for name in table.column_names if holds_images(table[name])]
+    """Those that the job names; or else those of bytes; or else, of paths that end as images do.
+    Beside an image's bytes, a path is only where they came from."""
+    firsts = {n: next(iter(table[n].drop_null()[:1].to_pylist()), None) for n in table.column_names}
+    named = [name for name in image.columns or [] if name in firsts]
+    stored = [
+        name
+        for name, first in firsts.items()
+        if isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
+    ]
+    paths = [
+        name
+        for name, first in firsts.items()
+        if isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
+    ]
+    return named or stored or paths
 
 
 def located(path: str, folders: Sequence[str]) -> File:

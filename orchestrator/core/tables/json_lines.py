@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -37,7 +38,7 @@ class JsonLines:
         with io.TextIOWrapper(io.BufferedReader(self._file.stream()), encoding) as text:
             first = 1
             while lines := text.readlines(size):
-                if data := "".join(lines).strip().encode():
+                if data := "".join(map(_without_nan, lines)).strip().encode():
                     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
                     try:
                         yield pyarrow.json.read_json(io.BytesIO(data), options)
@@ -51,7 +52,7 @@ class JsonLines:
         for number, line in enumerate(lines, first):
             place = f"{self._file.name}:{number}"
             try:
-                row = json.loads(line.strip() or "{}", parse_constant=_refuse)
+                row = json.loads(_without_nan(line).strip() or "{}", parse_constant=_refuse)
             except (ValueError, RecursionError) as flaw:
                 problem = getattr(flaw, "msg", flaw)
                 return JobError(f"{place}: each line must be one whole JSON object ({problem}).")
@@ -63,6 +64,13 @@ class JsonLines:
                     problem = f"is {value!r:.40}, of another type than on the lines before"
                     return JobError(f"{place}: column {name!r} {problem}.")
         return JobError(f"{self._file.name}, from line {first}: {error}")
+
+
+def _without_nan(line: str) -> str:
+    """Python's json writes a missing number as NaN, which is not JSON."""
+    if "NaN" not in line:
+        return line
+    return re.sub(r'"(?:[^"\\]|\\.)*"|NaN', lambda m: "null" if m[0] == "NaN" else m[0], line)
 
 
 def _refuse(constant: str) -> None:
