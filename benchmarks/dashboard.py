@@ -36,6 +36,7 @@ def events() -> Iterator[dict[str, Any]]:
     for role, index in ("driver", 0), *(("worker", each) for each in range(4)):
         yield event("actor", role=role, index=index, pid=4000 + index, node="10.0.0.1")
     yield event("plan", steps=EVENTS, rows=10**6, batch_size=256, shards=4)
+    yield event("regroup", step=0, workers=4)
     yield event("state", state="running")
     while True:
         step, now = step + 1, now + noise.uniform(0.04, 0.06)

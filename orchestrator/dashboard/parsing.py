@@ -26,7 +26,7 @@ Column = NDArray[np.float64]
 # The events that come in bulk, the commonest first, and the field that holds each one's values.
 BULK = {"step": "metrics", "eval": "metrics", "timing": "seconds", "checkpoint": None}
 
-_CHUNK = 4 << 20  # bytes
+_CHUNK = 2 << 20  # bytes
 _USAGE = ("steps", "peak_memory", "peak_gpu_memory")
 _NULL = type(None)
 _ACTOR = {"role": str, "index": int}

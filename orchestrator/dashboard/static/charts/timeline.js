@@ -19,6 +19,7 @@ const GLYPHS = {
   stall: "M0-7L7 6H-7ZM0-2v3m0 2v.5",
   checkpoint: "M0-5L5 0L0 5L-5 0Z",
   best: "M0-7L7 0L0 7L-7 0Z",
+  resumed: "M-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0M-1.8-2.5v5m3.6 0v-5",
   rollback: "M-6 0L5-6V6Z",
 };
 
@@ -57,10 +58,10 @@ class Timeline extends Figure {
     const height = this.#pitch > 14 ? 14 : 10;
     const bar = ({ from, to, look, caption }) => {
       const [x, width] = [this.#x(from), Math.max(2, this.#x(to) - this.#x(from))];
-      const hasRoom = width > 6 * caption?.length + 12;
+      const hasRoom = width > 6 * caption?.length + 14;
       return [
         svg("rect.bar", { class: look, x, width, y: y - height / 2, height, rx: 2 }),
-        hasRoom && svg("text.caption", { class: look, x: x + 7, y }, caption),
+        hasRoom && svg("text.caption", { class: look, x: x + 10, y }, caption),
       ];
     };
     return svg("g.lane", { "data-lane": name }, svg("text.name", { x: 0, y }, name), bars.map(bar));

@@ -115,7 +115,7 @@ const progressOf = (run) =>
   h(
     "div.progress",
     progress(run),
-    run.sweep ? `${run.step} of ${run.steps}` : format.percent(run.step / run.steps),
+    run.sweep ? `${run.step} of ${run.steps}` : `${Math.floor((100 * run.step) / run.steps)}%`,
   );
 
 const scoresOf = ({ metrics }) =>

@@ -13,6 +13,7 @@ const KEY = {
   regroup: "regroup",
   fault: "fault",
   rollback: "rollback",
+  resumed: "resumed",
   checkpoint: "checkpoint",
   best: "best",
 };
@@ -56,13 +57,10 @@ class Lives {
   }
 
   add(event) {
-    const { time, state, reason, step } = event;
+    const { time, reason, step } = event;
     switch (event.event) {
       case "state":
-        if (hasEnded(state) || event.submitted) this.endAll(time);
-        if (state === "failed")
-          this.run.marks.push(this.#mark(time, "fault", "Failed", reason && lastLine(reason)));
-        if (!hasEnded(state)) this.#begin(this.run, time, state, { title: state, note: reason });
+        this.#enter(event);
         break;
       case "attempt": // actors die with their driver
         for (const lane of this.#lanes.values()) this.#end(lane, time);
@@ -100,6 +98,15 @@ class Lives {
 
   endAll(time) {
     for (const lane of [...this.#open.keys()]) this.#end(lane, time);
+  }
+
+  #enter({ time, state, reason, idle }) {
+    if (hasEnded(state) || idle) this.endAll(time);
+    if (!hasEnded(state)) this.#begin(this.run, time, state, { title: state, note: reason });
+    if (idle) this.run.marks.push(this.#mark(time, "resumed", `Resumed after ${duration(idle)}`));
+    if (state === "failed") {
+      this.run.marks.push(this.#mark(time, "fault", "Failed", reason && lastLine(reason)));
+    }
   }
 
   #regroup({ time, step, workers, members }) {

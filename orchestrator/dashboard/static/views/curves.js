@@ -23,23 +23,23 @@ export function curves(feed, route) {
   ];
 }
 
-function learningCharts({ series, plan }, lines, shared) {
-  const names = ofLearning([series.eval, series.step].flatMap(({ values }) => Object.keys(values)));
-  const [train, score] = plan.pace ? ["exploring", "greedy"] : ["train", "eval"];
-  const one = (name) =>
-    chart({
-      ...shared,
-      title: name,
-      lines: [
-        {
-          name: name === "return_mean" ? train : "train",
-          colour: "c0",
-          points: lines.of("step", name),
-        },
-        { name: score, colour: "c1", points: lines.of("eval", name), dotted: true },
-      ],
-    });
-  return names.map(one).filter(Boolean);
+function learningCharts({ series, plan, run }, lines, shared) {
+  const names = [series.eval, series.step].flatMap(({ values }) => Object.keys(values));
+  // A line's last point may be a mean of many, so the key takes the run's own latest value.
+  const line = (name, colour, points, latest) => ({
+    name,
+    colour,
+    points,
+    value: format.number(latest ?? points.at(-1)?.y),
+  });
+  const one = (metric) => {
+    const [train, score] =
+      plan.pace && metric.startsWith("return") ? ["exploring", "greedy"] : ["train", "eval"];
+    const trained = line(train, "c0", lines.of("step", metric), run.metrics?.train[metric]);
+    const scored = line(score, "c1", lines.of("eval", metric), run.metrics?.eval[metric]);
+    return chart({ ...shared, title: metric, lines: [trained, { ...scored, dotted: true }] });
+  };
+  return ofLearning(names).map(one).filter(Boolean);
 }
 
 const isEverUsed = ({ points }) => points.some(({ high }) => high > 0);

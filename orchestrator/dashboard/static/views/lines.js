@@ -1,6 +1,7 @@
 // From a feed's series to the lines of a plot, as the address asks for them.
 
 import { plot } from "../charts/plot.js";
+import { extent } from "../charts/scales.js";
 import { clockOf } from "../clock.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
@@ -51,7 +52,8 @@ export class Lines {
     }
     const { step, time } = feed.series.step;
     if (step.length) {
-      const first = route.get("steps") ? this.#place(step[0], time[0]) : 0;
+      const isFromZero = !route.get("steps") && !this.axis.isTime;
+      const first = isFromZero ? 0 : this.#place(step[0], time[0]);
       this.axis.domain = [first, this.#place(step.at(-1), time.at(-1))];
     }
   }
@@ -83,10 +85,10 @@ export class Lines {
     for (let from = 0, to = 1; to < step.length; to++) {
       if (seconds[to] - seconds[from] <= window) continue;
       const y = (unitsPerStep * (step[to] - step[from])) / (seconds[to] - seconds[from]);
-      points.push({ step: step[to], x: this.#place(step[to], time[to]), y, low: y, high: y });
+      points.push({ step: step[to], x: this.#place(step[to], time[to]), y });
       from = to;
     }
-    return this.#smoothed(points);
+    return points;
   }
 
   /** Where the run stood at each fault. */
@@ -102,9 +104,10 @@ export class Lines {
     if (!this.#route.get("smooth")) return points;
     const reach = Math.ceil(points.length * SMOOTHING);
     return points.map((point, i) => {
-      const side = Math.min(reach, i, points.length - 1 - i);
+      const side = Math.min(reach, i); // a steep start is no noise
       const near = points.slice(i - side, i + side + 1);
-      return { ...point, y: near.reduce((sum, { y }) => sum + y, 0) / near.length };
+      const [low, high] = extent(near.flatMap((p) => [p.low, p.high]));
+      return { ...point, y: near.reduce((sum, { y }) => sum + y, 0) / near.length, low, high };
     });
   }
 }

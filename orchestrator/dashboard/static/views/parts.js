@@ -16,11 +16,7 @@ export const reasonFor = (text) =>
   text && h("div.reason", { title: lastLine(text) }, lastLine(text));
 
 export const progress = ({ state, step, steps }) =>
-  h("progress", {
-    "data-state": state,
-    max: steps || 1,
-    value: state === "succeeded" ? steps || 1 : (step ?? 0),
-  });
+  h("progress", { "data-state": state, max: steps, value: step });
 
 export const notice = (tone, title, ...body) =>
   h("section.notice", { class: tone }, h("h2", title), body);
