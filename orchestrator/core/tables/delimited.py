@@ -22,6 +22,7 @@ from orchestrator.core.tables.files import File
 from orchestrator.core.text import encoding_of
 
 _HEAD_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20  # the longest row; Arrow reads 32 such blocks ahead
 _DELIMITERS = ",\t;|"
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
 _PATTERNS = {  # the ways to read a column, from the narrowest
@@ -111,10 +112,10 @@ class Delimited:
         numbers = [str(number) for number in range(len(layout.names))]
         source = pa.transcoding_input_stream(self._file.stream(), layout.encoding, "utf-8")
         try:
-            for batch in pyarrow.csv.open_csv(
+            blocks = pyarrow.csv.open_csv(
                 source,
                 pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=self._chunk_bytes,
+                    use_threads=False, block_size=min(self._chunk_bytes, _BLOCK_BYTES),
                     skip_rows=layout.first_line, column_names=numbers,
                 ),
                 pyarrow.csv.ParseOptions(
@@ -122,7 +123,9 @@ class Delimited:
                     invalid_row_handler=on_ragged,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-            ):  # fmt: skip
+            )  # fmt: skip
+            while some := list(islice(blocks, max(1, self._chunk_bytes // _BLOCK_BYTES))):
+                batch = pa.concat_batches(some)
                 firsts = pc.utf8_trim_whitespace(batch[0])
                 if len(firsts := firsts.filter(pc.not_equal(firsts, ""))):
                     totals += pc.sum(pc.match_substring_regex(firsts, _TOTAL)).as_py()
@@ -131,6 +134,11 @@ class Delimited:
         except pa.ArrowInvalid as error:
             if "Empty CSV file" in str(error):
                 return
+            if "straddl" in str(error):
+                raise JobError(
+                    f"{self._file.name} has a row of over {_BLOCK_BYTES >> 20} MiB. Close any "
+                    "quote that is left open, or save rows this long as Parquet."
+                ) from None
             if not ragged:
                 raise
             row = ragged[0]
