@@ -2,10 +2,10 @@
 
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { ofLearning } from "./metrics.js";
+import { envStepsAt, ofLearning } from "./metrics.js";
 import { empty, table } from "./parts.js";
 
-export function checkpoints({ run }) {
+export function checkpoints({ run, plan: { pace } }) {
   if (!run.checkpoints?.length) return empty("No checkpoint yet");
   const scored = ofLearning(run.checkpoints.flatMap(({ metrics }) => Object.keys(metrics)));
   const isBest = ({ step }) => step === run.best?.step;
@@ -15,6 +15,7 @@ export function checkpoints({ run }) {
       look: "strong",
       cell: (c) => [format.count(c.step), isBest(c) && h("span.tag.best", "best")],
     },
+    pace && { title: "Env step", cell: (c) => format.count(envStepsAt(c.step, pace)) },
     { title: "Written", look: "quiet", cell: (c) => format.moment(c.time) },
     ...scored.map((name) => ({
       title: name,
