@@ -208,8 +208,9 @@ def records(path, *examples):
 
 @pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecords.gz", "gz.tfrecord"])
 def test_a_tfrecord_with_an_empty_feature_is_read(tmp_path, name):
-    found = load(records(tmp_path / name, {"n": [1], "ids": [4]}, {"n": [-2], "ids": []}))
-    assert (found["n"], [row.tolist() for row in found["ids"]]) == ([1, -2], [[4], []])
+    ids = [[4], [], list(range(99))]
+    found = load(records(tmp_path / name, *({"n": [-len(row)], "ids": row} for row in ids)))
+    assert (found["n"], [row.tolist() for row in found["ids"]]) == ([-1, 0, -99], ids)
 
 
 def test_a_tfrecord_that_is_cut_short_or_damaged_is_refused_with_the_offset(tmp_path):

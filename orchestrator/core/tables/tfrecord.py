@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import google_crc32c
+import numpy as np
 import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
@@ -18,6 +19,7 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.tables.files import File
 
 _FIRST = 100  # records, in which the names are looked for
+_MANY = 32
 _TYPES = {"bytes_list": pa.binary(), "float_list": pa.float32(), "int64_list": pa.int64()}
 
 
@@ -119,9 +121,13 @@ def is_text(value: bytes) -> bool:
         return False
 
 
-def _values(feature: Any) -> list[Any]:
+def _values(feature: Any) -> Any:
+    """Many numbers go as an array, with no object made for each."""
     kind = feature.WhichOneof("kind")
-    return list(getattr(feature, kind).value) if kind else []
+    values = getattr(feature, kind).value if kind else []
+    if len(values) < _MANY or kind == "bytes_list":
+        return list(values)
+    return np.asarray(values, np.float32 if kind == "float_list" else np.int64)
 
 
 def _checksum(data: bytes) -> int:
