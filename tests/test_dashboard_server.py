@@ -68,6 +68,9 @@ def test_a_run_is_live_only_while_its_lease_is_held(runs, client):
     shown = client.once(lambda news: news["run"]["state"] == "failed", "run", run="a")["run"]
     assert shown["reason"] == orch.get_run(runs / "a").status()["reason"]
 
+    run.store.delete("run.json")  # as when a cluster's head is replaced
+    client.once(lambda news: news["run"]["state"] == "unreachable", "run", run="a")
+
 
 def test_a_poll_reads_and_sends_only_what_is_new(runs, client, monkeypatch):
     run = Script(runs, "a").begin().train(range(1, 51))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from orchestrator.api.run import Run, get_run, list_runs
+from orchestrator.core.errors import JobError
 from orchestrator.core.folder import RunFolder
 from orchestrator.dashboard.background import Refresher
 from orchestrator.dashboard.confined import confine
@@ -51,9 +52,8 @@ class Catalog:
         _catch_up(reader.refresher, reader.folder.store.pace)
 
     def _list(self) -> None:
-        runs = [get_run(self.location)] if self._root.exists() else list_runs(self.location)
         found: dict[str, Reader] = {}
-        for run in runs:
+        for run in list_runs(self.location) or _run_itself(self.location):
             name = run.id if _folder_name(run) in found else _folder_name(run)
             if folder := confine(run.folder, self.location):
                 fresh, known = Reader(name, folder, run.folder.about), self._runs.get(name)
@@ -74,6 +74,13 @@ class Catalog:
 def _catch_up(refresher: Refresher, max_age: float) -> None:
     refresher.start(max_age)
     refresher.wait(_GLANCE if refresher.has_answered else _PATIENCE)
+
+
+def _run_itself(location: str) -> list[Run]:
+    try:
+        return [get_run(location)]
+    except JobError:
+        return []
 
 
 def _folder_name(run: Run) -> str:

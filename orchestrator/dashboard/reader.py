@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from orchestrator.core.errors import OrchError
 from orchestrator.core.events import EVENTS
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.history import ENDED
@@ -64,6 +65,8 @@ class Reader:
         if state not in ENDED and (held or folder.lease.is_held()):
             step = max(step, folder.step())
         elif state not in ENDED:
+            if not folder.exists():
+                raise OrchError("its folder is no longer where it ran.")
             state, reason = "failed", _KILLED
         if self._listed_at != journal.landmarks:
             self._checkpoints, self._listed_at = folder.checkpoints.steps(), journal.landmarks
