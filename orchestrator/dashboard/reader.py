@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from orchestrator.core.errors import OrchError
 from orchestrator.core.events import EVENTS
 from orchestrator.core.folder import RunFolder
 from orchestrator.core.history import ENDED
@@ -28,6 +29,11 @@ class Reader:
         self._details: dict[str, Any] = {}
         self._checkpoints: list[int] = []
         self._listed_at: tuple[int, int] | None = None  # the journal's landmarks
+
+    @property
+    def source(self) -> object:
+        """Differs once another run has taken this one's place, or it is read from elsewhere."""
+        return self.about, self.folder.location, type(self.folder.store)
 
     @property
     def has_ended(self) -> bool:
@@ -59,6 +65,8 @@ class Reader:
         if state not in ENDED and (held or folder.lease.is_held()):
             step = max(step, folder.step())
         elif state not in ENDED:
+            if not folder.exists():
+                raise OrchError("its folder is no longer where it ran.")
             state, reason = "failed", _KILLED
         if self._listed_at != journal.landmarks:
             self._checkpoints, self._listed_at = folder.checkpoints.steps(), journal.landmarks

@@ -1,7 +1,8 @@
 // Lanes of bars and marks, against a run's own time.
 //
 // spec: {title, lanes, lines, end}
-// lane: {name, bars, marks, isFirstOfKind?}     bar: {from, to, look, tip}     mark: {at, look, tip, label?}
+// lane: {name, bars, marks, isFirstOfKind?}     bar: {from, to, look, tip, caption?}
+// mark: {at, look, tip, label?}
 // `lines` are marks that cross all the lanes.
 
 import { svg } from "../dom.js";
@@ -18,18 +19,23 @@ const GLYPHS = {
   stall: "M0-7L7 6H-7ZM0-2v3m0 2v.5",
   checkpoint: "M0-5L5 0L0 5L-5 0Z",
   best: "M0-7L7 0L0 7L-7 0Z",
+  resumed: "M-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0M-1.8-2.5v5m3.6 0v-5",
   rollback: "M-6 0L5-6V6Z",
 };
 
 class Timeline extends Figure {
-  #x; #rows; #pitch; #floor;
+  #x;
+  #rows;
+  #pitch;
+  #floor;
 
   draw(width) {
     const { lanes, lines, end } = this.spec;
     const right = width - MARGIN.right;
     const x = (this.#x = elapsed([0, end], [MARGIN.left, right], (right - MARGIN.left) / 80));
     this.#pitch = lanes.length > ROOMY ? 14 : 22;
-    let top = MARGIN.top - GAP;
+    const ceiling = lines.length ? MARGIN.top : 0;
+    let top = ceiling - GAP;
     this.#rows = lanes.map((lane) => {
       top += (lane.isFirstOfKind ? GAP : 0) + this.#pitch;
       return { ...lane, y: top - this.#pitch / 2 };
@@ -38,7 +44,7 @@ class Timeline extends Figure {
 
     const shapes = [
       x.ticks.map((t) => [
-        svg("path.rule", { d: `M${x(t)} ${MARGIN.top}V${this.#floor}` }),
+        svg("path.rule", { d: `M${x(t)} ${ceiling}V${this.#floor}` }),
         svg("text.tick.x", { x: x(t), y: this.#floor + 16 }, stopwatch(t)),
       ]),
       this.#rows.map((row) => this.#lane(row)),
@@ -49,10 +55,14 @@ class Timeline extends Figure {
   }
 
   #lane({ name, bars, y }) {
-    const height = this.#pitch > 14 ? 12 : 8;
-    const bar = ({ from, to, look }) => {
+    const height = this.#pitch > 14 ? 14 : 10;
+    const bar = ({ from, to, look, caption }) => {
       const [x, width] = [this.#x(from), Math.max(2, this.#x(to) - this.#x(from))];
-      return svg("rect.bar", { class: look, x, width, y: y - height / 2, height, rx: 2 });
+      const hasRoom = width > 6 * caption?.length + 14;
+      return [
+        svg("rect.bar", { class: look, x, width, y: y - height / 2, height, rx: 2 }),
+        hasRoom && svg("text.caption", { class: look, x: x + 10, y }, caption),
+      ];
     };
     return svg("g.lane", { "data-lane": name }, svg("text.name", { x: 0, y }, name), bars.map(bar));
   }
@@ -64,15 +74,20 @@ class Timeline extends Figure {
       "g.crossing",
       { class: look },
       svg("path", { d: `M${x} ${MARGIN.top - 4}V${this.#floor}` }),
-      hasRoom && label && [
-        svg("rect", { x: x - 9, y: 2, width: 18, height: 16, rx: 5 }),
-        svg("text", { x, y: 10.5 }, label),
-      ],
+      hasRoom &&
+        label && [
+          svg("rect", { x: x - 9, y: 2, width: 18, height: 16, rx: 5 }),
+          svg("text", { x, y: 10.5 }, label),
+        ],
     );
   }
 
   #mark({ at, look }, y) {
-    return svg("path.mark", { class: look, d: GLYPHS[look], transform: `translate(${this.#x(at)} ${y})` });
+    return svg("path.mark", {
+      class: look,
+      d: GLYPHS[look],
+      transform: `translate(${this.#x(at)} ${y})`,
+    });
   }
 
   describe(x, y) {
