@@ -1,43 +1,50 @@
 """The ordered sum, with threads in place of Horovod so that many sizes can be tried."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
+from queue import SimpleQueue
+from unittest import mock
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from workers.collective import neighbours
 from workers.collective.exchange import GroupExchange, LocalExchange, Partial
+from workers.collective.neighbours import Neighbours
 from workers.collective.tree import share, subtrees, tree_sum
 
 
 class Threads:
-    def __init__(self, rank, board, barrier):
-        self.rank, self.size, self.board, self.barrier = rank, len(board), board, barrier
+    def __init__(self, rank, size, lines):
+        self.rank, self.size, self.lines = rank, size, lines
+        self.neighbours = Neighbours(rank, size, self.wire)
 
-    def swap(self, value):
-        self.board[self.rank] = value
-        self.barrier.wait(10)
-        values = list(self.board)
-        self.barrier.wait(10)
-        return values
+    def wire(self, sends, receives):
+        for peer, array in sends:
+            assert array.flags.c_contiguous
+            self.lines[self.rank, peer].put(array.tobytes())
+        for peer, array in receives:
+            data = self.lines[peer, self.rank].get(timeout=10)
+            array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
-    def alltoall(self, array, splits):
-        pieces = np.split(array, np.cumsum(splits)[:-1])
-        return np.concatenate([theirs[self.rank] for theirs in self.swap(pieces)])
-
-    def allgather(self, array):
-        return np.concatenate(self.swap(array))
+    def trade(self, sends, receives, is_prompt=False):
+        return self.neighbours.trade(sends, receives)
 
     def broadcast(self, array, root):
-        return self.swap(array)[root]
+        others = [(peer, array) for peer in range(self.size) if peer != root]
+        self.wire(*((others, []) if self.rank == root else ([], [(root, array := array.copy())])))
+        return array
 
 
 def on_each(shards, workers, act):
-    board, barrier = [None] * workers, threading.Barrier(workers)
-    exchanges = [GroupExchange(shards, Threads(rank, board, barrier)) for rank in range(workers)]
+    lines = {pair: SimpleQueue() for pair in permutations(range(workers), 2)}
+
+    def work(rank):
+        return act(rank, GroupExchange(shards, Threads(rank, workers, lines)))
+
     with ThreadPoolExecutor(workers) as threads:
-        return list(threads.map(act, range(workers), exchanges))
+        return list(threads.map(work, range(workers)))
 
 
 def test_the_brackets_worked_by_hand():
@@ -71,10 +78,25 @@ def test_any_number_of_workers_gets_the_bits_of_one(shards, length, data):
     def reduce(rank, exchange):
         return exchange.reduce([partials[shard] for shard in exchange.held], rank == asked)
 
-    for total in on_each(shards, workers, reduce):
+    # Messages go through shared memory, through the wire, or some through each.
+    with mock.patch.object(neighbours, "SMALLEST", data.draw(st.sampled_from([2, 12, 10**9]))):
+        totals = on_each(shards, workers, reduce)
+    for total in totals:
         assert total.dense.tobytes() == alone.dense.tobytes()
         assert [a.tolist() for a in total.sparse] == [a.tolist() for a in alone.sparse]
         assert total.interrupted == (asked >= 0)
+
+
+def test_neighbours_that_run_ahead_overwrite_nothing_that_is_still_read(monkeypatch):
+    monkeypatch.setattr(neighbours, "SMALLEST", 2)
+
+    def act(rank, exchange):
+        assert len(exchange._group.neighbours) == 2
+        lengths = [1 + 997 * turn % 5000 for turn in range(200)]
+        totals = [exchange.reduce([Partial(np.full(n, n * (rank + 1)))]).dense for n in lengths]
+        return all((total == 6 * len(total)).all() for total in totals)
+
+    assert on_each(3, 3, act) == [True] * 3
 
 
 def test_state_is_spread_in_pieces(monkeypatch):

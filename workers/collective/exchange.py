@@ -10,7 +10,8 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from orchestrator.core.tables.arrays import Array
-from workers.collective.tree import on_host, share, subtrees, tree_sum
+from workers.collective.neighbours import Messages
+from workers.collective.tree import aligned, on_host, share, subtrees, tree_sum
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,12 @@ class Collectives(Protocol):
     rank: int
     size: int
 
-    def alltoall(self, array: Array, splits: list[int]) -> Array: ...
+    def trade(self, sends: Messages, receives: Messages, is_prompt: bool = False) -> list[Array]:
+        """Send some contiguous arrays, and receive others: at least one from every peer.
 
-    def allgather(self, array: Array) -> Array: ...
+        Each that is returned is the one given to be filled, or holds only until the next trade.
+        A trade `is_prompt` if it comes straight after another.
+        """
 
     def broadcast(self, array: Array, root: int) -> Array: ...
 
@@ -85,20 +89,32 @@ class GroupExchange:
         self._nodes = [subtrees(run, self._root) for run in runs]
         self._summed = {node for nodes in self._nodes for node in nodes}
         self.rank, self.size, self.held = group.rank, group.size, runs[group.rank]
+        self._peers = [peer for peer in range(group.size) if peer != group.rank]
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
         sums, sparse = _sum_held(self._nodes[self._group.rank], partials)
-        slices, interrupted = self._trade_slices([on_host(each) for each in sums], interrupt)
-        dense = self._group.allgather(tree_sum(self._root, iter(slices), self._summed))
-        return Partial(dense, self._join(sparse) if sparse else [], interrupted)
+        total = aligned(on_host(sums[0]))
+        cuts = [share(len(total), rank, self.size) for rank in range(self.size)]
+        parts = [slice(cut.start, cut.stop) for cut in cuts]
+        slices, interrupted = self._scatter([on_host(each) for each in sums], parts, interrupt)
+        ours = total[parts[self.rank]]
+        tree_sum(self._root, iter(slices), self._summed, out=ours)
+        self._share(ours, [total[part] for part in parts], is_prompt=True)
+        return Partial(total, self._join(sparse) if sparse else [], interrupted)
 
     def gather(self, rows: Array) -> Array:
-        return self._group.allgather(rows)
+        counts = np.full((self.size, 1), len(rows))
+        self._share(counts[self.rank], list(counts))
+        whole = np.empty((counts.sum(), *rows.shape[1:]), rows.dtype)
+        parts = np.split(whole, np.cumsum(counts)[:-1])
+        parts[self.rank][...] = rows
+        self._share(parts[self.rank], parts, is_prompt=True)
+        return whole
 
     def pool(self, arrays: dict[str, Array]) -> list[dict[str, Array]]:
         packed = safetensors.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
         framed = len(packed).to_bytes(8, "little") + packed
-        rest = self._group.allgather(np.frombuffer(framed, np.uint8)).data
+        rest = self.gather(np.frombuffer(framed, np.uint8)).data
         peers = []
         while rest:
             end = 8 + int.from_bytes(rest[:8], "little")
@@ -113,20 +129,28 @@ class GroupExchange:
         pieces = (self._group.broadcast(whole[i : i + self._PIECE], root) for i in starts)
         return b"".join(piece.data for piece in pieces)
 
-    def _trade_slices(self, sums: list[Array], interrupt: bool) -> tuple[list[Array], bool]:
-        """Send each peer its slice of our sums, and get ours of everyone's. A flag rides along."""
-        size, flag = self._group.size, np.array([interrupt], sums[0].dtype)
-        cuts = [share(len(sums[0]), peer, size) for peer in range(size)]
-        pieces = [p for cut in cuts for p in (*(s[cut.start : cut.stop] for s in sums), flag)]
-        splits = [len(sums) * len(cut) + 1 for cut in cuts]
-        received = self._group.alltoall(np.concatenate(pieces), splits)
+    def _scatter(
+        self, sums: list[Array], parts: list[slice], interrupt: bool
+    ) -> tuple[list[Array], bool]:
+        """Send each peer its part of our sums, and get ours of everyone's. A flag rides along."""
+        flag, own = np.array([interrupt]), [each[parts[self.rank]] for each in sums]
+        sends = [(p, each) for p in self._peers for each in (flag, *(s[parts[p]] for s in sums))]
+        likes = ((p, a) for p in self._peers for a in (flag, *own[:1] * len(self._nodes[p])))
+        received = iter(self._group.trade(sends, [(p, np.empty_like(a)) for p, a in likes]))
+        slices = []
+        for rank, nodes in enumerate(self._nodes):
+            if rank != self.rank:
+                interrupt |= bool(next(received)[0])
+            slices += own if rank == self.rank else [next(received) for _ in nodes]
+        return slices, interrupt
 
-        width = len(cuts[self._group.rank])
-        ends = np.cumsum([len(nodes) * width + 1 for nodes in self._nodes])
-        slices: list[Array] = []
-        for nodes, message in zip(self._nodes, np.split(received, ends[:-1]), strict=True):
-            slices.extend(message[:-1].reshape(len(nodes), width))
-        return slices, bool(received[ends - 1].any())
+    def _share(self, ours: Array, parts: list[Array], is_prompt: bool = False) -> None:
+        """Fill each peer's part with what it gives."""
+        receives = [(peer, parts[peer]) for peer in self._peers]
+        received = self._group.trade([(peer, ours) for peer in self._peers], receives, is_prompt)
+        for (_, part), theirs in zip(receives, received, strict=True):
+            if theirs is not part:
+                part[...] = theirs
 
     def _join(self, sparse: list[Array]) -> list[Array]:
         """Workers hold runs of shards, so the order of the workers is that of the shards."""

@@ -18,6 +18,7 @@ from orchestrator.core.errors import GroupBroken, OrchError
 from orchestrator.core.roles import Seat
 from orchestrator.core.tables.arrays import Array
 from workers.collective import build
+from workers.collective.neighbours import Messages, Neighbours
 from workers.collective.tree import on_host
 
 
@@ -31,7 +32,8 @@ class Group:
         self._generation = self._aborted = 0
         self._since = math.inf
         self.spent = self.moving = 0.0  # seconds in collectives; and of those, in moving bytes
-        self._traded = 0.0  # those of the last, if it was an alltoall
+        self._last = 0.0  # those of the last
+        self._neighbours: Neighbours | None = None
 
     @property
     def waited(self) -> float:
@@ -57,6 +59,7 @@ class Group:
         with self._lock:
             self._abort()  # a polite shutdown would wait for every old peer
             self._generation, self.rank, self.size = seat.generation, seat.rank, seat.size
+        self._neighbours = None
         if self._hvd is not None:
             self._hvd.shutdown()  # this clears the abort flag, so look for a missed one below
         if seat.size == 1:
@@ -70,6 +73,7 @@ class Group:
                 self._hvd.init()
         except ValueError as error:
             raise GroupBroken("the workers could not connect to each other") from error
+        self._neighbours = Neighbours(seat.rank, seat.size, self._wire)
 
     def self_test(self, array: Array) -> Array:
         """Send an array through a group of one, which needs no rendezvous."""
@@ -77,38 +81,47 @@ class Group:
         os.environ["HOROVOD_GLOO_IFACE"] = "lo"
         self._hvd.init()
         try:
-            return self.allgather(array)
+            return self.broadcast(array, 0)
         finally:
             self._hvd.shutdown()
 
-    def alltoall(self, array: Array, splits: list[int]) -> Array:
-        return self._call("alltoall", array, splits=np.array(splits, np.int32))
-
-    def allgather(self, array: Array) -> Array:
-        return self._call("allgather", array)
+    def trade(self, sends: Messages, receives: Messages, is_prompt: bool = False) -> list[Array]:
+        assert self._neighbours is not None
+        start = time.perf_counter()
+        received = self._neighbours.trade(sends, receives)
+        self._count(time.perf_counter() - start, is_prompt)
+        return received
 
     def broadcast(self, array: Array, root: int) -> Array:
-        return self._call("broadcast", array, root_rank=root)
-
-    def _call(self, collective: str, array: Array, **options: Any) -> Array:
         import tensorflow as tf
 
         start = time.perf_counter()
         try:
             with tf.device("/CPU:0"), self._waiting():
-                result = getattr(self._hvd, collective)(array, **options)
+                received: Array = on_host(self._hvd.broadcast(array, root_rank=root))
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
-            raise GroupBroken(f"a peer was lost during {collective}") from error
-        self._count(collective, time.perf_counter() - start)
-        received: Array = on_host(result[0] if collective == "alltoall" else result)
+            raise GroupBroken("a peer was lost during a broadcast") from error
+        self._count(time.perf_counter() - start, is_prompt=False)
         return received
 
-    def _count(self, collective: str, seconds: float) -> None:
-        """Nobody is late for the allgather that follows an alltoall, and the two move equally many
-        bytes. So it shows how much of the alltoall was no wait."""
+    def _wire(self, sends: Messages, receives: Messages) -> None:
+        """Straight over Horovod's connections. Its collectives would negotiate, and copy."""
+        rows = [(peer, array.ctypes.data, array.nbytes) for peer, array in (*receives, *sends)]
+        table = np.array(rows, np.int64)
+        with self._waiting():
+            if self._library.horovod_trade(table.ctypes, len(receives), len(table)):
+                raise GroupBroken("a peer was lost during an exchange")
+
+    def _count(self, seconds: float, is_prompt: bool) -> None:
+        """Nobody is late for a prompt trade, and the one before it moved as many bytes. So it
+        shows how much of that one was no wait."""
         self.spent += seconds
-        self.moving += self._traded and seconds + min(seconds, self._traded)
-        self._traded = seconds if collective == "alltoall" else 0.0
+        self.moving += is_prompt * (seconds + min(seconds, self._last))
+        self._last = seconds
+
+    @property
+    def _library(self) -> Any:
+        return self._hvd.mpi_ops._basics.MPI_LIB_CTYPES
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -120,7 +133,7 @@ class Group:
 
     def _abort(self) -> None:
         if self._hvd is not None:
-            self._hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_abort()
+            self._library.horovod_abort()
 
 
 def _settings(seat: Seat) -> dict[str, str]:
@@ -132,7 +145,8 @@ def _settings(seat: Seat) -> dict[str, str]:
         "GLOO_RENDEZVOUS_ADDR": seat.rendezvous[0], "GLOO_RENDEZVOUS_PORT": seat.rendezvous[1],
         # The driver judges who is alive, so that a slow step is no fault.
         "GLOO_TIMEOUT_SECONDS": 7 * 24 * 3600, "STALL_CHECK_DISABLE": 1,
-        "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 1),
+        # Only broadcasts wait for its loop, which at the default of 1 ms takes much of a core.
+        "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 25),
     }  # fmt: skip
     return {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
 

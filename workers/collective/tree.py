@@ -11,6 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.core.tables.arrays import Array
+
+_ALIGNMENT = 64
+
 
 def share(total: int, part: int, parts: int) -> range:
     """The `part`-th of `parts` near-equal runs of `range(total)`. The last is never smaller."""
@@ -26,9 +30,10 @@ def subtrees(held: range, node: range) -> list[range]:
     return [found for half in _halves(node) for found in subtrees(held, half)]
 
 
-def _add(left: Any, right: Any) -> Any:
+def _add(left: Any, right: Any, out: Array | None = None) -> Any:
     """In NumPy, on every path: TensorFlow flushes denormal numbers to zero."""
-    return np.add(on_host(left), on_host(right))
+    left = on_host(left)
+    return np.add(left, on_host(right), out=aligned(left) if out is None else out)
 
 
 def tree_sum(
@@ -36,11 +41,22 @@ def tree_sum(
     values: Iterator[Any],
     summed: Container[range] = (),
     add: Callable[..., Any] = _add,
+    **last: Any,
 ) -> Any:
-    """The sum at `node`. `values` gives its leaves in order; a node in `summed` is one too."""
+    """The sum at `node`. `values` gives its leaves in order; a node in `summed` is one too.
+
+    The last addition also gets the keywords, such as `out`.
+    """
     if len(node) == 1 or node in summed:
         return next(values)
-    return add(*(tree_sum(half, values, summed, add) for half in _halves(node)))
+    return add(*(tree_sum(half, values, summed, add) for half in _halves(node)), **last)
+
+
+def aligned(like: Array) -> Array:
+    """An empty array, which TensorFlow can take without a copy."""
+    raw = np.empty(like.nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
 
 
 def on_host(value: Any) -> Any:
