@@ -1,9 +1,16 @@
 """The benchmarks' models and rows. Speed doesn't depend on the values, so the rows are random."""
 
-import keras
-import numpy as np
-from keras import layers
+import os
+from typing import Any
 
+import numpy as np
+
+if os.environ.get("TF_USE_LEGACY_KERAS"):  # for the peers that need Keras 2
+    import tf_keras as keras
+else:
+    import keras
+
+layers = keras.layers
 ROWS = 16_384
 TOKENS, VOCABULARY = 32, 1000
 
@@ -14,7 +21,7 @@ def mlp() -> keras.Model:
 
 
 def resnet() -> keras.Model:
-    def convolve(x: keras.KerasTensor, filters: int, strides: int = 1) -> keras.KerasTensor:
+    def convolve(x: Any, filters: int, strides: int = 1) -> Any:
         x = layers.Conv2D(filters, 3, strides, "same", use_bias=False)(x)
         return layers.BatchNormalization()(x)
 
@@ -35,9 +42,13 @@ def transformer() -> keras.Model:
 
 
 def build(hparams: dict[str, str]) -> keras.Model:
-    model = {"mlp": mlp, "resnet": resnet, "transformer": transformer}[hparams["model"]]()
+    return compiled(hparams["model"], "adam")
+
+
+def compiled(name: str, optimizer: Any, **options: Any) -> keras.Model:
+    model = {"mlp": mlp, "resnet": resnet, "transformer": transformer}[name]()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile("adam", loss, metrics=["accuracy"])
+    model.compile(optimizer, loss, metrics=["accuracy"], **options)
     return model
 
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import click
-from against_fit import BATCH_SIZES, MODELS
+from contest import BATCH_SIZES, MODELS
 
 import orchestrator as orch
 

@@ -35,7 +35,7 @@ def job(steps=60, **cluster):
 """
 
 CONNECTED = """
-from orchestrator.runtime.connect import isolation
+from orchestrator.runtime.embedded import isolation
 scratch = tempfile.TemporaryDirectory()
 settings = isolation(Path(scratch.name))
 os.environ.update({k: v for k, v in settings.items() if "AUTH" not in k})

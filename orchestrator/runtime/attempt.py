@@ -16,20 +16,20 @@ from orchestrator.driver.driver import Driver
 from orchestrator.driver.plan import plan, setup_of
 from orchestrator.runtime import processes
 from orchestrator.runtime.connect import connect
-from orchestrator.runtime.errand import export_apart
 
 
 def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, again: bool) -> None:
     spec = folder.spec(ASKED_SPEC)
     roles = plan(spec, spec.cluster.fewest if again else spec.cluster.at_start)
+    actors = sum(role.count or role.at_start for role in roles)
     try:
         setup = setup_of(folder, spec, embedded=not address)
-        with connect(folder.about["id"], address, scratch, logs) as cluster:
+        with connect(folder.about["id"], address, scratch, logs, actors) as cluster:
             signal.signal(signal.SIGTERM, lambda *_: folder.pause())  # Ray has set its own
             if not again:
                 cluster.check_room(roles)
             folder.write_spec(spec)
-            driver = Driver(folder, cluster, roles, setup, exporter=partial(export_apart, folder))
+            driver = Driver(folder, cluster, roles, setup, exporter=partial(_export, folder))
             driver.recorder.record(
                 "actor", role="driver", index=0, pid=os.getpid(), node=cluster.node
             )
@@ -40,6 +40,12 @@ def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, a
             driver.run()
     except OrchError as error:
         folder.fail(error)
+
+
+def _export(folder: RunFolder, step: int) -> dict[str, Any]:
+    from orchestrator.runtime.errand import export_apart  # with Arrow, which few drivers need
+
+    return export_apart(folder, step)
 
 
 def main(request: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,11 @@ class Supervisor:
         self._logs.mkdir(exist_ok=True)
         self._shipped: dict[str, events.Tail] = {}
         self._deadline = math.inf
-        self._frozen_bound = folder.spec(ASKED_SPEC).cluster.heartbeat_timeout
+
+    @cached_property
+    def _frozen_bound(self) -> float:
+        """Read only when it is needed: the spec's imports would hold up the driver's start."""
+        return self._folder.spec(ASKED_SPEC).cluster.heartbeat_timeout
 
     def orphaned(self) -> None:
         self._deadline = time.monotonic() + ORPHAN_GRACE
@@ -89,7 +94,7 @@ class Supervisor:
                 return f"its process died ({how})"
             if process.status() != psutil.STATUS_STOPPED:
                 running_at = time.monotonic()
-            if time.monotonic() - running_at > self._frozen_bound:
+            elif time.monotonic() - running_at > self._frozen_bound:
                 return f"it was frozen for {self._frozen_bound:g} s"
             with suppress(OrchError):  # a failing store is the driver's to report
                 now = self._folder.wanted().now or time.monotonic() > self._deadline

@@ -1,0 +1,54 @@
+"""A private Ray on this machine: on loopback, behind a token, and with only what a run needs."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import site
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+ALWAYS = {  # on any Ray
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray would upload the working folder
+}
+# No autoscaler, no dashboard and no forwarding of logs. Each is a Python process to start.
+_UNNEEDED = ("start_monitor", "start_api_server", "start_log_monitor")
+
+
+def isolation(scratch: Path) -> dict[str, str]:
+    """The environment in which Ray keeps to loopback, and to itself. Set it before the import."""
+    # Unless it finds this file in HOME, Ray asks the clouds' metadata addresses where it is.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    return ALWAYS | {
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+        "RAY_TMPDIR": str(scratch),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind 127.0.0.1 alone
+        "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_worker_niceness": "0",
+    }
+
+
+def start(actors: int) -> None:
+    """Ray starts a process for each of its CPUs at once, so it is told of one for each actor.
+
+    They reserve next to none, and share the real ones. `ray.init` has no arguments for leaving
+    processes out, so this replaces what it calls.
+    """
+    import ray
+
+    def replace(owner: Any, name: str, result: Any) -> None:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, lambda *_, **__: result)
+
+    with ExitStack() as undo:
+        for name in _UNNEEDED:
+            replace(ray._private.node.Node, name, None)
+        # Its node agent then goes without metrics, and opens no port for them.
+        replace(ray._private.utils, "get_dashboard_dependency_error", ImportError())
+        ray.init("local", num_cpus=actors, include_dashboard=False, log_to_driver=False,
+                 logging_level=logging.WARNING, _node_ip_address="127.0.0.1",
+                 _system_config={"enable_metrics_collection": False})  # fmt: skip
