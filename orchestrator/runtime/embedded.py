@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
 import site
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,15 @@ ALWAYS = {  # on any Ray
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray would upload the working folder
 }
-# No autoscaler, no dashboard and no forwarding of logs. Each is a Python process to start.
+# Each is a Python process to start: the autoscaler, the dashboard, and the forwarder of logs.
 _UNNEEDED = ("start_monitor", "start_api_server", "start_log_monitor")
+# So are the agents for metrics and for runtime environments. Ray insists on commands for them.
+_IDLE = 'sh -c "exec tail --pid=$PPID -f /dev/null"'
+_NO_AGENTS = [
+    f"--dashboard_agent_command={_IDLE}", f"--runtime_env_agent_command={_IDLE}",
+    "--metrics-agent-port=-1", "--metrics_export_port=-1", "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=1",
+]  # fmt: skip
 
 
 def isolation(scratch: Path) -> dict[str, str]:
@@ -40,15 +49,21 @@ def start(actors: int) -> None:
     """
     import ray
 
-    def replace(owner: Any, name: str, result: Any) -> None:
-        undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, lambda *_, **__: result)
+    services = ray._private.services
+    launch = services.start_ray_process
 
+    def without_agents(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
+        return launch(command + _NO_AGENTS * (kind == "raylet"), kind, *more, **options)
+
+    def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, function)
+
+    os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # another cluster's, if this is a Ray job
     with ExitStack() as undo:
+        replace(services, "start_ray_process", without_agents)
         for name in _UNNEEDED:
-            replace(ray._private.node.Node, name, None)
-        # Its node agent then goes without metrics, and opens no port for them.
-        replace(ray._private.utils, "get_dashboard_dependency_error", ImportError())
+            replace(ray._private.node.Node, name, lambda *_, **__: None)
         ray.init("local", num_cpus=actors, include_dashboard=False, log_to_driver=False,
                  logging_level=logging.WARNING, _node_ip_address="127.0.0.1",
                  _system_config={"enable_metrics_collection": False})  # fmt: skip

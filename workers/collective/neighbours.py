@@ -11,13 +11,13 @@ from contextlib import suppress
 import numpy as np
 
 from orchestrator.core.tables.arrays import Array
+from workers.collective.tree import ALIGNMENT
 
 Messages = Sequence[tuple[int, Array]]  # each with the rank of the peer at its other end
 Wire = Callable[[Messages, Messages], None]  # sends the first, and fills the second
 
 SMALLEST = 1 << 15  # bytes; anything smaller goes as fast through a socket
 _TRAY = 1 << 35  # bytes of address space. Only what is used takes memory.
-_ALIGNMENT = 64
 _MARK = 2  # random words that start an outbox, by which its reader knows that it has the right one
 
 
@@ -55,12 +55,12 @@ class Neighbours:
         """What was received: each given array, filled; or in its place a view of the sender's,
         which holds until the next trade."""
         self._turn ^= 1
-        end, places, outgoing = _ALIGNMENT + self._turn * _TRAY, dict[int, int](), []
+        end, places, outgoing = ALIGNMENT + self._turn * _TRAY, dict[int, int](), []
         for peer, array in sends:
             if (is_near := self._is_near(peer, array)) and id(array) not in places:
                 places[id(array)] = end
                 _view(self._outbox, end, array)[...] = array
-                end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+                end += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
             outgoing.append((peer, np.array([places[id(array)]]) if is_near else array))
         incoming = [(p, np.empty(1, int) if self._is_near(p, a) else a) for p, a in receives]
         self._wire(outgoing, incoming)
@@ -77,7 +77,7 @@ def _open_outbox(descriptor: int) -> tuple[Array, Array]:
     """With the card by which neighbours find it. Under a limit on address space there is none."""
     mark = np.frombuffer(secrets.token_bytes(8 * _MARK), np.int64)
     try:
-        os.ftruncate(descriptor, _ALIGNMENT + 2 * _TRAY)
+        os.ftruncate(descriptor, ALIGNMENT + 2 * _TRAY)
         outbox = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
     except OSError:
         return np.array([0, 0, *mark]), np.empty(0, np.uint8)

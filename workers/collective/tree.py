@@ -13,7 +13,7 @@ import numpy as np
 
 from orchestrator.core.tables.arrays import Array
 
-_ALIGNMENT = 64
+ALIGNMENT = 64  # bytes
 
 
 def share(total: int, part: int, parts: int) -> range:
@@ -54,8 +54,8 @@ def tree_sum(
 
 def aligned(like: Array) -> Array:
     """An empty array, which TensorFlow can take without a copy."""
-    raw = np.empty(like.nbytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    raw = np.empty(like.nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 
 from orchestrator.core import machine
 from orchestrator.core.errors import JobError
@@ -21,6 +22,8 @@ def configure(setup: Setup) -> None:
     if not wants_gpu and "tensorflow" not in sys.modules:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are reserved for others
     _keep_freed_memory()
+    if "tensorflow" not in sys.modules:
+        _import_for_good("tensorflow", "keras")
 
     import tensorflow as tf
     from tensorflow.python.eager import context
@@ -56,6 +59,17 @@ def platform() -> dict[str, str]:
         "GPU": next((gpu.get("device_name", "unknown") for gpu in details), "none"),
         "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
     }
+
+
+def _import_for_good(*modules: str) -> None:
+    """They make many lasting objects, which the collector would go over again and again."""
+    gc.disable()
+    try:
+        for name in modules:
+            import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _keep_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from orchestrator.core.roles import Setup
 from orchestrator.core.tables.arrays import Array
+from workers.collective.tree import ALIGNMENT, aligned
 from workers.data.feed import Batch
 
 Tensors = list[tf.Tensor]
@@ -33,7 +36,10 @@ class Graph:
 
     def __call__(self, *arrays: Any) -> Tensors:
         # The public call binds and checks its arguments, which takes as long as a small step.
-        tensors = [tf.convert_to_tensor(array) for array in arrays]
+        tensors = [_tensor(array) for array in arrays]
+        if os.environ.get("STE"):
+            with context.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+                return list(self._traced._call_flat(tensors, self._captured))
         return list(self._traced._call_flat(tensors, self._captured))
 
     def caveats(self) -> list[str]:
@@ -124,6 +130,30 @@ class ShardFunction:
             self._graphs[key] = Graph(self._function, signature)
         graph = self._graphs[key]
         return lambda: graph(*inputs)
+
+
+def adopted(array: Any) -> tf.Tensor:
+    """A tensor in the memory of an `aligned` array, which must not change from now on."""
+    if not _is_plain(array) or array.ctypes.data % ALIGNMENT or not array.flags.carray:
+        return tf.convert_to_tensor(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def _tensor(value: Any) -> tf.Tensor:
+    """`convert_to_tensor` runs an operation, which costs far more than a copy of a batch."""
+    if _is_plain(value):
+        (copy := aligned(value))[...] = value
+        return adopted(copy)
+    return tf.convert_to_tensor(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) is np.ndarray
+        and value.dtype.kind in "fiu"
+        and value.dtype.isnative
+        and value.size > 0
+    )
 
 
 def _loosened(shape: Shape, usual: Shape) -> Shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ import tensorflow as tf
 
 from workers.collective.exchange import Partial
 from workers.collective.tree import on_host
+
+_ALIGNED = 16  # numbers
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,10 @@ class Layout:
 
     @property
     def sizes(self) -> list[int]:
-        return [self.metrics, *(math.prod(v.shape) for v in self.changed + self.dense)]
+        """The metrics are padded, so that gradients start where a slice of them needs no copy."""
+        changes = [math.prod(v.shape) for v in self.changed]
+        padding = -(self.metrics + sum(changes)) % _ALIGNED
+        return [self.metrics + padding, *changes, *(math.prod(v.shape) for v in self.dense)]
 
     @property
     def first_gradient(self) -> int:
@@ -38,6 +44,7 @@ class Layout:
 
     def pack(self, sums: list[Any], changes: list[Any], gradients: dict[int, Any]) -> list[Any]:
         dense = [tf.convert_to_tensor(gradients[id(v)]) for v in self.dense]
+        sums = [*sums, tf.zeros(self.sizes[0] - self.metrics)]
         parts = [tf.reshape(tf.cast(part, self.dtype), [-1]) for part in (*sums, *changes, *dense)]
         packed = [tf.concat(parts, 0)]
         for slices in (gradients[id(v)] for v in self.sparse):
@@ -46,7 +53,8 @@ class Layout:
 
     def unpack(self, flat: Any, sparse: Any) -> tuple[Any, list[Any], dict[int, Any]]:
         """The inverse of `pack`, with the sums as one vector."""
-        sums, *parts = tf.split(flat, self.sizes)
+        spans = zip(accumulate([0, *self.sizes]), self.sizes, strict=False)
+        sums, *parts = (tf.slice(flat, [start], [size]) for start, size in spans)
         variables = self.changed + self.dense
         shaped = [tf.reshape(part, v.shape) for part, v in zip(parts, variables, strict=True)]
         changes, dense = shaped[: len(self.changed)], shaped[len(self.changed) :]

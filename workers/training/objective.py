@@ -19,7 +19,8 @@ from workers.data.feed import Batch
 from workers.data.order import Stream, generator
 from workers.task import Stride
 from workers.training.forward import Finish, Gather, Pass, Passes
-from workers.training.graphs import Graph, ShardFunction, Tensors
+from workers.training.fused import fused
+from workers.training.graphs import Graph, ShardFunction, Tensors, adopted
 from workers.training.layout import Layout
 from workers.training.recompute import recompute
 from workers.training.weights import dtype_of
@@ -75,7 +76,7 @@ class KerasObjective:
         return sums
 
     def sums_of(self, step: int, total: Partial) -> Array:
-        sums: Array = on_host(total.dense[: self.layout.metrics]).astype(np.float64)
+        sums: Array = on_host(total.dense)[: self.layout.metrics].astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
             if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
@@ -88,7 +89,7 @@ class KerasObjective:
         return sums
 
     def update(self, total: Partial) -> None:
-        self._update(total.dense, *total.sparse)
+        self._update(adopted(total.dense), *total.sparse)
 
     def gradients(self) -> dict[str, Array]:
         """Those of the last step, by their weights' paths. Of a table, the rows that it reached."""
@@ -155,7 +156,8 @@ class KerasObjective:
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
             add_to(variable, change)
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
-        self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
+        with fused(self._model.optimizer):
+            self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
         for table in self.layout.sparse:
             # After a scatter, TensorFlow would copy the whole table at every read.
             tf.raw_ops.DisableCopyOnRead(resource=table.value.handle)
