@@ -1,10 +1,13 @@
-"""Prepare each kind of source at two sizes, under a memory cap that the larger exceeds."""
+"""Prepare each kind of source at two sizes, under a memory cap that the larger exceeds.
+
+The cap is on the peak of resident memory. A limit on address space would also count what Arrow's
+allocator only reserves. Times are the processor's, so other load on the machine hardly moves them.
+"""
 
 import io
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 import tempfile
@@ -22,7 +25,7 @@ from workers.data.prepare import Preparer
 from workers.data.sources import Sources
 from workers.data.summary import Summary
 
-CAP = 768 << 20
+CAP = 768  # MB
 RANDOM = np.random.default_rng(0)
 
 
@@ -33,12 +36,10 @@ def table(rows: int) -> pa.Table:
 
 
 def pictures(rows: int) -> pa.Table:
-    Image.fromarray(RANDOM.integers(0, 255, (32, 32, 3), np.uint8)).save(
-        data := io.BytesIO(), "JPEG"
-    )
-    return pa.table(
-        {"image": [data.getvalue()] * rows, "label": RANDOM.choice(["yes", "no"], rows)}
-    )
+    picture = Image.fromarray(RANDOM.integers(0, 255, (32, 32, 3), np.uint8))
+    picture.save(data := io.BytesIO(), "JPEG")
+    labels = RANDOM.choice(["yes", "no"], rows)
+    return pa.table({"image": [data.getvalue()] * rows, "label": labels})
 
 
 def write(path: Path, tenths: int) -> None:
@@ -64,14 +65,13 @@ def write(path: Path, tenths: int) -> None:
 
 def prepare(path: Path) -> None:
     """All that comes before the model is built: blocks, a stratified split, and statistics."""
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     data = {"train": path, "label": "label", "eval_fraction": 0.1, "stratify": True}
     data |= {"image": {"size": 64}} if path.stem == "images" else {}
     job = orch.Job(model="mlp", data=data, train={"epochs": 1})
-    setup, start = Setup(job.spec, job.validate(), "", 1), time.monotonic()
+    setup, start = Setup(job.spec, job.validate(), "", 1), time.process_time()
     Summary.full(Sources(setup, Preparer(print, "", lambda _: None)).train, ["label"], 0)
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps([time.monotonic() - start, int(peak[1]) / 1000]))
+    print(json.dumps([time.process_time() - start, int(peak[1]) / 1000]))
 
 
 def measure(name: str, tenths: int) -> list[float]:
@@ -87,8 +87,11 @@ def main() -> None:
         (short, low, _), (long, high, size) = (measure(name, tenths) for tenths in (1, 10))
         print(
             f"{name}: {size:,.0f} MB prepared; {short:.1f} s and {long:.1f} s"
-            f" ({long / short:.1f}x); peaks of {low:.0f} MB and {high:.0f} MB"
+            f" ({long / short:.1f}x); peaks of {low:.0f} MB and {high:.0f} MB",
+            flush=True,
         )
+        if not high < CAP < size:
+            sys.exit(f"the peak must be under the cap of {CAP} MB, and the data over it")
 
 
 if __name__ == "__main__":

@@ -34,12 +34,14 @@ def measure(blocks: int, recompute: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    print(f"with no blocks: {measure(0, False)[0]:,.0f} MB")
-    (memory, seconds), (less, more) = (measure(24, recompute) for recompute in (False, True))
-    print(f"kept: {memory:,.0f} MB, {seconds:.2f} s a step")
-    print(
-        f"recomputed: {less:,.0f} MB ({less / memory:.2f}x), {more:.2f} s ({more / seconds:.2f}x)"
-    )
+    print(f"with no blocks: {measure(0, False)[0]:,.0f} MB", flush=True)
+    for _ in range(2):  # the two take turns, for the machine's speed drifts
+        (memory, seconds), (less, more) = (measure(24, recompute) for recompute in (False, True))
+        print(
+            f"kept: {memory:,.0f} MB, {seconds:.2f} s a step; recomputed: {less:,.0f} MB "
+            f"({less / memory:.2f}x), {more:.2f} s ({more / seconds:.2f}x)",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
