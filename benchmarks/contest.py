@@ -15,8 +15,8 @@ from orchestrator.runtime.rendezvous import Rendezvous
 
 MODELS = Path(__file__).with_name("models.py")
 BATCH_SIZES = {"mlp": 256, "resnet": 64, "transformer": 64}
-WARM_UP = 64
-STEPS = {"mlp": 704, "resnet": 320, "transformer": 256}  # each a whole number of warm-ups
+WARM_UP = 32
+STEPS = {"mlp": 512, "resnet": 256, "transformer": 192}  # each a whole number of warm-ups
 
 
 def job(name: str, workers: int, **train: Any) -> orch.Job:

@@ -39,8 +39,8 @@ def pace(batch, rng, training):
 JOB = """
 model: model.py:build
 data: {train: rows.csv, eval_fraction: 0.1, label: y, transform: model.py:pace}
-train: {batch_size: 48, steps: 1200, shards: 3, log_every: 1}
-eval: {every: 600}
+train: {batch_size: 48, steps: 1000, shards: 3, log_every: 1}
+eval: {every: 500}
 cluster: {workers: 3, heartbeat_timeout: 4}
 code: {include: settings.json}
 environment: {pip: requirements.txt, secrets: [API_KEY]}
@@ -100,13 +100,13 @@ def running(hosts, workers):
     return run
 
 
-def get(hosts, url):
+def get(hosts, url, on="head"):
     script = (
         "import os, sys, urllib.request as r; token = open('.ray/auth_token').read().strip();"
         "print(r.urlopen(r.Request(sys.argv[1], headers={'Authorization': 'Bearer ' + token}))"
         ".read().decode())"
     )
-    return hosts.run("python", "-c", script, url, on="head").stdout
+    return hosts.run("python", "-c", script, url, on=on).stdout
 
 
 def test_a_run_outlives_its_client_and_its_workers_meet_on_their_ray_addresses(hosts):
@@ -127,6 +127,15 @@ def test_rays_own_pages_show_its_figures_and_name_its_actors(hosts):
     assert re.search(r'^ray_orch_workers\{.*run="my-job-\w+".*\} 3', metrics, re.MULTILINE)
     actors = get(hosts, "http://127.0.0.1:8265/api/v0/actors")
     assert re.search(r'"my-job-\w+/worker-2"', actors)
+
+
+def test_the_dashboard_follows_it_from_the_client(hosts):
+    with hosts.start("orch", "dashboard") as server:
+        try:
+            url = f"{server.stdout.readline().strip()}api/runs"
+            eventually(lambda: '"running"' in get(hosts, url, on="client"), 30)
+        finally:
+            rig.innermost(server).terminate()
 
 
 def test_a_host_that_goes_silent_is_dropped_in_time_and_comes_back(hosts):

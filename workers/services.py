@@ -11,13 +11,10 @@ from typing import Any
 
 from orchestrator.core.errors import ActorLost, GroupBroken
 from orchestrator.core.roles import Actor, Seat
+from orchestrator.core.text import gib
 
 _PATIENCE = 0.1  # seconds between looks at whether the wait is still wanted
 _USABLE = 0.9  # of a node's memory
-
-
-def gib(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB"
 
 
 def overfull(node: tuple[str, int], needed: float) -> str | None:

@@ -27,7 +27,7 @@ def resolve(job: Values, folder: Path) -> None:
     items = given if isinstance(given, list) else [given]
     if all(isinstance(item, str) for item in items):
         lines = [
-            f"-r {item}" if re.fullmatch(r"[^-].*\.(txt|in)", item) else item for item in items
+            f"-r {item}" if re.fullmatch(r"(?i)[^-].*\.(txt|in)", item) else item for item in items
         ]
         environment["pip"] = list(_checked(lines, folder, "", [])) or None
 

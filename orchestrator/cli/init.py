@@ -48,7 +48,7 @@ def init(template: str, folder: Path) -> None:
         raise JobError(f"{folder / taken[0]} already exists. Choose another folder.")
     for name, data in files.items():
         DiskStore(str(folder)).write(name, data, durable=False)
-    say(f"Wrote {folder}. {advice}")
+    say(f"Wrote {folder if folder.name else folder.resolve()}. {advice}")
 
 
 def _home(in_wheel: str, in_checkout: str) -> Path:

@@ -1,4 +1,4 @@
-"""Plain text: how a file of it is encoded, and how to lay a table out in it."""
+"""Plain text: how a file of it is encoded, and how to lay tables and sizes out in it."""
 
 import codecs
 from collections.abc import Sequence
@@ -29,3 +29,7 @@ def encoding_of(head: bytes) -> str:
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.core.errors import JobError
 from orchestrator.core.roles import RoleSpec
+from orchestrator.core.text import gib
 
 Resources = Mapping[str, float]
 Nodes = Sequence[tuple[Resources, float]]  # each kind of node, and the most that there can be of it
@@ -55,6 +56,6 @@ def check_together(cpus: Mapping[RoleSpec, float], nodes: Nodes) -> None:
 
 def describe(resources: Resources) -> str:
     return " and ".join(
-        f"{amount / 2**30:.1f} GiB of memory" if name == "memory" else f"{amount:g} {name}"
+        f"{gib(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
         for name, amount in resources.items()
     )

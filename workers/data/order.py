@@ -39,7 +39,6 @@ class Stream(IntEnum):
     CAP = 20
     CLASSES = 21
     LAPS = 22
-    OBJECTIVE = 23
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:

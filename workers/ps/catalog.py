@@ -16,8 +16,8 @@ from safetensors import numpy as safetensors
 
 from orchestrator.core.errors import JobError
 from orchestrator.core.tables.arrays import Array
+from orchestrator.core.text import gib
 from workers.ps.optimizers import Rule
-from workers.services import gib
 
 UNIT_BYTES = 64 << 20  # at most
 _EVEN = 24  # units come in multiples of this, which most numbers of shards divide

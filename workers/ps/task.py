@@ -14,6 +14,7 @@ from orchestrator.core.code import Load
 from orchestrator.core.errors import JobError, listed
 from orchestrator.core.roles import Facts, Saved, Setup
 from orchestrator.core.tables.arrays import Array
+from orchestrator.core.text import gib
 from workers.data.feed import Batch
 from workers.ps.catalog import opened
 from workers.ps.dense import Dense
@@ -22,7 +23,7 @@ from workers.ps.hollow import hollowed
 from workers.ps.in_step import InStep
 from workers.ps.lookups import TwoPasses
 from workers.ps.tables import Tables
-from workers.services import Services, gib
+from workers.services import Services
 from workers.task import Arrays, digest
 from workers.training.forward import Bound, Compiled
 from workers.training.graphs import OverShards, Tensors

@@ -14,6 +14,7 @@ import numpy as np
 from orchestrator.core.errors import JobError
 from orchestrator.core.roles import Pace
 from orchestrator.core.tables.arrays import Array
+from orchestrator.core.text import gib
 from workers.collective.exchange import Exchange
 from workers.data.order import Stream, generator
 from workers.rl.agents import Agent, annealed
@@ -22,7 +23,6 @@ from workers.rl.replay import draws, importance, priorities
 from workers.rl.rollouts import Rollout, slot_type
 from workers.rl.rounds import Lesson, Rounds
 from workers.rl.state import Experience, LearnerState
-from workers.services import gib
 from workers.task import Arrays
 
 
