@@ -14,7 +14,7 @@ from orchestrator.api.addresses import Location
 from orchestrator.core.errors import JobError, JobRefused, RunFailed
 from orchestrator.core.events import Event, Tail
 from orchestrator.core.folder import MODEL, RunFolder, Stop
-from orchestrator.core.history import ENDED, History
+from orchestrator.core.history import ENDED, KILLED, History
 from orchestrator.core.references import child
 from orchestrator.core.roles import Metrics, Search
 
@@ -150,7 +150,7 @@ class Run:
         history = copy.deepcopy(self._seen)
         if not held and history.state not in ENDED and not self.folder.lease.is_held():
             history.state = "failed"
-            history.reason = "its processes were killed. `orch resume` goes on from its checkpoint."
+            history.reason = KILLED
         return history, history.state not in ENDED
 
     def fetch(self, output: Location | None = None) -> str:

@@ -10,6 +10,9 @@ from orchestrator.core.events import Event
 from orchestrator.core.roles import Metrics
 
 ENDED = ("succeeded", "failed", "paused", "cancelled")
+KILLED = (
+    "its processes were killed. `orch resume` goes on from its checkpoint."  # as none could say
+)
 
 Trial = dict[str, Any]  # the fields of its last event
 

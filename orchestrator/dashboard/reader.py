@@ -9,11 +9,9 @@ from typing import Any
 from orchestrator.core.errors import OrchError
 from orchestrator.core.events import EVENTS
 from orchestrator.core.folder import RunFolder
-from orchestrator.core.history import ENDED
+from orchestrator.core.history import ENDED, KILLED
 from orchestrator.dashboard.background import Refresher
 from orchestrator.dashboard.journal import Journal
-
-_KILLED = "its processes were killed. `orch resume` goes on from its checkpoint."
 
 
 class Reader:
@@ -67,7 +65,7 @@ class Reader:
         elif state not in ENDED:
             if not folder.exists():
                 raise OrchError("its folder is no longer where it ran.")
-            state, reason = "failed", _KILLED
+            state, reason = "failed", KILLED
         if self._listed_at != journal.landmarks:
             self._checkpoints, self._listed_at = folder.checkpoints.steps(), journal.landmarks
         with self._lock:

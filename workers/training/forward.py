@@ -14,6 +14,7 @@ import tensorflow as tf
 from orchestrator.core.tables.arrays import Array
 from workers.data.feed import Batch
 from workers.training.binding import Binding, training_flag
+from workers.training.fused import fused_batch_norm
 from workers.training.graphs import Lanes, OverShards, ShardFunction, Tensors
 from workers.training.losses import Terms, number_of_terms
 from workers.training.metrics import MetricSums
@@ -134,7 +135,8 @@ class Forward:
             with tf.GradientTape(watch_accessed_variables=self._training) as tape:
                 if self._noise:
                     scope.perturb(kernels(model), self._noise)
-                predicted = model(x, **training_flag(model, self._training))
+                with fused_batch_norm():
+                    predicted = model(x, **training_flag(model, self._training))
                 with terms.weighted(rows):
                     loss = model._compute_loss(
                         x=x, y=y, y_pred=predicted, sample_weight=weight, training=self._training

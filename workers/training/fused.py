@@ -1,4 +1,7 @@
-"""Adam's step as one kernel for each weight, where Keras has a dozen."""
+"""TensorFlow's own kernels for Adam and batch norm, where Keras 3 has a dozen operations each.
+
+The formulas are the same. They are swapped in while a step is traced, so models stay as they are.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
 
 from workers.training.optimizers import unwrapped
 
+_NORM = keras.layers.BatchNormalization
+_LEAST_EPSILON = 1.001e-5  # for cuDNN
+
 
 @contextmanager
-def fused(optimizer: keras.Optimizer) -> Iterator[None]:
-    """While `apply` is traced. The formula is the same, and all around it stays Keras's."""
+def fused_adam(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Clipping, decay and all else around the step stay Keras's."""
     adam = unwrapped(optimizer)
     plain = adam.update_step
     if getattr(plain, "__func__", None) is not keras.optimizers.Adam.update_step or adam.amsgrad:
@@ -47,3 +54,40 @@ def fused(optimizer: keras.Optimizer) -> Iterator[None]:
         yield
     finally:
         del vars(adam)["update_step"]
+
+
+@contextmanager
+def fused_batch_norm() -> Iterator[None]:
+    """For training on images with their channels last."""
+    plain = _NORM.call
+
+    def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if not (training is True and mask is None and _can_fuse(layer, inputs)):
+            return plain(layer, inputs, training, mask)
+        channels = inputs.shape[-1]
+        scale = keras.ops.cast(layer.gamma, "float32") if layer.scale else tf.ones(channels)
+        offset = keras.ops.cast(layer.beta, "float32") if layer.center else tf.zeros(channels)
+        outputs, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
+            inputs, scale, offset, epsilon=layer.epsilon
+        )
+        count = tf.cast(tf.size(inputs, tf.int64) // channels, tf.float32)
+        variance = unbiased * (count - 1) / count
+        for moving, new in (layer.moving_mean, mean), (layer.moving_variance, variance):
+            moving.assign(moving * layer.momentum + new * (1.0 - layer.momentum))
+        return outputs
+
+    with mock.patch.object(_NORM, "call", call):
+        yield
+
+
+def _can_fuse(layer: Any, inputs: Any) -> bool:
+    is_plain = type(layer) is _NORM and not layer.renorm and not layer.synchronized
+    is_image = tf.is_tensor(inputs) and len(inputs.shape) == 4 and layer.axis in (-1, 3)
+    return bool(
+        is_plain
+        and is_image
+        and layer.trainable
+        and inputs.shape[-1]
+        and inputs.dtype == layer.compute_dtype == layer.variable_dtype == "float32"
+        and layer.epsilon >= _LEAST_EPSILON
+    )

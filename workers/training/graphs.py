@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,6 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from orchestrator.core.roles import Setup
 from orchestrator.core.tables.arrays import Array
@@ -37,9 +35,6 @@ class Graph:
     def __call__(self, *arrays: Any) -> Tensors:
         # The public call binds and checks its arguments, which takes as long as a small step.
         tensors = [_tensor(array) for array in arrays]
-        if os.environ.get("STE"):
-            with context.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-                return list(self._traced._call_flat(tensors, self._captured))
         return list(self._traced._call_flat(tensors, self._captured))
 
     def caveats(self) -> list[str]:

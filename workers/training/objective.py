@@ -19,7 +19,7 @@ from workers.data.feed import Batch
 from workers.data.order import Stream, generator
 from workers.task import Stride
 from workers.training.forward import Finish, Gather, Pass, Passes
-from workers.training.fused import fused
+from workers.training.fused import fused_adam
 from workers.training.graphs import Graph, ShardFunction, Tensors, adopted
 from workers.training.layout import Layout
 from workers.training.recompute import recompute
@@ -156,7 +156,7 @@ class KerasObjective:
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
             add_to(variable, change)
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
-        with fused(self._model.optimizer):
+        with fused_adam(self._model.optimizer):
             self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
         for table in self.layout.sparse:
             # After a scatter, TensorFlow would copy the whole table at every read.
