@@ -25,7 +25,7 @@ def plain_fit(name: str, steps: int = 0) -> float:
     epochs = -(-STEPS[name] * BATCH_SIZES[name] // models.ROWS)
     times: dict[int, float] = {}
 
-    def note(*_: Any) -> None:
+    def note(batch: int, logs: Any) -> None:
         times[len(times) + 1] = time.time()
         model.stop_training = len(times) == (steps or STEPS[name])
 
@@ -108,7 +108,7 @@ def _timed(name: str, model: Any, batches: Any) -> float:
 
     times: dict[int, float] = {}
     clock = models.keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda last, _: times.update({last + 1: time.time()})
+        on_train_batch_end=lambda last, logs: times.update({last + 1: time.time()})
     )
     model.fit(batches, steps_per_epoch=STEPS[name], verbose=0, callbacks=[clock])
     return step_time(name, times)

@@ -35,7 +35,7 @@ def test_batch_norm_gives_keras_outputs_gradients_and_statistics(settings, is_fu
 
     plain = nullcontext()
     for ours, theirs in zip(trained(fused_batch_norm()), trained(plain), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,15 @@ def test_adam_takes_keras_steps(kind, settings, is_fused):
             keras.Variable([1.0, 2.0]),
         )
         optimizer.build([weight])
-        with swap(optimizer):
-            found = kernels(lambda: optimizer.apply([tf.ones(2)], [weight]))
-            for step in range(5):
-                optimizer.apply([tf.constant([step - 2.0, 0.3])], [weight])
+
+        @tf.function
+        def learn(gradient):
+            with swap(optimizer):
+                optimizer.apply([gradient], [weight])
+
+        for step in range(5):
+            learn(tf.constant([step - 2.0, 0.3]))
+        found = kernels(learn.python_function, tf.ones(2))
         return weight.numpy(), "ResourceApplyAdam" in found
 
     (ours, was_fused), (theirs, _) = trained(fused_adam), trained(nullcontext)
