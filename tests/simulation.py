@@ -191,8 +191,9 @@ class FakeWorker(FakeActor):
         yield from self.delay()
         while True:
             dead_peer = any(not peer.alive for peer in self.world.groups[seat.generation])
-            noticed = dead_peer and self.world.random.random() < 0.5
-            if seat.size > 1 and (self.aborted >= seat.generation or noticed):
+            noticed = dead_peer and self.world.random.random() < self.world.noticing
+            is_told = self.aborted >= seat.generation and not self.world.spec.cluster.has_nccl
+            if seat.size > 1 and (is_told or noticed):
                 raise GroupBroken("a peer was lost", self.step)
             if len(given) == seat.size:
                 return [given[rank] for rank in range(seat.size)]
@@ -290,6 +291,7 @@ class World:
         self.now, self.hung, self.workers, self.applied = 0.0, False, [], []
         self.cuts = set()  # each step that was taken, with how often the rate had been lowered
         self.cut = 0  # seconds that every worker says it has waited for its peers
+        self.noticing = 0.5  # the chance, at each tick, that a collective finds a dead peer
         self.hook = lambda moment, worker: None
         self.score = lambda step, weights: weights % 1000
         self.facts = lambda worker: Facts(steps_per_epoch=5, rows=50, metrics=["loss"])

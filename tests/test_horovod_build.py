@@ -39,7 +39,7 @@ def test_a_patch_applies_by_line_number_and_only_to_the_right_text(tmp_path):
 def test_two_that_start_at_once_share_one_build(monkeypatch):
     builds, notes = [], []
 
-    def slowly(target, note):
+    def slowly(target, note, with_nccl):
         builds.append(target)
         time.sleep(0.5)
         target.mkdir()

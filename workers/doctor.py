@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from orchestrator.core.errors import OrchError
-from workers.collective import build
+from workers.collective import build, nccl
 
 
-def checks(note: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+def checks(note: Callable[[str], None], with_nccl: bool = False) -> Iterator[tuple[str, str]]:
     """Yields what was checked and what was found. Raises `OrchError` at the first that fails."""
-    yield "Horovod", f"{build.VERSION}, patched, in {build.ensure(note)}"
+    folder = build.ensure(note, with_nccl)
+    yield "Horovod", f"{build.VERSION}, patched, in {folder}"
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # a job may be using the card
     import tensorflow as tf
 
     from workers.collective.group import Group
@@ -23,12 +25,17 @@ def checks(note: Callable[[str], None]) -> Iterator[tuple[str, str]]:
     gpus = tf.config.list_physical_devices("GPU")
     yield "GPUs", f"{len(gpus)}" if gpus else "none, so workers will use the CPU"
 
+    group, on_gpu = Group(), with_nccl and bool(gpus)
+    group.with_nccl = with_nccl
     try:
-        received = Group().self_test(np.arange(3))
+        received = group.self_test(np.arange(3), on_gpu)
     except (ImportError, OSError, tf.errors.OpError) as error:
-        raise OrchError(
-            f"Horovod doesn't load: {error}\nDelete {build.location()} to rebuild it."
-        ) from None
+        raise OrchError(f"Horovod doesn't work: {error}\nDelete {folder} to rebuild it.") from None
     if received.tolist() != [0, 1, 2]:
-        raise OrchError(f"Horovod returned {received} for [0 1 2]. Delete {build.location()}.")
-    yield "collectives", "working, over Gloo"
+        raise OrchError(f"Horovod returned {received} for [0 1 2]. Delete {folder}.")
+    yield "collectives", "working, over Gloo" + " and NCCL" * on_gpu
+
+    if not build.location(with_nccl=True).exists():
+        yield "NCCL", "not built"
+    else:
+        yield "NCCL", f"{nccl.version()}, built" + ", but there is no GPU to use it" * (not gpus)

@@ -56,7 +56,7 @@ class Worker(BaseRole):
 
     @explained
     def run(self, until: int, ticket: int, cuts: int = 0) -> Report:
-        task, exchange, watch = self._task, self._exchange, self._watch
+        task, exchange, watch = self._task, self._for_steps(), self._watch
         self._services.interrupted = lambda: ticket <= self._interrupted
         self._stand_at(self.step, cuts)
         with closing(task.feed.stream(range(self.step, until), exchange)) as coming, self._tracer:
@@ -84,6 +84,13 @@ class Worker(BaseRole):
     def conclude(self, feedback: Feedback) -> Report:
         self._on_one(self._task.hooks.closing(self.step, feedback))
         return self._account()
+
+    def _for_steps(self) -> Exchange:
+        if not self._setup.spec.cluster.has_nccl:
+            return self._exchange
+        from workers.collective.on_device import DeviceExchange
+
+        return DeviceExchange(self._setup.spec.train.shards or 1, self._exchange, self._group)
 
     def _on_one(self, act: Callable[[], None] | None) -> None:
         if act and self._exchange.rank == 0:
@@ -146,6 +153,7 @@ class Worker(BaseRole):
             self._task = SupervisedTask(setup, load, self._note)
         self.step, self._cuts, self._sums = 0, 0, np.zeros(self._task.sums)
         facts = self._task.facts()
+        self._group.with_nccl = device.needs_nccl(setup)
         if setup.has_peers:
             self._group.load(self._note)
         self._pace, self._epoch = facts.pace, facts.steps_per_epoch
@@ -153,7 +161,7 @@ class Worker(BaseRole):
         self._exchange = LocalExchange(spec.train.shards or 1)
         self._note("")
         state = digest(self._task.state.get().values())
-        return replace(facts, platform=device.platform() | self._platform, initial_state=state)
+        return replace(facts, platform=device.platform(setup) | self._platform, initial_state=state)
 
     def close(self) -> None:
         self._services.leave()

@@ -14,21 +14,26 @@ from orchestrator.core.errors import OrchError
 
 @click.command()
 @cluster_options
+@click.option("--nccl", is_flag=True, help="Build and check Horovod for NCCL, on NVIDIA GPUs.")
 @json_option
-def doctor(address: str | None, cluster: str | None, as_json: bool) -> None:
+def doctor(address: str | None, cluster: str | None, nccl: bool, as_json: bool) -> None:
     """Check this machine, or each node of a cluster; and build Horovod where it is missing."""
-    checked = _check(address, cluster)
+    from orchestrator.runtime.checkup import described
+
+    checked = _check(address, cluster, nccl)
     if as_json:
         show_json(checked)
     else:
         for node, each in checked.get("nodes", {"": checked}).items():
             lines = [f"{name:<13}{value}" for name, value in each["found"].items()]
             show("\n  ".join([node, *lines]) if node else "\n".join(lines))
+        if checked["paths"]:
+            show(f"{'path':<13}{described(checked)}")
     if checked["problem"]:
         raise OrchError(checked["problem"])
 
 
-def _check(address: str | None, cluster: str | None) -> dict[str, Any]:
+def _check(address: str | None, cluster: str | None, with_nccl: bool) -> dict[str, Any]:
     from orchestrator.runtime import checkup
 
     if remote := named_remote(address, cluster):
@@ -37,8 +42,11 @@ def _check(address: str | None, cluster: str | None) -> dict[str, Any]:
 
         cluster_at(remote).check_ray()
         say("Checking each node. One that has yet to build Horovod takes a few minutes.")
-        with cluster_at(remote).attend("doctor", versions=versions(has_pickles=False)) as call:
+        ours = versions(has_pickles=False)
+        with cluster_at(remote).attend("doctor", versions=ours, with_nccl=with_nccl) as call:
             return dict(call.answer())
     joined = address and find_joinable(address)
     with hushed():
-        return checkup.of_cluster(joined) if joined else checkup.of_machine(functools.cache(say))
+        if joined:
+            return checkup.of_cluster(joined, with_nccl)
+        return checkup.of_machine(functools.cache(say), with_nccl)

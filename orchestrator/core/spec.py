@@ -98,6 +98,7 @@ class Cluster(Section):
     spares: Annotated[Whole, Field(le=4096)] = 0
     cpus_per_worker: Annotated[float, Field(ge=0.01)] | None = None
     gpus_per_worker: Annotated[float, Field(ge=0)] = 0.0
+    collectives: Literal["gloo", "nccl"] = "gloo"
     memory_per_worker: Bytes | None = None
     simulators: Few | None = None
     cpus_per_simulator: Annotated[float, Field(ge=0.01)] | None = None
@@ -107,6 +108,10 @@ class Cluster(Section):
     stall_warning: Seconds = 300.0
     max_tries: Count = 3
     storage: Text | None = None
+
+    @property
+    def has_nccl(self) -> bool:
+        return self.collectives == "nccl"
 
     @property
     def fewest(self) -> int:
@@ -383,4 +388,10 @@ def _rules(spec: Spec) -> Rules:
         (cluster.gpus_per_worker > 1, "cluster.gpus_per_worker",
          f"asked for {cluster.gpus_per_worker:g} GPUs a worker, but a worker has at most 1 "
          "available to it. For more GPUs, raise cluster.workers."),
+        (cluster.has_nccl and cluster.gpus_per_worker != 1, "cluster.collectives",
+         "NCCL needs a whole GPU for each worker. Set cluster.gpus_per_worker to 1."),
+        *((cluster.has_nccl and given, "cluster.collectives",
+           f"a job with {key} sums its gradients on the host. Leave this out.")
+          for key, given in [("rl", spec.rl), ("ps", spec.ps),
+                             ("train.objective", train.objective)]),
     ]  # fmt: skip

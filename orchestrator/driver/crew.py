@@ -12,7 +12,12 @@ from orchestrator.core.errors import ActorLost, OrchError
 from orchestrator.core.roles import Actor, Cluster, Facts, Report, RoleSpec, Setup
 
 HEARTBEAT = 0.2  # seconds
+_MOST_BEATS = 250  # a second, to one crew: each costs the driver a call through Ray
 WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lock for a while
+
+
+def heartbeat_period(size: int) -> float:
+    return max(HEARTBEAT, size / _MOST_BEATS)
 
 
 @dataclass(eq=False)
@@ -23,7 +28,9 @@ class Member:
     warming: Future[Any] | None  # its `prepare` call, until that ends
     report: Report | None = None  # the last; None until the actor has been placed
     has_state: bool = False
+    generation: int = 0  # of the last group that it sat in
     lost: str | None = None  # why
+    is_dismissed: bool = False  # it was lost through no fault of its own
     poll: Future[Any] | None = None
     polled: float = 0.0
     silence: float = 0.0
@@ -82,6 +89,8 @@ class Crew:
         return any(member.has_state for member in self.members)
 
     def grow(self, size: int) -> None:
+        if len(self.members) >= size:
+            return
         taken = {member.index for member in self.members}
         free = (index for index in count() if index not in taken)
         while len(self.members) < size:
@@ -89,7 +98,7 @@ class Crew:
             actor = self._cluster.launch(self.role, index := next(free))
             self.members.append(Member(self, index, actor, actor.call("prepare", setup)))
 
-    def shrink(self, size: int, keep: list[Member]) -> Iterator[Member]:
+    def shrink(self, size: int, keep: set[Member]) -> Iterator[Member]:
         """Retire members that are not in `keep`, the coldest first, and yield each."""
         others = [member for member in self.members if member not in keep]
         others.sort(key=lambda member: (member.warming is not None, member.index))
@@ -104,8 +113,9 @@ class Crew:
         now = self._clock()
         # If the driver itself was held up, as in a suspended laptop, that is nobody's silence.
         elapsed, self._watched = min(now - self._watched, 0.5), now
+        period = heartbeat_period(len(self.members))
         for member in list(self.members):
-            if member.poll is None and (now - member.polled >= HEARTBEAT or not member.report):
+            if member.poll is None and (now - member.polled >= period or not member.report):
                 member.poll, member.polled = member.actor.call("poll", cursor), now
             elif member.poll is not None and member.report is not None:
                 member.silence += elapsed
@@ -116,6 +126,12 @@ class Crew:
         self.members.remove(member)
         member.actor.kill()
         self._listener.on_lost(member)
+
+    def dismiss(self, member: Member) -> None:
+        """Have a new process take its room."""
+        member.lost, member.is_dismissed = "it was dismissed", True
+        self.members.remove(member)
+        member.actor.kill()
 
     def _hear(self, member: Member) -> None:
         if member.poll is not None and member.poll.done():

@@ -33,6 +33,7 @@ from orchestrator.driver.stalls import Stalls
 from orchestrator.driver.work import Work
 
 _TICK = 0.05  # seconds, at most
+_WATCHED = 8  # calls whose end cuts a tick short. With all, each answer would cost a look at all.
 _PLACING = 10  # seconds in which Ray starts an actor that has room
 _CUT_OFF = 6  # heartbeat timeouts, in which any one collective should be done
 _WARMING = "to get {} ready"
@@ -74,6 +75,7 @@ class Driver:
         self._progress = self._written = Progress()
         self._wanted = Wanted()
         self._group: list[Member] = []
+        self._joined: list[Member] = []  # those that were last asked to form it
         self._seated: list[Member] = []  # the services that the group knows of
         self._work: Work | None = None
         self._doom: OrchError | None = None  # to fail with, once the state is saved
@@ -87,7 +89,7 @@ class Driver:
             self.tick()
             calls = [*self._saver.calls(), *(self._work.calls.values() if self._work else [])]
             if not self.ended:
-                self._cluster.wait(calls, _TICK)
+                self._cluster.wait(calls[-_WATCHED:], _TICK)
 
     def tick(self) -> None:
         try:
@@ -101,9 +103,11 @@ class Driver:
                 self._sidecar.tick(
                     self._progress.pending, self._written.pending == self._progress.pending
                 )
-            if self._work and self._work.settle():
-                work, self._work = self._work, None
+            if (work := self._work) and work.settle():
+                self._work = None
                 (self._on_broken if work.broken else self._on_done)(work)
+            if self._spec.cluster.has_nccl:
+                self._replace_after_a_fault(work)
             if self._work:
                 self._oversee(self._work)
             else:
@@ -154,6 +158,7 @@ class Driver:
 
     def _view(self) -> policy.View:
         is_late = self._clock() - self._saved_at >= self._spec.checkpoint.interval
+        chosen = self._chosen()
         return policy.View(
             self._timetable,
             self._progress,
@@ -161,8 +166,8 @@ class Driver:
             writing=self._saver.busy,
             overdue=is_late and self.recorder.step > 0,
             has_state=self._has_state,
-            grouped={*self._group, *self._seated} == {*self._chosen(), *self._services.ready},
-            enough=len(self._chosen()) >= self._needed and self._services.enough,
+            grouped={*self._group, *self._seated} == {*chosen, *self._services.ready},
+            enough=len(chosen) >= self._needed and self._services.enough,
             served=self._services.enough,
             suspect=self._repeats.suspect,
             stop="paused" if self._doom else self._wanted.stop,
@@ -240,14 +245,28 @@ class Driver:
 
     def _regroup(self, decision: policy.Regroup) -> None:
         chosen, self._group, self._seated = self._chosen(), [], self._services.ready
-        self._generation += 1
-        rendezvous, calls = self._cluster.rendezvous(), {}
+        if self._spec.cluster.has_nccl:  # the others would wait for it to let go of their links
+            self._dismiss({*self._joined} - {*chosen})
+        self._generation, self._joined = self._generation + 1, chosen
+        rendezvous, services, calls = self._cluster.rendezvous(), self._services.handles(), {}
         for rank, member in enumerate(chosen):
             node = member.report.node if member.report else ""
             seat = Seat(self._generation, rank, len(chosen), rendezvous, node, member.has_state)
-            seat = replace(seat, services=self._services.handles())
-            calls[member] = member.actor.call("assign", seat)
+            calls[member] = member.actor.call("assign", replace(seat, services=services))
         self._work = Work(decision, self._ticket, self._generation, calls, self._clock())
+
+    def _replace_after_a_fault(self, work: Work | None) -> None:
+        """A stuck NCCL collective can't be aborted, so nobody in its group is of any more use."""
+        if (work and work.broken) or any(member.lost for member in self._joined):
+            self._dismiss({*self._joined})
+            self._joined, self._group = [], []
+            if work and any(member.is_dismissed for member in work.members):
+                work.broken = work.broken or "a worker of the group was lost"
+
+    def _dismiss(self, members: set[Member]) -> None:
+        for member in [member for member in self._crew.members if member in members]:
+            self._crew.dismiss(member)
+            self.recorder.record("retire", role=member.role, index=member.index)
 
     def _oversee(self, work: Work) -> None:
         if policy.should_interrupt(work.decision, self._view()):
@@ -275,9 +294,10 @@ class Driver:
             self._services.grow(workers_placed=self._crew.placed >= self._needed)
             if self._sidecar and self._crew.placed >= self._needed:
                 self._sidecar.crew.grow(1)
-        busy = self._work.members if self._work else []
-        for member in self._crew.shrink(size, keep=[*self._group, *self._chosen(), *busy]):
-            self.recorder.record("retire", role=member.role, index=member.index)
+        if len(self._crew.members) > size:
+            busy = self._work.members if self._work else []
+            for member in self._crew.shrink(size, keep={*self._group, *self._chosen(), *busy}):
+                self.recorder.record("retire", role=member.role, index=member.index)
 
     def _wait_for_workers(self) -> None:
         needs, waited, reason = self._needs(), self._clock() - self._staffed_at, None
@@ -324,8 +344,10 @@ class Driver:
                     member.has_state = True
             case policy.Regroup():
                 self._group = work.members
+                for member in self._group:
+                    member.generation = self._generation
                 for member in self._crew.members:
-                    member.has_state = member in self._group
+                    member.has_state = member.generation == self._generation
                 self._reach(result)
                 members = [member.index for member in self._group]
                 self.recorder.record("regroup", step=result, workers=len(members), members=members)
@@ -400,7 +422,7 @@ class Driver:
             self.recorder.record("actor", role=member.role, index=member.index, **where)
         if report.activity and not self._started:
             self.recorder.note(report.activity)
-        if member in self._group:
+        if self._group and member.generation == self._generation:
             self._stride = max(self._stride // 2, report.step - self.recorder.step)
             self.recorder.step = max(self.recorder.step, report.step)
         if member.has_state:

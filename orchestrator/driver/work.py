@@ -32,7 +32,7 @@ class Work:
 
     @property
     def lost(self) -> list[Member]:
-        return [member for member in self.members + self.relies_on if member.lost]
+        return [m for m in self.members + self.relies_on if m.lost and not m.is_dismissed]
 
     def settle(self) -> bool:
         """Take what has ended. True once every member has answered, or is lost."""

@@ -25,8 +25,8 @@ def greet(call: Call) -> None:
     call.answer(None)
 
 
-def doctor(call: Call) -> None:
-    call.answer(checkup.of_cluster(call.address))
+def doctor(call: Call, with_nccl: bool = False) -> None:
+    call.answer(checkup.of_cluster(call.address, with_nccl))
 
 
 def change(call: Call, location: str, how: str, name: str) -> None:

@@ -1,68 +1,126 @@
-"""The key-value store at which a Horovod group meets. Horovod's own binds every interface."""
+"""The key-value store at which a Horovod group meets. Horovod's own binds every interface.
+
+A join makes requests by the square of the group's size, each on a connection of its own. So one
+thread serves them all, and reads no more of HTTP than Horovod's client writes.
+"""
 
 from __future__ import annotations
 
+import re
+import select
+import socket
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import TCPServer
-from typing import Any
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
 
-_LONGEST_VALUE = 1 << 20
+_LONGEST_REQUEST = 1 << 20
+_PATIENCE = 0.05  # seconds for which a missing key is awaited. Horovod would sleep after a miss.
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
 
 
-class Rendezvous(ThreadingHTTPServer):
+@dataclass(eq=False)
+class _Client:
+    connection: socket.socket
+    heard: bytes = b""
+    owed: bytes | None = None  # what is left to send, once it has an answer
+
+
+class Rendezvous:
     """It serves one generation of one group, on one address."""
 
-    request_queue_size = 1024  # with the default of 5, a dropped SYN stalls a worker for 1 s
-    block_on_close = False  # a worker may be frozen in mid-request
-
     def __init__(self, host: str) -> None:
-        super().__init__((host, 0), _Handler)
-        self.address: tuple[str, int] = self.socket.getsockname()[:2]
-        self.values: dict[str, bytes] = {}
-        self.changed = threading.Condition()
+        self._listener = socket.create_server((host, 0), backlog=4096)  # a dropped SYN costs 1 s
+        self._listener.setblocking(False)
+        self.address: tuple[str, int] = self._listener.getsockname()[:2]
+        self._poller = select.epoll()
+        self._clients: dict[int, _Client] = {}
+        self._values: dict[bytes, bytes] = {}
+        self._waiting: dict[bytes, set[_Client]] = {}
+        self._deadlines: deque[tuple[float, bytes, _Client]] = deque()
         self._closed = threading.Event()
         threading.Thread(target=self._serve, name="rendezvous", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
-    def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # HTTPServer's would ask DNS for this host's name
-
     def _serve(self) -> None:
-        self.timeout = 0.2
-        with self:  # if it stayed open, a late client would connect and wait for ever
+        # If it stayed open, a late client would connect and wait for ever.
+        with self._listener, self._poller:
+            self._poller.register(self._listener, select.EPOLLIN)
             while not self._closed.is_set():
-                self.handle_request()
+                for descriptor, _ in self._poller.poll(_PATIENCE if self._deadlines else 0.2):
+                    if descriptor == self._listener.fileno():
+                        self._accept()
+                    elif client := self._clients.get(descriptor):
+                        (self._read if client.owed is None else self._write)(client)
+                while self._deadlines and self._deadlines[0][0] < time.monotonic():
+                    _, key, client = self._deadlines.popleft()
+                    self._waiting.get(key, set()).discard(client)
+                    self._answer(client, None)
+            for client in list(self._clients.values()):
+                self._hang_up(client)
 
+    def _accept(self) -> None:
+        with suppress(OSError):  # the client has gone, or will find room once others have
+            connection, _ = self._listener.accept()
+            connection.setblocking(False)
+            self._clients[connection.fileno()] = _Client(connection)
+            self._poller.register(connection, select.EPOLLIN)
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Rendezvous
-    timeout = 10
+    def _read(self, client: _Client) -> None:
+        try:
+            more = client.connection.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            more = b""
+        client.heard += more
+        if not more or len(client.heard) > _LONGEST_REQUEST:
+            self._hang_up(client)
+            return
+        head, is_whole, body = client.heard.partition(b"\r\n\r\n")
+        length = _LENGTH.search(head + b"\r\n")
+        if is_whole and len(body) >= (int(length[1]) if length else 0):
+            method, _, rest = head.partition(b" ")
+            self._handle(client, method, rest.partition(b" ")[0], body)
 
-    def do_GET(self) -> None:
-        """Horovod sleeps for 10 ms after each miss, so wait a moment for the key instead."""
-        with self.server.changed:
-            self.server.changed.wait_for(lambda: self.path in self.server.values, timeout=0.05)
-        value = self.server.values.get(self.path)
-        self._answer(404 if value is None else 200, value or b"")
+    def _handle(self, client: _Client, method: bytes, key: bytes, body: bytes) -> None:
+        if method == b"PUT":
+            self._values[key] = body
+            for other in self._waiting.pop(key, ()):
+                self._answer(other, body)
+        if method != b"GET":  # a DELETE needs nothing: the whole store goes with its generation
+            self._answer(client, b"")
+        elif key in self._values:
+            self._answer(client, self._values[key])
+        else:
+            self._waiting.setdefault(key, set()).add(client)
+            self._deadlines.append((time.monotonic() + _PATIENCE, key, client))
 
-    def do_PUT(self) -> None:
-        value = self.rfile.read(min(int(self.headers["Content-Length"]), _LONGEST_VALUE))
-        with self.server.changed:
-            self.server.values[self.path] = value
-            self.server.changed.notify_all()
-        self._answer(200)
+    def _answer(self, client: _Client, value: bytes | None) -> None:
+        if client.owed is None:
+            status, body = (b"404 Not Found", b"") if value is None else (b"200 OK", value)
+            client.owed = b"HTTP/1.0 %b\r\nContent-Length: %d\r\n\r\n%b" % (status, len(body), body)
+            self._write(client)
 
-    def do_DELETE(self) -> None:
-        self._answer(200)  # the whole store goes with its generation
+    def _write(self, client: _Client) -> None:
+        """Without blocking, since a worker may be frozen in mid-request."""
+        assert client.owed is not None
+        try:
+            client.owed = client.owed[client.connection.send(client.owed) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            client.owed = b""
+        if client.owed:
+            self._poller.modify(client.connection, select.EPOLLOUT)
+        else:
+            self._hang_up(client)
 
-    def log_message(self, format: str, *arguments: Any) -> None:
-        pass
-
-    def _answer(self, status: int, body: bytes = b"") -> None:
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+    def _hang_up(self, client: _Client) -> None:
+        client.owed = b""
+        del self._clients[client.connection.fileno()]
+        self._poller.unregister(client.connection)
+        client.connection.close()

@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.core import machine
 from orchestrator.core.errors import OrchError
-from workers.collective import patch
+from workers.collective import nccl, patch
 from workers.packages import pip_environment
 
 VERSION = "0.28.1"
@@ -34,16 +34,17 @@ _LONGEST_BUILD = 3600  # seconds
 Note = Callable[[str], None]
 
 
-def location() -> Path:
+def location(with_nccl: bool = False) -> Path:
     flags = sorted({"avx", "f16c", "fma"} & set(machine.processor().get("flags", "").split()))
     digest = hashlib.sha256(PATCH.read_bytes() + " ".join([SHA256, *flags]).encode()).hexdigest()
     tags = [VERSION, f"tf{metadata.version('tensorflow')}", sys.implementation.cache_tag]
+    tags += [f"nccl{nccl.version()}"] if with_nccl else []
     return machine.cache("horovod") / "-".join([*tags, platform.machine(), digest[:12]])
 
 
-def ensure(note: Note) -> Path:
+def ensure(note: Note, with_nccl: bool = False) -> Path:
     """The folder from which Horovod imports. It appears whole, by one rename."""
-    target = location()
+    target = location(with_nccl)
     if target.exists():
         return target
     lock = FileLock(f"{target}.lock")
@@ -54,7 +55,7 @@ def ensure(note: Note) -> Path:
             note("waiting for another process to build Horovod")
             lock.acquire(timeout=_LONGEST_BUILD)
         if not target.exists():
-            _build(target, note)
+            _build(target, note, with_nccl)
     except Timeout:
         raise OrchError(f"another process has held {lock.lock_file} for an hour. End it.") from None
     finally:
@@ -73,13 +74,14 @@ def compiler() -> str:
     )
 
 
-def _build(target: Path, note: Note) -> None:
+def _build(target: Path, note: Note, with_nccl: bool) -> None:
     compiler()
     for remains in target.parent.glob(f"{target.name}.build*"):  # of a build that was killed
         shutil.rmtree(remains, ignore_errors=True)
     log = Path(f"{target}.log")
     log.write_text("")
     with tempfile.TemporaryDirectory(prefix=f"{target.name}.build", dir=target.parent) as scratch:
+        settings = nccl.build_settings(Path(scratch)) if with_nccl else {}
         note(f"fetching Horovod {VERSION}, to build it once for this machine (a few minutes)")
         source = _fetch(Path(scratch), log)
         patch.apply(PATCH.read_text(), source)
@@ -90,7 +92,8 @@ def _build(target: Path, note: Note) -> None:
                 note(f"building Horovod: {10 * int(done[1]) // int(done[2]) * 10}%")
 
         built = Path(scratch, "built")
-        if not _run(["setup.py", "--quiet", "build", f"--build-lib={built}"], source, log, on_line):
+        command = ["setup.py", "--quiet", "build", f"--build-lib={built}"]
+        if not _run(command, source, log, on_line, **settings):
             raise OrchError(
                 "Horovod failed to build. It needs a C++17 compiler (g++ 9 or later; CXX chooses "
                 f"one) and 1 GB of memory for each core. The end of {log}:\n{_tail(log)}"
@@ -112,9 +115,12 @@ def _fetch(scratch: Path, log: Path) -> Path:
     return scratch / f"horovod-{VERSION}"
 
 
-def _run(arguments: list[str], folder: Path, log: Path, on_line: Note = lambda _: None) -> bool:
+def _run(
+    arguments: list[str], folder: Path, log: Path, on_line: Note = lambda _: None, **settings: str
+) -> bool:
+    environment = _environment() | settings
     with log.open("a", buffering=1) as file, subprocess.Popen(
-        [sys.executable, *arguments], cwd=folder, env=_environment(), text=True, errors="replace",
+        [sys.executable, *arguments], cwd=folder, env=environment, text=True, errors="replace",
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     ) as process:  # fmt: skip
         for line in process.stdout or []:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ import psutil
 from orchestrator.core.errors import GroupBroken, OrchError
 from orchestrator.core.roles import Seat
 from orchestrator.core.tables.arrays import Array
-from workers.collective import build
+from workers.collective import build, nccl
 from workers.collective.neighbours import Messages, Neighbours
 from workers.collective.tree import on_host
 
@@ -27,6 +28,7 @@ class Group:
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
+        self.with_nccl = False  # which build to load
         self._hvd: Any = None
         self._lock = threading.Lock()
         self._generation = self._aborted = 0
@@ -43,7 +45,9 @@ class Group:
     def load(self, note: Callable[[str], None]) -> None:
         """Import Horovod, building it first if this machine hasn't."""
         if self._hvd is None:
-            sys.path.insert(0, str(build.ensure(note)))
+            sys.path.insert(0, str(build.ensure(note, self.with_nccl)))
+            if self.with_nccl:
+                nccl.preload()
             import horovod.tensorflow
 
             self._hvd = horovod.tensorflow
@@ -67,7 +71,7 @@ class Group:
         self.load(print)
         if seat.generation <= self._aborted:
             raise GroupBroken("the group was aborted before this worker joined it")
-        os.environ.update(_settings(seat))
+        os.environ.update(_settings(seat, self.with_nccl))
         try:
             with self._waiting():
                 self._hvd.init()
@@ -75,12 +79,17 @@ class Group:
             raise GroupBroken("the workers could not connect to each other") from error
         self._neighbours = Neighbours(seat.rank, seat.size, self._wire)
 
-    def self_test(self, array: Array) -> Array:
+    def self_test(self, array: Array, on_gpu: bool = False) -> Array:
         """Send an array through a group of one, which needs no rendezvous."""
+        import tensorflow as tf
+
         self.load(print)
         os.environ["HOROVOD_GLOO_IFACE"] = "lo"
         self._hvd.init()
         try:
+            if on_gpu:
+                with tf.device("/GPU:0"):
+                    array = self._hvd.allgather(self._hvd.alltoall(array)).numpy()
             return self.broadcast(array, 0)
         finally:
             self._hvd.shutdown()
@@ -95,14 +104,23 @@ class Group:
     def broadcast(self, array: Array, root: int) -> Array:
         import tensorflow as tf
 
+        with tf.device("/CPU:0"), self.calling() as horovod:
+            received: Array = on_host(horovod.broadcast(array, root_rank=root))
+        return received
+
+    @contextmanager
+    def calling(self, is_prompt: bool = False) -> Iterator[Any]:
+        """Horovod's module, for one of its own collectives."""
+        import tensorflow as tf
+
         start = time.perf_counter()
         try:
-            with tf.device("/CPU:0"), self._waiting():
-                received: Array = on_host(self._hvd.broadcast(array, root_rank=root))
+            with self._waiting():
+                yield self._hvd
         except (tf.errors.UnknownError, tf.errors.AbortedError) as error:
-            raise GroupBroken("a peer was lost during a broadcast") from error
-        self._count(time.perf_counter() - start, is_prompt=False)
-        return received
+            cause = f": {found[0]}" if (found := re.search(r"nccl\w+ failed.*", str(error))) else ""
+            raise GroupBroken(f"a peer was lost during a collective{cause}") from error
+        self._count(time.perf_counter() - start, is_prompt)
 
     def _wire(self, sends: Messages, receives: Messages) -> None:
         """Straight over Horovod's connections. Its collectives would negotiate, and copy."""
@@ -136,17 +154,17 @@ class Group:
             self._library.horovod_abort()
 
 
-def _settings(seat: Seat) -> dict[str, str]:
+def _settings(seat: Seat, with_nccl: bool) -> dict[str, str]:
     settings = {
         "RANK": seat.rank, "SIZE": seat.size, "CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo",
-        # Each worker poses as a host of its own: no collective used here is hierarchical.
-        "CROSS_RANK": seat.rank, "CROSS_SIZE": seat.size, "LOCAL_RANK": 0, "LOCAL_SIZE": 1,
+        # No collective used here is hierarchical, and each level would be two more full meshes.
+        "CROSS_RANK": 0, "CROSS_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_SIZE": 1,
         "HOSTNAME": f"rank{seat.rank}", "GLOO_IFACE": _interface(seat.node),
         "GLOO_RENDEZVOUS_ADDR": seat.rendezvous[0], "GLOO_RENDEZVOUS_PORT": seat.rendezvous[1],
         # The driver judges who is alive, so that a slow step is no fault.
         "GLOO_TIMEOUT_SECONDS": 7 * 24 * 3600, "STALL_CHECK_DISABLE": 1,
-        # Only broadcasts wait for its loop, which at the default of 1 ms takes much of a core.
-        "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 25),
+        # At 1 ms its loop takes much of a core. Without NCCL, only broadcasts wait for it.
+        "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 1 if with_nccl else 25),
     }  # fmt: skip
     return {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
 

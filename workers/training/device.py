@@ -45,7 +45,13 @@ def configure(setup: Setup) -> None:
         raise JobError(message, "cluster.gpus_per_worker")
 
 
-def platform() -> dict[str, str]:
+def needs_nccl(setup: Setup) -> bool:
+    """Only training sums on the device; and either build can sum the tensors of a CPU."""
+    cluster = setup.spec.cluster
+    return cluster.has_nccl and cluster.gpus_per_worker > 0 and setup.purpose == "train"
+
+
+def platform(setup: Setup) -> dict[str, str]:
     """What the bits depend on, besides the job and its data."""
     import tensorflow as tf
 
@@ -54,6 +60,7 @@ def platform() -> dict[str, str]:
         **{name: metadata.version(name) for name in ("tensorflow", "keras", "numpy")},
         "processor": machine.processor()["model name"],
         "GPU": next((gpu.get("device_name", "unknown") for gpu in details), "none"),
+        "collectives": setup.spec.cluster.collectives,
         "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
     }
 

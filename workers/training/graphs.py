@@ -18,6 +18,7 @@ from workers.data.feed import Batch
 Tensors = list[tf.Tensor]
 Shape = tuple[int | None, ...]
 Extras = Callable[[Batch], list[Array]]
+Rework = Callable[["Graph"], "Graph"]
 
 _RANDOM = re.compile(r"Random|Stateful\w*(Normal|Uniform)|TruncatedNormal|Multinomial|RngRead")
 _WRITE = re.compile(r"Assign\w*VariableOp|ResourceScatter")
@@ -28,7 +29,7 @@ class Graph:
 
     def __init__(self, function: Callable[..., Tensors], signature: list[tf.TensorSpec]) -> None:
         self._traced = tf.function(function, autograph=False).get_concrete_function(*signature)
-        self._captured = self._traced.captured_inputs
+        self._captured, self.signature = self._traced.captured_inputs, signature
         self.variables: list[tf.Variable] = list(self._traced.variables)  # in the order of use
 
     def __call__(self, *arrays: Any) -> Tensors:
@@ -95,6 +96,12 @@ class ShardFunction:
     ) -> None:
         self._function, self._usual, self._lanes, self._eager = function, usual, lanes, eager
         self._graphs: dict[Any, Graph] = {}
+        self._rework: Rework | None = None
+        self._reworked: dict[Any, Graph] = {}
+
+    def rework(self, how: Rework | None) -> None:
+        """From now on, run what that makes of each graph."""
+        self._rework, self._reworked = how, {}
 
     def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
         calls = [self._bind(extras(batch), batch) for batch in batches if batch.rows]
@@ -123,6 +130,8 @@ class ShardFunction:
             signature = [tf.TensorSpec(s, tf.string if d == np.object_ else d) for s, d in key]
             self._graphs[key] = Graph(self._function, signature)
         graph = self._graphs[key]
+        if self._rework:
+            graph = self._reworked[key] = self._reworked.get(key) or self._rework(graph)
         return lambda: graph(*inputs)
 
 

@@ -23,6 +23,7 @@ from workers.training.graphs import Graph, ShardFunction, Tensors
 from workers.training.layout import Layout
 from workers.training.recompute import recompute
 from workers.training.weights import dtype_of
+from workers.training.xla import compile_shards
 
 
 class KerasObjective:
@@ -41,6 +42,11 @@ class KerasObjective:
         self._forward = passes(self._differentiate)
         (self.example,) = self.compute([first], lambda counts: counts)
         self._update = Graph(self._optimize, self.layout.signature())
+        self._warnings: list[str] = []
+        if spec.cluster.has_nccl:
+            self._warnings = compile_shards(
+                self._forward.outputs, model, spec, lambda: [*self.compute([first], lambda c: c)]
+            )
 
     def learn(
         self, step: int, batches: Sequence[Batch], exchange: Exchange, interrupt: bool
@@ -109,7 +115,7 @@ class KerasObjective:
 
     def warnings(self) -> list[str]:
         loop = "a layer draws random numbers in a loop, and gets the same at each turn."
-        return [loop] * self._drew_in_loop
+        return [loop] * self._drew_in_loop + self._warnings
 
     def caveats(self) -> list[str]:
         return self._forward.outputs.caveats()

@@ -277,6 +277,11 @@ class SupervisedTask:
             )
         if not overrides(model, "train_step"):
             return None
+        if spec.cluster.has_nccl:
+            raise JobError(
+                "a model's own train_step is summed on the host. Leave this out.",
+                "cluster.collectives",
+            )
         step = OwnStep(self._bound, "train_step")
         is_compiled = step.optimizers == [model.optimizer]
         if key := spec.train.first_set(*OF_THE_STEP, *(() if is_compiled else OF_THE_OPTIMIZER)):
