@@ -22,14 +22,15 @@ from tests.pool import pool_of
 from workers.collective.exchange import GroupExchange, Partial
 from workers.collective.group import Group
 
-SIZES, REPEATS, STEPS, BEATS = (16, 32), 3, 50, 500
-MESHES = 2  # of a join: Horovod's global one, and that of its default process set
+SIZES, REPEATS, STEPS, BEATS = (16, 32), 3, 30, 500
+ADDRESS = 128  # bytes; a worker publishes one for each peer, and each peer reads them all
 FORK = multiprocessing.get_context("fork")  # so that TensorFlow is imported once
 
 
 def requests(size: int) -> float:
-    """For each mesh, a worker puts 2 keys, reads those of the ranks below, and all twice more."""
-    return MESHES * size * (2 + 2.5 * (size - 1))
+    """A join makes two full meshes. For each, a worker reads the host names of the ranks below
+    it, and every peer's addresses twice."""
+    return size * (5 * size + 13)
 
 
 def member(group: Group, seat: Seat, together: Barrier, results: multiprocessing.Queue) -> None:
@@ -93,8 +94,9 @@ def main(megabytes: float, gigabits: float) -> None:
     print("| --- " * 5 + "|")
     for size in 8, 32, 128, 512:
         moving = 2 * (size - 1) / size * megabytes * 8 / gigabits
-        regroup = requests(size) * request + (size - 1) * joining
-        driver = size * (watching + beat / heartbeat_period(size))
+        addresses = 4 * size * (size - 1) ** 2 * ADDRESS * 8 / (gigabits * 1e9)
+        regroup = requests(size) * request + addresses + (size - 1) * joining
+        driver = size * (watching + beat / heartbeat_period(size, timeout=10))
         talking = (size - 1) * summing * 1e3
         print(f"| {size} | {moving:.0f} ms | {talking:.1f} ms | {regroup:.2f} s | {driver:.0%} |")
 

@@ -1,15 +1,19 @@
-"""These need NVIDIA GPUs, and `uv sync --extra gpu`."""
+"""These need NVIDIA GPUs: `uv run --extra gpu pytest -m gpu`. Those of NCCL also need CUDA 12."""
 
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
 
-from tests.commands import Shell
+from tests.commands import Shell, events_of, eventually
+from tests.trial import Trial
 
 GPUS = subprocess.getoutput("nvidia-smi -L").count("UUID: GPU") if shutil.which("nvidia-smi") else 0
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+needs_two = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+NCCL = "cluster.collectives=nccl", "cluster.gpus_per_worker=1", "cluster.heartbeat_timeout=20"
 
 REPORT = """
 import os, tensorflow as tf
@@ -41,3 +45,58 @@ def test_each_worker_has_its_own_gpu_and_their_number_changes_no_bit(tmp_path, h
             assert status["metrics"]["eval"]["accuracy"] > 0.95
             weights.add(status["weights_sha256"])
         assert len(weights) == 1
+
+
+@pytest.fixture(scope="module")
+def doctor(tmp_path_factory):
+    """The build comes first, since no time limit of a command would allow for it."""
+    from workers.collective import build
+
+    build.ensure(lambda _: None, with_nccl=True)
+    with Shell(tmp_path_factory.mktemp("doctor")) as shell:
+        return shell.json("doctor", "--nccl")
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """With batch norm, dropout and augmentation."""
+    with Trial(tmp_path_factory.mktemp("alone")) as trial:
+        trial.orch(*trial.submit(*NCCL, "cluster.workers=1"))
+        return trial.finish(), trial.handle
+
+
+def test_the_nccl_build_moves_a_tensor_on_the_gpu(doctor):
+    assert doctor["found"]["collectives"] == "working, over Gloo and NCCL"
+    assert doctor["paths"] == ["gloo", "nccl"]
+
+
+def test_the_step_compiles_with_xla_and_learns(alone):
+    status, run = alone
+    (plan,) = events_of(run, "plan")
+    assert plan["platform"]["collectives"] == "nccl" and plan["platform"]["GPU"] != "none"
+    assert not events_of(run, "warning")
+    assert status["metrics"]["eval"]["loss"] < 0.1
+
+
+@needs_two
+@pytest.mark.parametrize("workers", sorted({2, max(2, min(GPUS, 3))}))
+def test_under_nccl_the_number_of_workers_changes_no_bit(doctor, alone, trial, workers):
+    trial.set("slow", False)
+    trial.orch(*trial.submit(*NCCL, f"cluster.workers={workers}"))
+    assert trial.finish()["weights_sha256"] == alone[0]["weights_sha256"]
+
+
+@needs_two
+def test_under_nccl_a_resize_keeps_the_state_and_a_fault_goes_back(doctor, alone, trial):
+    trial.orch(*trial.submit(*NCCL), "--detach")
+    for workers in 2, 1, 2:
+        trial.orch("scale", trial.output, "--workers", workers)
+        before = {actor["pid"] for actor in trial.running(workers)["actors"]}
+    assert not events_of(trial.handle, "restore")
+
+    trial.signal(signal.SIGKILL, "worker", 1)
+    eventually(lambda: events_of(trial.handle, "restore"))
+    after = {actor["pid"] for actor in trial.running(2)["actors"] if actor["role"] == "worker"}
+    assert not before & after
+    status = trial.finish()
+    assert (status["weights_sha256"], status["recoveries"]) == (alone[0]["weights_sha256"], 1)

@@ -16,8 +16,8 @@ _MOST_BEATS = 250  # a second, to one crew: each costs the driver a call through
 WARM_UP_SILENCE = 30  # seconds; importing TensorFlow holds the interpreter's lock for a while
 
 
-def heartbeat_period(size: int) -> float:
-    return max(HEARTBEAT, size / _MOST_BEATS)
+def heartbeat_period(size: int, timeout: float) -> float:
+    return max(HEARTBEAT, min(size / _MOST_BEATS, timeout / 4))
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Crew:
         now = self._clock()
         # If the driver itself was held up, as in a suspended laptop, that is nobody's silence.
         elapsed, self._watched = min(now - self._watched, 0.5), now
-        period = heartbeat_period(len(self.members))
+        period = heartbeat_period(len(self.members), self._setup.spec.cluster.heartbeat_timeout)
         for member in list(self.members):
             if member.poll is None and (now - member.polled >= period or not member.report):
                 member.poll, member.polled = member.actor.call("poll", cursor), now

@@ -36,6 +36,7 @@ _TICK = 0.05  # seconds, at most
 _WATCHED = 8  # calls whose end cuts a tick short. With all, each answer would cost a look at all.
 _PLACING = 10  # seconds in which Ray starts an actor that has room
 _CUT_OFF = 6  # heartbeat timeouts, in which any one collective should be done
+_MEETING = 0.002  # seconds more, for each pair of workers that must find each other
 _WARMING = "to get {} ready"
 
 
@@ -273,7 +274,9 @@ class Driver:
             work.interrupt()
         waits = [member.report.in_collective for member in work.members if member.report]
         waits.append(self._clock() - work.began)  # a report may be older than this work
-        if not work.broken and min(waits) > _CUT_OFF * self._spec.cluster.heartbeat_timeout:
+        bound = _CUT_OFF * self._spec.cluster.heartbeat_timeout
+        bound += _MEETING * len(work.members) ** 2 * isinstance(work.decision, policy.Regroup)
+        if not work.broken and min(waits) > bound:
             # All answer us, and all wait for each other. Which link is down, nobody can tell.
             self._crew.drop(work.members[-1], "the workers can't reach each other")
 

@@ -277,7 +277,7 @@ class SupervisedTask:
             )
         if not overrides(model, "train_step"):
             return None
-        if spec.cluster.has_nccl:
+        if spec.cluster.has_nccl and self._setup.purpose == "train":
             raise JobError(
                 "a model's own train_step is summed on the host. Leave this out.",
                 "cluster.collectives",
