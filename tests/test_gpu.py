@@ -61,8 +61,7 @@ def doctor(tmp_path_factory):
 def alone(tmp_path_factory):
     """With batch norm, dropout and augmentation."""
     with Trial(tmp_path_factory.mktemp("alone")) as trial:
-        trial.orch(*trial.submit(*NCCL, "cluster.workers=1"))
-        return trial.finish(), trial.handle
+        return trial.json(*trial.submit(*NCCL, "cluster.workers=1")), trial.handle
 
 
 def test_the_nccl_build_moves_a_tensor_on_the_gpu(doctor):
@@ -81,8 +80,7 @@ def test_the_step_compiles_with_xla_and_learns(alone):
 @needs_two
 @pytest.mark.parametrize("workers", sorted({2, max(2, min(GPUS, 3))}))
 def test_under_nccl_the_number_of_workers_changes_no_bit(doctor, alone, trial, workers):
-    trial.set("slow", False)
-    trial.orch(*trial.submit(*NCCL, f"cluster.workers={workers}"))
+    trial.orch(*trial.submit(*NCCL, f"cluster.workers={workers}"), "--detach")
     assert trial.finish()["weights_sha256"] == alone[0]["weights_sha256"]
 
 
