@@ -82,7 +82,9 @@ class KerasObjective:
         return sums
 
     def sums_of(self, step: int, total: Partial) -> Array:
-        sums: Array = on_host(total.dense)[: self.layout.metrics].astype(np.float64)
+        # A slice of a tensor costs an operation, but from a GPU a view of all would be a copy.
+        dense = total.dense if self._spec.cluster.gpus_per_worker else on_host(total.dense)
+        sums: Array = on_host(dense[: self.layout.metrics]).astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
             if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
