@@ -34,7 +34,9 @@ def fit(name: str, batch_size: int) -> float:
 
     model, rows = models.build({"model": name}), models.rows({"model": name})
     times: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: times.append(time.time()))
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: times.append(time.time())
+    )
     epochs = -(-STEPS * batch_size // models.ROWS)
     model.fit(rows["x"], rows["y"], batch_size, epochs, verbose=0, callbacks=[clock])
     return 1000 * (times[STEPS - 1] - times[WARM_UP - 1]) / (STEPS - WARM_UP)

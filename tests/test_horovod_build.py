@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator.core.errors import OrchError
-from workers.collective import build, patch
+from orchestrator.runtime import checkup
+from workers.collective import build, nccl, patch
 
 DIFF = """\
 --- a/old.txt
@@ -70,3 +71,32 @@ def test_a_missing_index_gets_the_fix_and_leaves_no_build(monkeypatch):
     with pytest.raises(OrchError, match="Set PIP_INDEX_URL"):
         build.ensure(lambda _: None)
     assert not build.location().exists()
+
+
+def test_the_nccl_build_has_its_own_folder_and_names_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(nccl, "version", lambda: None)
+    assert build.location(with_nccl=True) != build.location()
+    with pytest.raises(OrchError, match=r"pip install \"\.\[gpu\]\""):
+        build.ensure(lambda _: None, with_nccl=True)
+
+    (nvcc := tmp_path / "cuda/bin/nvcc").parent.mkdir(parents=True)
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.0, V13.0.88'")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setattr(nccl, "_library", lambda: tmp_path / "lib/libnccl.so.2")
+    with pytest.raises(OrchError, match=r"CUDA 12.*has 13\.0.*point CUDA_HOME"):
+        build.ensure(lambda _: None, with_nccl=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "path"),
+    [
+        ([("none", "2.30, built")], "Gloo, on the CPU"),
+        ([("8", "2.30, built"), ("1", "not built")], "For NCCL, run `orch doctor --nccl`"),
+        ([("8", "2.30, built"), ("none", "not built")], "NCCL and XLA"),
+    ],
+)
+def test_a_cluster_is_ready_for_nccl_once_every_node_with_a_gpu_is(nodes, path):
+    found = [{"GPUs": gpus, "NCCL": built} for gpus, built in nodes]
+    each = {index: {"found": one} for index, one in enumerate(found)}
+    assert path in checkup.described({"nodes": each, "paths": checkup._paths(found)})

@@ -32,7 +32,8 @@ class Graph:
 
     def __init__(self, function: Callable[..., Tensors], signature: list[tf.TensorSpec]) -> None:
         self._traced = tf.function(function, autograph=False).get_concrete_function(*signature)
-        self._captured, self.signature = self._traced.captured_inputs, signature
+        self._captured = self._traced.captured_inputs
+        self.function, self.signature = function, signature
         self.variables: list[tf.Variable] = list(self._traced.variables)  # in the order of use
 
     def __call__(self, *arrays: Any) -> Tensors:

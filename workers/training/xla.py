@@ -45,12 +45,11 @@ def _compiled(graph: Graph) -> Graph:
     """XLA compiles once for each shape. Counts of rows are few, but other lengths may not be."""
     if not all(spec.shape[1:].is_fully_defined() for spec in graph.signature):
         return graph
-    whole = tf.function(lambda *inputs: graph(*inputs), jit_compile=True, autograph=False)
-    return Graph(whole, graph.signature)
+    # It is traced anew: only a loop that was traced for XLA has a gradient that XLA can take.
+    return Graph(tf.function(graph.function, jit_compile=True, autograph=False), graph.signature)
 
 
 def _cause(message: str) -> str:
     if operation := re.search(r"No registered '(\w+)' OpKernel", message):
         return f"XLA has no {operation[1]} operation"
-    lines = re.sub(r"\{\{.*?\}\}", "", message).strip().splitlines()
-    return next(reversed([line for line in lines if re.match(r"\w.*\w \w", line)]), "")[:200]
+    return re.sub(r"\{\{.*?\}\}", "", message).strip().partition("\n")[0].rstrip(".")[:300]
