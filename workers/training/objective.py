@@ -24,6 +24,7 @@ from workers.training.graphs import Graph, ShardFunction, Tensors, adopted
 from workers.training.layout import Layout
 from workers.training.recompute import recompute
 from workers.training.weights import dtype_of
+from workers.training.xla import compile_shards
 
 
 class KerasObjective:
@@ -42,6 +43,11 @@ class KerasObjective:
         self._forward = passes(self._differentiate)
         (self.example,) = self.compute([first], lambda counts: counts)
         self._update = Graph(self._optimize, self.layout.signature())
+        self._warnings: list[str] = []
+        if spec.cluster.has_nccl:
+            self._warnings = compile_shards(
+                self._forward.outputs, model, spec, lambda: [*self.compute([first], lambda c: c)]
+            )
 
     def learn(
         self, step: int, batches: Sequence[Batch], exchange: Exchange, interrupt: bool
@@ -76,7 +82,9 @@ class KerasObjective:
         return sums
 
     def sums_of(self, step: int, total: Partial) -> Array:
-        sums: Array = on_host(total.dense)[: self.layout.metrics].astype(np.float64)
+        # A slice of a tensor costs an operation, but from a GPU a view of all would be a copy.
+        dense = total.dense if self._spec.cluster.gpus_per_worker else on_host(total.dense)
+        sums: Array = on_host(dense[: self.layout.metrics]).astype(np.float64)
         if not np.isfinite(sums[0]):
             # Under loss scaling an overflow is a step to skip, until the scale can't be to blame.
             if not self._scaled or self._model.optimizer.dynamic_scale.numpy() <= 1:
@@ -110,7 +118,7 @@ class KerasObjective:
 
     def warnings(self) -> list[str]:
         loop = "a layer draws random numbers in a loop, and gets the same at each turn."
-        return [loop] * self._drew_in_loop
+        return [loop] * self._drew_in_loop + self._warnings
 
     def caveats(self) -> list[str]:
         return self._forward.outputs.caveats()
