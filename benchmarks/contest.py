@@ -42,7 +42,7 @@ def apart(function: Callable[..., Any], *given: Any, **variables: str) -> Any:
 
 def in_pair(function: Callable[..., Any], *given: Any, **variables: str) -> list[Any]:
     """The same in two, side by side. Each first gets its rank, and some places to meet at."""
-    places = [Rendezvous("127.0.0.1") for _ in range(4)]
+    places = [Rendezvous("127.0.0.1") for _ in range(5)]
     try:
         ports = [place.address[1] for place in places]
         return _in_processes(function, [(rank, ports, *given) for rank in (0, 1)], variables)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from contest import BATCH_SIZES, STEPS, WARM_UP, job, step_time
@@ -68,12 +69,13 @@ def sums(rank: int, ports: list[int]) -> dict[str, list[float]]:
     group.join(_seat(1, rank, ports))
     exchange = GroupExchange(2, group)
     found["one host"] = timed(lambda buffer: exchange.reduce([Partial(buffer)]).dense)
-    neighbours.SMALLEST = sys.maxsize
+    with mock.patch.object(neighbours, "_find_outbox", return_value=None):
+        group.join(_seat(2, rank, ports))
     found["sockets"] = timed(lambda buffer: exchange.reduce([Partial(buffer)]).dense)
     import horovod.tensorflow as hvd
 
     tries = []
-    for generation, cycle in enumerate(("0.2", "1", "3"), 2):
+    for generation, cycle in enumerate(("0.2", "1", "3"), 3):
         os.environ["HOROVOD_CYCLE_TIME"] = cycle
         group.join(_seat(generation, rank, ports))
         tries.append(timed(lambda buffer: hvd.allreduce(buffer, op=hvd.Sum)))

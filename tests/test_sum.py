@@ -79,7 +79,12 @@ def test_any_number_of_workers_gets_the_bits_of_one(shards, length, data):
         return exchange.reduce([partials[shard] for shard in exchange.held], rank == asked)
 
     # Messages go through shared memory, through the wire, or some through each.
-    with mock.patch.object(neighbours, "SMALLEST", data.draw(st.sampled_from([2, 12, 10**9]))):
+    found, near = neighbours._find_outbox, data.draw(st.sampled_from([0, 0.7, 1]))
+
+    def find(*given):
+        return found(*given) if random.random() < near else None
+
+    with mock.patch.object(neighbours, "_find_outbox", find):
         totals = on_each(shards, workers, reduce)
     for total in totals:
         assert total.dense.tobytes() == alone.dense.tobytes()
@@ -87,9 +92,7 @@ def test_any_number_of_workers_gets_the_bits_of_one(shards, length, data):
         assert total.interrupted == (asked >= 0)
 
 
-def test_neighbours_that_run_ahead_overwrite_nothing_that_is_still_read(monkeypatch):
-    monkeypatch.setattr(neighbours, "SMALLEST", 2)
-
+def test_neighbours_that_run_ahead_overwrite_nothing_that_is_still_read():
     def act(rank, exchange):
         assert len(exchange._group.neighbours) == 2
         lengths = [1 + 997 * turn % 5000 for turn in range(200)]

@@ -77,7 +77,8 @@ class Group:
                 self._hvd.init()
         except ValueError as error:
             raise GroupBroken("the workers could not connect to each other") from error
-        self._neighbours = Neighbours(seat.rank, seat.size, self._wire)
+        with self._waiting():
+            self._neighbours = Neighbours(seat.rank, seat.size, self._wire)
 
     def self_test(self, array: Array, on_gpu: bool = False) -> Array:
         """Send an array through a group of one, which needs no rendezvous."""
@@ -97,7 +98,8 @@ class Group:
     def trade(self, sends: Messages, receives: Messages, is_prompt: bool = False) -> list[Array]:
         assert self._neighbours is not None
         start = time.perf_counter()
-        received = self._neighbours.trade(sends, receives)
+        with self._waiting():
+            received = self._neighbours.trade(sends, receives)
         self._count(time.perf_counter() - start, is_prompt)
         return received
 
@@ -126,9 +128,8 @@ class Group:
         """Straight over Horovod's connections. Its collectives would negotiate, and copy."""
         rows = [(peer, array.ctypes.data, array.nbytes) for peer, array in (*receives, *sends)]
         table = np.array(rows, np.int64)
-        with self._waiting():
-            if self._library.horovod_trade(table.ctypes, len(receives), len(table)):
-                raise GroupBroken("a peer was lost during an exchange")
+        if self._library.horovod_trade(table.ctypes, len(receives), len(table)):
+            raise GroupBroken("a peer was lost during an exchange")
 
     def _count(self, seconds: float, is_prompt: bool) -> None:
         """Nobody is late for a prompt trade, and the one before it moved as many bytes. So it
