@@ -20,7 +20,7 @@ _FOLDERS = ("code", "data", "summary", "logs", "tensorboard")
 
 
 def fetch(run: Run, output: str | None) -> str:
-    source = folder_of(run, None, None)
+    source = run.folder if output else folder_of(run, None, None)  # a copy may be copied
     has_home = os.path.isabs(source.location)
     if output and is_uri(output):
         raise JobError(f"can't fetch to {output}. Name a folder on this machine.")

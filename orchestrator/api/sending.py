@@ -23,6 +23,7 @@ from orchestrator.remote.folder import RemoteFolder
 def submit(job: Job, id_: str, output: str | None, name: str) -> Run:
     """An `output` on this machine holds the run's stub."""
     cluster, parcel = cluster_at(name), Parcel.to_send(job)
+    output = output and output.removeprefix("file://")
     stub = output if output and not is_uri(output) else None
     known = _stub_at(stub, name) if stub else None
     cluster.check_ray()

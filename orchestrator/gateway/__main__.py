@@ -40,8 +40,8 @@ def submit(call: Call, id_: str, location: str | None) -> None:
     from orchestrator.api.parcel import Parcel
 
     parcel = Parcel.unpacked(call.files)
-    storage = parcel.spec.cluster.storage
-    location = location or child(storage if storage and is_uri(storage) else wire.RUNS, id_)
+    storage = (parcel.spec.cluster.storage or "").removeprefix("file://")
+    location = location or child(storage if is_uri(storage) else wire.RUNS, id_)
     folder = RunFolder(location if is_uri(location) else str(call.home / location))
     if storage and not is_uri(location) and not Path(folder.location).exists():
         _lodge(Path(folder.location), Path(storage))
