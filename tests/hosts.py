@@ -59,7 +59,8 @@ class Hosts:
 
     def start(self, *command, on="client"):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(self._command("run", on, *command), **streams)
+        hearing = ["env", "--default-signal=INT"]  # a shell's background jobs ignore Ctrl-C
+        return subprocess.Popen([*hearing, *self._command("run", on, *command)], **streams)
 
     def run(self, *command, on="client", exits=0):
         with self.start(*command, on=on) as process:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
@@ -96,6 +97,7 @@ def collected(keeper):
 
 @contextmanager
 def pool_of(size):
+    assert "ray" not in sys.modules, "Ray reads the settings that isolate it as it is imported"
     with mock.patch.dict(os.environ), processes.scratch() as scratch:
         try:
             with connect("pool", None, Path(scratch), Path(scratch)) as cluster:

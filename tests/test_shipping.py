@@ -26,6 +26,12 @@ from orchestrator.runtime.screen import Screen
 from tests.commands import Shell
 
 CLUSTER = Path(__file__).parents[1] / "cluster"
+VALIDATE = """
+import json, yaml
+from ray.autoscaler._private import util
+util.validate_config(config := util.prepare_config(yaml.safe_load(open("cluster.yaml"))))
+print(json.dumps(config))
+"""
 FILES = {
     "model.py": "import helper\ndef build():\n    return open('conf/a.json').read()\n",
     "helper.py": "", "conf/a.json": "{}", "conf/old/b.json": "", "notes.md": "",
@@ -163,12 +169,9 @@ def test_a_secret_is_hidden_in_errors_and_in_the_last_words_of_a_process(monkeyp
 
 @pytest.mark.parametrize("name", ["own-machines", "aws", "gcp"])
 def test_a_file_for_ray_up_fits_rays_schema_and_asks_for_a_token(name, tmp_path, monkeypatch):
-    from ray.autoscaler._private import util
-
     Shell(tmp_path).orch("init", name, ".")
     monkeypatch.chdir(tmp_path)
-    config = util.prepare_config(YAML(typ="safe").load(tmp_path / "cluster.yaml"))
-    util.validate_config(config)
+    config = json.loads(Shell(tmp_path).run(sys.executable, "-c", VALIDATE).stdout.splitlines()[-1])
     assert config["auth_mode"] == "token"
     assert all(config[f"{kind}_setup_commands"][-1] == "orch doctor" for kind in ("head", "worker"))
     (wheel,) = Path(config["file_mounts"]["~/orch-dist"]).glob("orch-*.whl")

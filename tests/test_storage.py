@@ -73,7 +73,7 @@ def test_a_checkpoint_exists_once_its_manifest_does(location):
     skipped = []
     assert folder.checkpoints.latest(lambda step, _: skipped.append(step)).files == {"state": b"3"}
     assert skipped == [4]
-    folder.checkpoints.prune(keep=2, best=1)
+    folder.checkpoints.prune(keep=2, spared=[1])
     assert folder.checkpoints.steps() == [1, 3, 4]
 
 

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from orchestrator.core import pretrained
 from orchestrator.core.cache import cached
 from orchestrator.core.errors import JobError
@@ -55,7 +53,7 @@ class Courier:
 
 def supplied(setup: Setup, courier: Any) -> tuple[Setup, str]:
     """The setup, pointed at this node's copies; and the folder that leads their paths, if any."""
-    found: dict[str, Versions] = ray.get(courier.inventory.remote(setup))
+    found: dict[str, Versions] = courier.inventory.remote(setup).future().result()
     lacking = {name for name, files in found.items() if _sizes(files) != _sizes(_versions(files))}
     if not (files := {path: v for name in sorted(lacking) for path, v in found[name].items()}):
         return setup, ""
@@ -76,7 +74,8 @@ def supplied(setup: Setup, courier: Any) -> tuple[Setup, str]:
 
 def _copy(files: Versions, courier: Any, folder: Path) -> None:
     for load in _loads(files):
-        for (path, _, _), data in zip(load, ray.get(courier.read.remote(load)), strict=True):
+        pieces = courier.read.remote(load).future().result()
+        for (path, _, _), data in zip(load, pieces, strict=True):
             (copy := folder / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             with copy.open("ab") as file:
                 file.write(data)
