@@ -7,7 +7,9 @@ from hypothesis import settings
 from orchestrator.core import machine
 from tests.commands import events_of
 from tests.trial import Trial
+from workers.training import device
 
+device.prefer_onednn()  # as a worker does: runs in this process are compared with theirs, by bits
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """Whole runs of the real driver and worker, in this process: what is refused, and what is kept."""
 
 import json
+import os
 
 import keras
 import numpy as np
@@ -282,3 +283,9 @@ def test_a_run_folder_of_a_later_format_is_refused(train, tmp_path):
     about.write_text(json.dumps(json.loads(about.read_text()) | {"format": 99}))
     with pytest.raises(orch.JobError, match="newer orch"):
         orch.get_run(tmp_path / "run")
+
+
+def test_a_run_records_the_kernels_in_use_and_not_a_setting_that_came_too_late(train, monkeypatch):
+    in_use = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0")
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", str(1 - int(in_use)))
+    assert f'"TF_ENABLE_ONEDNN_OPTS": "{in_use}"' in json.dumps(train().events())

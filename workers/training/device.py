@@ -16,13 +16,12 @@ from orchestrator.core.roles import Setup
 def configure(setup: Setup) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    if os.uname().machine == "x86_64":  # by itself, TensorFlow only turns it on for some of these
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     wants_gpu = setup.spec.cluster.gpus_per_worker > 0
     if not wants_gpu and "tensorflow" not in sys.modules:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are reserved for others
     _keep_freed_memory()
     if "tensorflow" not in sys.modules:
+        prefer_onednn()
         _import_for_good("tensorflow", "keras")
 
     import tensorflow as tf
@@ -48,6 +47,12 @@ def configure(setup: Setup) -> None:
         raise JobError(message, "cluster.gpus_per_worker")
 
 
+def prefer_onednn() -> None:
+    """By itself, TensorFlow only turns it on for some x86 processors. It decides at its import."""
+    if os.uname().machine == "x86_64":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
 def needs_nccl(setup: Setup) -> bool:
     """Only training sums on the device; and either build can sum the tensors of a CPU."""
     cluster = setup.spec.cluster
@@ -57,6 +62,7 @@ def needs_nccl(setup: Setup) -> bool:
 def platform(setup: Setup) -> dict[str, str]:
     """What the bits depend on, besides the job and its data."""
     import tensorflow as tf
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     return {
@@ -64,7 +70,7 @@ def platform(setup: Setup) -> dict[str, str]:
         "processor": machine.processor()["model name"],
         "GPU": next((gpu.get("device_name", "unknown") for gpu in details), "none"),
         "collectives": setup.spec.cluster.collectives,
-        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
+        "TF_ENABLE_ONEDNN_OPTS": str(int(IsMklEnabled())),
     }
 
 
