@@ -21,8 +21,10 @@ def test_workers_are_killed_frozen_and_rescaled_in_place(trial, undisturbed):
     trial.orch("scale", trial.output, "--workers", 2)
     trial.running(2)
 
-    trial.set("stuck")  # for longer than a silent worker is given
-    eventually(lambda: any("in augment" in e["stacks"] for e in events_of(trial.handle, "stall")))
+    # For longer than a silent worker is given. A slow warm-up is a stall too, but not in `hold`.
+    trial.set("stuck")
+    trial.held("stuck")
+    eventually(lambda: any("in hold" in e["stacks"] for e in events_of(trial.handle, "stall")))
     assert len(events_of(trial.handle, "fault")) == 2
     trial.set("stuck", False)
 
@@ -30,9 +32,8 @@ def test_workers_are_killed_frozen_and_rescaled_in_place(trial, undisturbed):
     eventually(lambda: not psutil.pid_exists(frozen))
     trial.running(2)
 
-    trial.set("waiting", False)
     trial.set("scoring")
-    eventually((trial.folder / "waiting").exists)
+    trial.held("scoring")
     trial.signal(signal.SIGKILL, "worker", 0)  # in the middle of an evaluation
     trial.set("scoring", False)
 
@@ -81,7 +82,7 @@ def test_a_run_whose_processes_all_died_is_not_shown_as_running(trial):
 def test_a_step_that_never_ends_can_still_be_cancelled(trial):
     trial.set("stuck")
     trial.orch(*trial.submit("cluster.workers=1"), "--detach")
-    eventually((trial.folder / "waiting").exists)
+    trial.held("stuck")
     assert trial.json("cancel", trial.output, "--now")["state"] == "cancelled"
     assert trial.processes() == []
 

@@ -26,14 +26,18 @@ def build():
     model.compile(keras.optimizers.Adam(warm_up), "mse")
     return model
 
+def hold(name):
+    while Path(name).exists():
+        Path(name + ".held").touch()
+        time.sleep(0.05)
+
 def augment(batch, rng, training):
     # The tests set the pace with files, which changes no number.
     if training and Path("slow").exists():
         time.sleep(0.06)
-    scoring = not training and len(batch["y"]) > 2
-    while Path("stuck").exists() or (scoring and Path("scoring").exists()):
-        Path("waiting").touch()
-        time.sleep(0.05)
+    hold("stuck")
+    if not training and len(batch["y"]) > 2:
+        hold("scoring")
     if training and Path("fatal").exists() and 417 in batch["number"]:
         os._exit(1)
     return batch | {"x": batch["x"] + training * rng.normal(0, 0.1, batch["x"].shape)}
@@ -62,6 +66,10 @@ class Trial(Shell):
 
     def set(self, name, on=True):
         (self.folder / name).touch() if on else (self.folder / name).unlink()
+
+    def held(self, name):
+        """Wait until a worker has stopped at the hold that `set(name)` put in its way."""
+        eventually((self.folder / f"{name}.held").exists)
 
     @property
     def handle(self):
