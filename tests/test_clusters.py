@@ -170,10 +170,12 @@ def test_predict_and_export_take_and_give_the_clients_files(hosts):
     assert (done["rows"], done["output"]) == (2, "/home/node/out/p.csv")
     lines = [line.split(",") for line in (hosts.home / "out/p.csv").read_text().split()[1:]]
     assert [name.strip('"') for name, _ in lines] == ["x", "y"]
+    predicted = [float(value) for _, value in lines]
+    np.testing.assert_allclose(predicted, np.sin([0, 1]), atol=0.3)
     exported = hosts.json("export", RUN, "-o", "m.keras")
     assert exported["weights_sha256"] == hosts.json("status", RUN)["weights_sha256"]
     wanted = keras.saving.load_model(hosts.home / "m.keras")(np.array([[0.0, 1], [1, 0]]))
-    np.testing.assert_allclose([[float(value)] for _, value in lines], wanted, atol=1e-5)
+    np.testing.assert_allclose(predicted, np.ravel(wanted), atol=1e-5)
 
 
 def test_no_secret_is_kept_anywhere_and_no_dotenv_has_left_the_client(hosts):
