@@ -18,9 +18,11 @@ from ray.util.scheduling_strategies import (
 )
 
 from orchestrator import machine
+from orchestrator.channel import Endpoint
 from orchestrator.errors import ActorLost, OrchError
 from orchestrator.protocols import LANES, RoleSpec
 from orchestrator.runtime import launcher, resources
+from orchestrator.runtime.direct import DirectActor
 from orchestrator.runtime.host import ActorHost
 from orchestrator.runtime.rendezvous import Rendezvous
 from orchestrator.runtime.transport import to_send
@@ -31,14 +33,23 @@ _NOMINAL_CPU = 0.0001  # on the embedded Ray, actors share the cores and reserve
 class RayActor:
     """A handle on an actor. A copy that is sent to another actor can call it, but not kill it."""
 
-    def __init__(self, handle: Any, process_info: Future[Any] | None = None) -> None:
+    def __init__(
+        self,
+        handle: Any,
+        process_info: Future[Any] | None = None,
+        endpoint: Future[Endpoint] | None = None,
+    ) -> None:
+        """With an `endpoint`, a copy calls the actor there, and not through Ray."""
         self._handle = handle
+        self._endpoint = endpoint
         self._calls = {
             lane: handle.call.options(concurrency_group=lane) for lane in set(LANES.values())
         }
         self._process_info = process_info or Future()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._endpoint:  # only a ready actor is sent, and it has answered that call before
+            return DirectActor, (self._endpoint.result(),)
         return RayActor, (self._handle,)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -124,7 +135,8 @@ class RayCluster:
                 self._groups[key], index - first_index
             ),
         ).remote(role, index, self._logs, self._environment, self._file_server)
-        actor = RayActor(handle, handle.process_info.remote().future())
+        endpoint = handle.serve_directly.remote().future() if role.is_in_step else None
+        actor = RayActor(handle, handle.process_info.remote().future(), endpoint)
         self._actors[role.name, index] = actor
         return actor
 

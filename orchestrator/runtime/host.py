@@ -6,6 +6,8 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from typing import Any
 import psutil
 import ray
 
+from orchestrator.channel import Endpoint
 from orchestrator.errors import GroupBroken, OrchError
-from orchestrator.protocols import Report, RoleSpec, Setup, TaskInfo
+from orchestrator.protocols import LANES, Report, RoleSpec, Setup, TaskInfo
+from orchestrator.runtime import direct
 from orchestrator.runtime.classes import named
 from orchestrator.runtime.redactor import Redactor
 from orchestrator.runtime.transport import to_send
@@ -48,12 +52,20 @@ class ActorHost:
         # A user's multiprocessing pool ends its child processes with this signal.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         self._role = named(role.name)()
+        self._one_at_a_time = threading.Lock()  # direct calls come on threads of their own
 
     def __repr__(self) -> str:
         """Ray shows this in its dashboard, and before each line that it forwards."""
         return self._name
 
     def call(self, method: str, *arguments: Any) -> Any:
+        with nullcontext() if method in LANES else self._one_at_a_time:
+            return self._call(method, *arguments)
+
+    def serve_directly(self) -> Endpoint:
+        return direct.serve(ray.util.get_node_ip_address(), self.call)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
         if method == "poll" and self._role.stuck_after:
             # The next heartbeat restarts this timer, so it only fires if the process is stuck.
             faulthandler.dump_traceback_later(self._role.stuck_after)

@@ -16,7 +16,14 @@ def merged(ids: Array, rows: Array) -> Sparse:
     """Each id once, in rising order, with the sum of its rows in the order that they came."""
     order = np.argsort(ids, kind="stable")
     starts = np.flatnonzero(np.diff(ids[order], prepend=-1))
-    return ids[order[starts]], np.add.reduceat(rows[order], starts) if len(ids) else rows
+    sums = rows.take(order[starts], 0)
+    # `reduceat` is slow, so it gets only the ids that repeat.
+    counts = np.diff(starts, append=len(ids))
+    repeats = counts > 1
+    if repeats.any():
+        repeated_rows = rows.take(order[repeats.repeat(counts)], 0)
+        sums[repeats] = np.add.reduceat(repeated_rows, counts[repeats].cumsum() - counts[repeats])
+    return ids[order[starts]], sums
 
 
 class TablePartition:
