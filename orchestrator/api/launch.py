@@ -23,7 +23,7 @@ from orchestrator.references import child
 from orchestrator.runs.folder import ASKED_SPEC, RUNS, RunFolder, check_free, new_id
 from orchestrator.runs.history import ENDED
 from orchestrator.runtime import processes
-from orchestrator.runtime.classes import check_local_workers
+from orchestrator.runtime.classes import can_preload, check_local_workers
 from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides
 
@@ -158,6 +158,7 @@ def start_supervisor(
     folder.write_spec(spec, ASKED_SPEC)
     lease, descriptors = folder.lease.share_with_child()
     request = {"location": folder.location, "address": address, "lease": lease, "detach": detach}
+    request["preloads"] = can_preload(spec, address)
     module = "sweeps.sweeper" if spec.sweep else "runtime.supervisor"
     with folder.open_log("supervisor.log") as log:
         supervisor = processes.spawn(module, request, log, descriptors, variables=variables)

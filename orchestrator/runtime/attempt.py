@@ -28,14 +28,21 @@ if TYPE_CHECKING:  # it imports Ray, whose settings must be made first
 _leaving = threading.Lock()
 
 
-def attempt(folder: RunFolder, address: str | None, scratch: Path, logs: Path, again: bool) -> None:
+def attempt(
+    folder: RunFolder,
+    address: str | None,
+    scratch: Path,
+    logs: Path,
+    again: bool,
+    worker_prefix: list[str],
+) -> None:
     """`again` says that an earlier driver of this start has died."""
     spec = folder.spec(ASKED_SPEC)
     roles = plan(spec, spec.cluster.fewest if again else spec.cluster.at_start)
     actors = sum(role.count or role.at_start for role in roles)
     try:
         setup = setup_of(folder, spec, embedded=not address)
-        with connect(folder.about["id"], address, scratch, logs, actors) as cluster:
+        with connect(folder.about["id"], address, scratch, logs, actors, worker_prefix) as cluster:
             signal.signal(signal.SIGTERM, lambda *_: folder.pause())  # replaces Ray's handler
             if not address:
                 embedded.when_dead(partial(_leave, scratch, embedded.RAY_DIED))
@@ -93,7 +100,8 @@ def main(request: dict[str, Any]) -> None:
     # With no supervisor nobody renews the lease, so another driver may start at any moment.
     processes.when_orphaned(partial(_leave, scratch, 1))
     try:
-        attempt(folder, request["address"], scratch, Path(request["logs"]), request["again"])
+        logs, prefix = Path(request["logs"]), request["worker_prefix"]
+        attempt(folder, request["address"], scratch, logs, request["again"], prefix)
     except Exception:
         traceback.print_exc()
         _leave(scratch, 1)

@@ -1,9 +1,12 @@
 """The one place where the orchestrator names what is in `workers`. It imports on first use."""
 
-from pkgutil import resolve_name
-from typing import Any
+from __future__ import annotations
 
-from orchestrator.spec.job import Spec
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.spec.job import Spec
 
 _NAMES = {
     "worker": "workers.worker:Worker",
@@ -11,6 +14,7 @@ _NAMES = {
     "ps": "workers.ps.server:ParameterServer",
     "simulator": "workers.rl.simulator.server:Simulator",
     "replay": "workers.rl.replay.server:ReplayServer",
+    "preload": "workers.backend.device:preload",
     "check_environment": "workers.rl.environments:check",
     "check_machine": "workers.doctor:checks",
     "check_can_build": "workers.comm.build:check_can_build",
@@ -25,6 +29,16 @@ _NAMES = {
 
 def named(name: str) -> Any:
     return resolve_name(_NAMES[name])
+
+
+def can_preload(spec: Spec, address: str | None) -> bool:
+    """May all actors be forked from one process, which has imported TensorFlow for the CPU?
+
+    Services must not have TensorFlow. Variables and packages must be there before it is imported.
+    """
+    has_services = spec.ps or spec.rl
+    has_settings = spec.environment.variables or spec.environment.pip
+    return not (address or has_services or has_settings or spec.cluster.gpus_per_worker)
 
 
 def check_local_workers(spec: Spec, address: str | None) -> None:

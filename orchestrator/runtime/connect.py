@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,11 +29,17 @@ def join(address: str) -> None:
 
 @contextmanager
 def connect(
-    name: str, address: str | None, scratch: Path, logs: Path, actors: int = 1
+    name: str,
+    address: str | None,
+    scratch: Path,
+    logs: Path,
+    actors: int = 1,
+    worker_prefix: Sequence[str] = (),
 ) -> Iterator[RayCluster]:
     """Join the Ray at that address, or with None start an embedded one for that many actors.
 
-    The caller ends an embedded Ray by ending all of its own descendants.
+    `worker_prefix` is what `fork_server.start` returns. The caller ends an embedded Ray by ending
+    all of its own descendants.
     """
     # The embedded Ray is isolated in a home folder of its own. Its actors get the user's back.
     user_home = {} if address else {"HOME": os.environ.get("HOME", os.path.expanduser("~"))}
@@ -41,7 +47,7 @@ def connect(
         join(address)
     else:
         os.environ.update(embedded.isolation(scratch))
-        embedded.start(actors)
+        embedded.start(actors, worker_prefix)
         os.environ.update(user_home)
     from orchestrator.runtime.cluster import RayCluster
 

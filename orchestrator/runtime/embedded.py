@@ -6,7 +6,7 @@ import os
 import secrets
 import site
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from subprocess import Popen
 
@@ -38,14 +38,14 @@ def isolation(scratch: Path) -> dict[str, str]:
     }
 
 
-def start(actors: int) -> None:
+def start(actors: int, worker_prefix: Sequence[str]) -> None:
     """Start Ray with one CPU for each actor, because it starts a process for each CPU in advance.
 
     The actors reserve almost none of these CPUs, and share the machine's real cores.
     """
     # If this process is itself a Ray job, the variable holds another cluster's settings.
     os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
-    ray_private.init_minimal(cpus=actors)
+    ray_private.init_minimal(actors, worker_prefix)
 
 
 def when_dead(act: Callable[[], object]) -> None:

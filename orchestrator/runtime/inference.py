@@ -25,8 +25,8 @@ from orchestrator.protocols import Cluster, RoleSpec
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.events import finite
 from orchestrator.runs.folder import MODEL, RunFolder
-from orchestrator.runtime import processes
-from orchestrator.runtime.classes import named
+from orchestrator.runtime import fork_server, processes
+from orchestrator.runtime.classes import can_preload, named
 from orchestrator.runtime.connect import connect
 from orchestrator.runtime.inline import InlineCluster
 from orchestrator.spec import problems
@@ -171,7 +171,7 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: Request) -> Answ
         summary=folder.summary(),
         video=bool(request.get("gif")),
     )
-    with _cluster_for(f"{folder.about['id']}/{purpose}", roles, request) as cluster:
+    with _cluster_for(f"{folder.about['id']}/{purpose}", spec, roles, request) as cluster:
         inference = Inference(cluster, roles, setup, checkpoint, read_segment)
         if purpose == "decode":
             return _serve(inference, checkpoint, request)
@@ -202,7 +202,9 @@ def _spec_for(folder: RunFolder, request: Request) -> Spec:
 
 
 @contextmanager
-def _cluster_for(name: str, roles: list[RoleSpec], request: Request) -> Iterator[Cluster]:
+def _cluster_for(
+    name: str, spec: Spec, roles: list[RoleSpec], request: Request
+) -> Iterator[Cluster]:
     """With one actor of each role, Ray would only add its start-up, so they run in this process."""
     is_small = all(max(r.at_start, r.count) == 1 and not r.keeps_state for r in roles)
     if is_small and not request["address"]:
@@ -210,7 +212,8 @@ def _cluster_for(name: str, roles: list[RoleSpec], request: Request) -> Iterator
             yield inline
         return
     scratch = Path(request["scratch"])
-    with connect(name, request["address"], scratch, scratch) as cluster:
+    prefix = fork_server.start(scratch) if can_preload(spec, request["address"]) else []
+    with connect(name, request["address"], scratch, scratch, worker_prefix=prefix) as cluster:
         cluster.check_room(roles)
         yield cluster
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from subprocess import Popen
+from pathlib import Path
+from subprocess import Popen, list2cmdline
 from typing import Any
 
 # The methods that start the autoscaler, the dashboard and the log forwarder. Each is a Python
@@ -33,19 +34,24 @@ _FLAGS_FOR_NO_AGENTS = [
 # A Ray that this process starts
 
 
-def init_minimal(cpus: int) -> None:
+def init_minimal(cpus: int, worker_prefix: Sequence[str] = ()) -> None:
     """Start Ray on loopback, without the processes that a run doesn't need.
 
     `ray.init` has no arguments for leaving processes out, so this replaces what it calls.
+    `worker_prefix` goes between `python` and the script of Ray's worker processes.
     """
     import ray
     from ray._private import node, services
 
     start_process = services.start_ray_process
+    script = str(Path(node.__file__).with_name("workers") / "default_worker.py")
+    plain, prefixed = list2cmdline([script]), list2cmdline([*worker_prefix, script])
 
     def start_without_agents(command: list[str], kind: str, *args: Any, **kwargs: Any) -> Any:
         if kind == "raylet":
-            command = command + _FLAGS_FOR_NO_AGENTS
+            (flag,) = (each for each in command if plain in each)
+            command = [each for each in command if each != flag]
+            command += [flag.replace(plain, prefixed), *_FLAGS_FOR_NO_AGENTS]
         return start_process(command, kind, *args, **kwargs)
 
     def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:

@@ -20,7 +20,7 @@ from orchestrator.errors import OrchError, RunFailed
 from orchestrator.runs import events
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
 from orchestrator.runs.history import ENDED
-from orchestrator.runtime import embedded, processes
+from orchestrator.runtime import embedded, fork_server, processes
 from orchestrator.storage.object_store import Appender, ObjectStore
 from orchestrator.storage.store import DiskStore
 
@@ -30,7 +30,11 @@ _WATCH = 0.2  # seconds between looks at the driver's process
 
 
 class Supervisor:
-    def __init__(self, folder: RunFolder, address: str | None, scratch: Path) -> None:
+    def __init__(
+        self, folder: RunFolder, address: str | None, scratch: Path, preloads: bool = False
+    ) -> None:
+        """With `preloads`, each driver gets a fork server for its workers."""
+        self._preloads = preloads
         self._folder = folder
         self._address = address
         self._logs = Path(
@@ -90,8 +94,11 @@ class Supervisor:
         over = threading.Event()
         with processes.scratch() as scratch, (self._logs / "driver.log").open("ab") as log:
             request = {"location": self._folder.location, "address": self._address, "again": again,
-                       "lease": lease, "scratch": scratch, "logs": str(self._logs)}  # fmt: skip
+                       "lease": lease, "scratch": scratch, "logs": str(self._logs),
+                       "worker_prefix": []}  # fmt: skip
             try:
+                if self._preloads:  # first, since its imports take longer than all else
+                    request["worker_prefix"] = fork_server.start(Path(scratch), log)
                 with processes.spawn("runtime.attempt", request, log, descriptors) as driver:
                     try:
                         return self._watch(driver, store_thread.submit(self._keep_up, over))
@@ -166,7 +173,7 @@ def main(request: dict[str, Any]) -> None:
     processes.adopt_orphans()
     try:
         with processes.scratch() as scratch:
-            supervisor = Supervisor(folder, request["address"], Path(scratch))
+            supervisor = Supervisor(folder, request["address"], Path(scratch), request["preloads"])
             signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=folder.pause).start())
             if not request["detach"]:
                 processes.when_orphaned(supervisor.orphaned)

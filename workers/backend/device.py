@@ -17,15 +17,25 @@ from workers.backend import tf_private
 _BACKEND = "KERAS_BACKEND"
 
 
-def configure(setup: Setup) -> None:
+def preload() -> None:
+    """Import all that takes long, in a process from which workers for the CPU will be forked."""
+    _load_tensorflow(wants_gpu=False)
+    _import_without_gc("workers.worker", "workers.assemble", "workers.tasks.supervised")
+
+
+def _load_tensorflow(wants_gpu: bool) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    wants_gpu = setup.spec.cluster.gpus_per_worker > 0
     if not wants_gpu and "tensorflow" not in sys.modules:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are reserved for others
     keep_freed_memory()
     if "tensorflow" not in sys.modules:
         prefer_onednn()
     load_keras()
+
+
+def configure(setup: Setup) -> None:
+    wants_gpu = setup.spec.cluster.gpus_per_worker > 0
+    _load_tensorflow(wants_gpu)
 
     import tensorflow as tf
 
