@@ -84,6 +84,7 @@ class Driver:
         self.group: list[Member] = []  # in the order of their ranks; empty while it is broken
         self._invited: list[Member] = []  # the workers that were last asked to form the group
         self._known_services: list[Member] = []  # the services whose handles the group holds
+        self._whole_at = clock()  # when an operation was last seen to be whole
 
     # The loop
 
@@ -106,8 +107,8 @@ class Driver:
             if operation and operation.collect():
                 self._finish(operation)
             self._release_leavers()
-            if self.uses_nccl:
-                self._replace_nccl_group_after_a_fault(operation)
+            if self.uses_nccl and self.operation:
+                self._replace_workers_stuck_in_nccl(self.operation)
             if self.operation:
                 self._supervise(self.operation)
             else:
@@ -157,6 +158,7 @@ class Driver:
         self.operation = Operation(
             decision, self.ticket, self.generation, self._clock(), calls, on_done, follow_ups or {}
         )
+        self._whole_at = self._clock()
         if isinstance(decision, policy.Train | policy.Evaluate | policy.RunPieces):
             self.operation.services = self._known_services
             self.provisioner.has_started = True
@@ -205,8 +207,6 @@ class Driver:
         if not self.provisioner.links.clear_suspects():
             return
         chosen = _by_node(self.chosen())
-        if self.uses_nccl:  # the new group would wait for a former member to close its links
-            self.provisioner.dismiss({*self._invited} - {*chosen})
         self.group = []
         self.generation += 1
         self._invited = chosen
@@ -285,16 +285,15 @@ class Driver:
         free = self._workload.releasable(leavers)
         self.provisioner.dismiss(free, reason="it was told to terminate")
 
-    def _replace_nccl_group_after_a_fault(self, operation: Operation[Any] | None) -> None:
-        """A stuck NCCL collective can't be aborted, so every worker in its group must go."""
-        is_broken = operation is not None and operation.broken is not None
-        if not is_broken and not any(member.lost for member in self._invited):
+    def _replace_workers_stuck_in_nccl(self, operation: Operation[Any]) -> None:
+        """An abort ends most waits in NCCL, but not all: `ncclCommInitRank` heeds none."""
+        if not operation.broken:
+            self._whole_at = self._clock()
             return
-        self.provisioner.dismiss({*self._invited})
-        self._invited = []
-        self.group = []
-        if operation and not is_broken and any(m.is_dismissed for m in operation.members):
-            operation.broken = "a worker of the group was lost"
+        bound = self._setup.spec.cluster.heartbeat_timeout
+        if self._clock() - self._whole_at > bound:
+            waiting = [m for m in operation.calls if m.report and m.report.in_collective]
+            self.provisioner.dismiss(waiting, reason=f"NCCL did not heed an abort for {bound:g} s")
 
     # What the pools report
 

@@ -192,7 +192,7 @@ class Training:
         if not member.has_state or not driver.has_state:
             return False
         has_successor = any(m.has_state and not m.is_leaving for m in driver.workers.members)
-        if member.pool is driver.workers and has_successor and not driver.uses_nccl:
+        if member.pool is driver.workers and has_successor:
             return False
         return not driver.group or self._written != self._progress
 

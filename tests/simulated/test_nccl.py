@@ -1,4 +1,4 @@
-"""Under NCCL no collective can be aborted, so a fault costs the whole group."""
+"""Under NCCL a fault is met in place. A worker that heeds no abort is replaced."""
 
 import re
 
@@ -9,38 +9,46 @@ from tests.simulated.test_driver import assert_undisturbed, steps_of
 from tests.support.simulation import World
 
 
-def world_of(seed=0, steps=20, **cluster):
+def world_of(seed=0, steps=20, heeds_abort=False, **cluster):
     cluster = {"workers": 3, "gpus_per_worker": 1, "collectives": "nccl"} | cluster
     world = World(seed, cluster=cluster, train={"steps": steps, "log_every": 2})
     world.noticing = 0.5 * (seed % 2)
+    world.heeds_abort = heeds_abort
     return world
 
 
 @pytest.mark.parametrize("doing", ["assign", "run", "evaluate", "save", "export_in_pieces"])
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_fault_replaces_the_group_whatever_the_victim_was_doing(doing, victim, frozen):
-    world = world_of(seed=victim).reach(0 if doing == "assign" else 7)
+@pytest.mark.parametrize("heeds_abort", [False, True])
+def test_a_fault_is_survived_whatever_the_victim_was_doing(doing, victim, frozen, heeds_abort):
+    world = world_of(victim, heeds_abort=heeds_abort).reach(0 if doing == "assign" else 7)
     world.until(lambda: any(worker.doing == doing for worker in world.placed))
-    before = world.placed
-    before[victim].frozen, before[victim].alive = frozen, frozen
+    survivors = world.placed
+    lost = survivors.pop(victim)
+    lost.frozen, lost.alive = frozen, frozen
     assert_undisturbed(world.finish())
     if doing != "export_in_pieces":  # which may end before the fault shows
-        assert not any(worker.alive for worker in before)
         assert world.history.recoveries == len(world.events("fault")) == 1
-    if doing == "run":
+    if heeds_abort:
+        assert all(worker.alive for worker in survivors) and not world.events("rollback")
+    elif doing == "run" and not world.noticing:
+        assert not any(worker.alive for worker in survivors)
         assert steps_of(world, "restore") == steps_of(world, "rollback") == [5]
+        assert "did not heed an abort" in world.events("retire")[0]["reason"]
 
 
-def test_a_failed_collective_replaces_the_group_though_nobody_died():
+def test_after_a_failed_collective_only_those_that_stay_stuck_are_replaced():
     def fail(moment, worker):
-        if (moment, worker.step) == ("step", 8) and worker is first:
+        if (moment, worker.step) == ("step", 8) and not failed:
+            failed.append(worker)
             raise GroupBroken("ncclSend failed", worker.step)
 
-    world = world_of().reach(1)
-    world.hook, (first, *others) = fail, world.placed
+    world, failed = world_of().reach(1), []
+    world.hook, workers = fail, world.placed
     assert_undisturbed(world.finish())
-    assert not any(worker.alive for worker in (first, *others))
+    assert [worker for worker in workers if worker.alive] == failed
+    assert not world.events("restore")
 
 
 def test_a_spare_outlives_the_group_and_so_does_the_group_a_spare():
@@ -54,24 +62,23 @@ def test_a_spare_outlives_the_group_and_so_does_the_group_a_spare():
     assert idle[0].step == 60
 
 
-def test_a_resize_keeps_the_state_and_ends_whoever_leaves():
+def test_a_resize_keeps_the_state():
     world = world_of(steps=60, spares=1).reach(7)
-    group = [worker for worker in world.placed if worker.assignment]
     world.folder.ask("workers", 2)
     assert_undisturbed(world.finish(), 60)
-    assert [worker.alive for worker in group].count(True) == 2
+    assert world.events("regroup")[-1]["workers"] == 2
     assert not world.events("rollback") and not world.events("fault")
 
 
 def test_a_death_that_repeats_still_ends_the_run():
     world = world_of()
-    world.hook = lambda moment, w: (moment, w.step, w.index) == ("step", 12, 0) and w.kill()
-    assert re.search("3 tries at step 1[34]: worker 0 was lost", world.finish().reason)
+    world.hook = lambda moment, w: (moment, w.step) == ("step", 12) and w.kill()
+    assert re.search("3 tries at step 1[34]: worker . was lost", world.finish().reason)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_faults_leave_the_weights_of_an_undisturbed_run(seed):
-    world = world_of(seed, steps=40, max_tries=99, spares=seed % 3)
+    world = world_of(seed, 40, seed % 4 > 1, max_tries=99, spares=seed % 3)
     while not world.driver.ended:
         assert world.now < 3000
         if world.placed and world.random.random() < 0.02:

@@ -256,9 +256,9 @@ def test_a_server_that_is_told_to_terminate_is_saved_first(job):
     assert steps_of(world, "restore")[0] >= 8 and not world.events("rollback")
 
 
-def test_under_nccl_the_group_saves_before_one_worker_leaves():
+def test_under_nccl_a_worker_leaves_without_the_others():
     cluster = {"workers": 3, "gpus_per_worker": 1, "collectives": "nccl"}
     world = World(cluster=cluster, **RARELY).reach(8)
     workers_of(world)[1].leaving = True
     assert_undisturbed(world.finish())
-    assert steps_of(world, "restore")[0] >= 8 and not world.events("rollback")
+    assert not world.events("restore") and not world.events("rollback")

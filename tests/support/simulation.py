@@ -260,7 +260,7 @@ class FakeWorker(FakeActor):
         is_reset = world.links_reset and not all(self.reaches(peer.node) for peer in peers)
         dead_peer = is_reset or any(not peer.alive for peer in peers)
         noticed = dead_peer and world.random.random() < world.noticing
-        is_told = self.aborted >= assignment.generation and not world.spec.cluster.has_nccl
+        is_told = self.aborted >= assignment.generation and world.heeds_abort
         if assignment.size > 1 and (is_told or noticed):
             raise GroupBroken("a peer was lost", self.step)
 
@@ -444,6 +444,7 @@ class World:
         self.batches, self.scored_batches = 0, 0  # in a shard of an evaluation; and scored in all
         self.pieces = 0  # of a prediction or a decoding, that ran to their end
         self.is_large = False  # the workers' state is stored in pieces
+        self.heeds_abort = True
         self.noticing = 0.5  # the chance, at each tick, that a collective finds a dead peer
         self.hook = lambda moment, worker: None
         self.score = lambda step, weights: weights % 1000

@@ -91,7 +91,8 @@ class Group:
             self.size = assignment.size
         self._transport = None
         if self._hvd is not None:
-            self._hvd.shutdown()  # this clears the abort flag, so look for a missed one below
+            with self._waiting():  # NCCL may hang here, and the driver then replaces this worker
+                self._hvd.shutdown()  # this clears the abort flag, so look for a missed one below
         if assignment.size == 1:
             return
         self.load(print)
@@ -202,7 +203,13 @@ def _settings(assignment: RankAssignment, with_nccl: bool) -> dict[str, str]:
         # wait for that loop, so it can be slow.
         "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 1 if with_nccl else 25),
     }  # fmt: skip
-    return {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
+    variables = {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
+    if (
+        with_nccl
+    ):  # or NCCL would take any interface, such as Docker's. "=" asks for an exact match.
+        interface = f"={_interface(assignment.node)}"
+        variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", interface)
+    return variables
 
 
 def _interface(address: str) -> str:
