@@ -3,6 +3,8 @@
 import math
 import os
 import platform
+import shutil
+import subprocess
 from pathlib import Path
 
 from orchestrator.errors import OrchError
@@ -32,6 +34,17 @@ def free_memory() -> int:
     import psutil
 
     return min(memory(), int(psutil.virtual_memory().available))
+
+
+def gpus() -> list[str]:
+    """The NVIDIA GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in visible.split(",") if name.strip()]
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return [] if done.returncode else done.stdout.split()
 
 
 def processor() -> dict[str, str]:

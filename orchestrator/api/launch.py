@@ -134,7 +134,13 @@ def leased(folder: RunFolder) -> Iterator[None]:
         yield
 
 
-def start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> Run:
+def start(
+    folder: RunFolder,
+    spec: Spec,
+    address: str | None,
+    detach: bool,
+    variables: Mapping[str, str] = {},
+) -> Run:
     """Spawn the run's supervisor, and pass it the lease, which the caller must hold."""
     run = Run(folder)
     history = folder.history()
@@ -142,7 +148,7 @@ def start(folder: RunFolder, spec: Spec, address: str | None, detach: bool) -> R
     is_same = (spec.train, spec.rl, spec.sweep) == (stored.train, stored.rl, stored.sweep)
     if history.state == "succeeded" and is_same:
         return run  # nothing is left to do
-    start_supervisor(folder, spec, address, detach=detach)
+    start_supervisor(folder, spec, address, variables, detach)
     return run
 
 

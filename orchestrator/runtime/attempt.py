@@ -21,6 +21,7 @@ from orchestrator.protocols import RoleSpec, Setup
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
 from orchestrator.runtime import embedded, processes
 from orchestrator.runtime.connect import connect
+from orchestrator.spec.job import Spec
 
 if TYPE_CHECKING:  # it imports Ray, whose settings must be made first
     from orchestrator.runtime.cluster import RayCluster
@@ -48,6 +49,7 @@ def attempt(
                 embedded.when_dead(partial(_leave, scratch, embedded.RAY_DIED))
             if not again:
                 cluster.check_room(roles)
+                _warn_of_unused_gpus(folder, spec, cluster)
             folder.write_spec(spec)
             folder.record("actor", role="driver", index=0, pid=os.getpid(), node=cluster.node)
             try:
@@ -59,6 +61,17 @@ def attempt(
                 _drive(folder, cluster, plan(spec, 1), setup, address)
     except OrchError as error:
         folder.fail(error)
+
+
+def _warn_of_unused_gpus(folder: RunFolder, spec: Spec, cluster: RayCluster) -> None:
+    """`model.fit` would have taken a GPU without being asked."""
+    is_new = not folder.history().plan
+    if is_new and not spec.cluster.gpus_per_worker and cluster.free_gpus():
+        message = (
+            "a GPU is free, but this run trains on CPUs. To use it, set cluster.gpus_per_worker "
+            "to 1."
+        )
+        folder.record("warning", message=message)
 
 
 def _drive(

@@ -107,7 +107,10 @@ class RayCluster:
             nodes += launcher.nodes_to_come([node for node in ray.nodes() if node["Alive"]])
         for role in roles:
             resources.check_room(self._bundle(role), role.at_start, nodes, role.name)
-        resources.check_together({role: self._bundle(role)["CPU"] for role in roles}, nodes)
+        resources.check_together({role: self._bundle(role) for role in roles}, nodes)
+
+    def free_gpus(self) -> float:
+        return float(ray.available_resources().get("GPU", 0))
 
     def launch(self, role: RoleSpec, index: int) -> RayActor:
         """The actors that a job starts with share one placement group.

@@ -43,19 +43,19 @@ def check_room(each: Resources, workers: int, nodes: Nodes, role: str = "worker"
     )
 
 
-def check_together(cpus: Mapping[RoleSpec, float], nodes: Nodes) -> None:
+def check_together(bundles: Mapping[RoleSpec, Resources], nodes: Nodes) -> None:
     """Roles that each fit may not fit side by side."""
-    asked = sum(each * role.at_start for role, each in cpus.items())
-    total = sum(has["CPU"] * most for has, most in nodes if has.get("CPU"))
-    if asked > total + 1e-9:
-        parts = ", ".join(
-            f"{each * role.at_start:g} for {role.plural}" for role, each in cpus.items()
-        )
-        raise JobError(
-            f"asked for {asked:g} CPU to start with ({parts}), but available are {total:g}. "
-            "Ask for less, or use a larger cluster.",
-            "cluster",
-        )
+    for name in "CPU", "GPU":
+        by_role = {role: each.get(name, 0) * role.at_start for role, each in bundles.items()}
+        asked = sum(by_role.values())
+        total = sum(has[name] * most for has, most in nodes if has.get(name))
+        if asked > total + 1e-9:
+            parts = ", ".join(f"{n:g} for {role.plural}" for role, n in by_role.items() if n)
+            raise JobError(
+                f"asked for {asked:g} {name} to start with ({parts}), but available are "
+                f"{total:g}. Ask for less, or use a larger cluster.",
+                "cluster",
+            )
 
 
 def describe(resources: Resources) -> str:

@@ -93,12 +93,14 @@ class Supervisor:
         store_thread = ThreadPoolExecutor(1, "store")
         over = threading.Event()
         with processes.scratch() as scratch, (self._logs / "driver.log").open("ab") as log:
-            request = {"location": self._folder.location, "address": self._address, "again": again,
-                       "lease": lease, "scratch": scratch, "logs": str(self._logs),
-                       "worker_prefix": []}  # fmt: skip
+            request: dict[str, Any] = {
+                "location": self._folder.location, "address": self._address, "again": again,
+                "lease": lease, "scratch": scratch, "logs": str(self._logs),
+            }  # fmt: skip
             try:
-                if self._preloads:  # first, since its imports take longer than all else
-                    request["worker_prefix"] = fork_server.start(Path(scratch), log)
+                # The fork server comes first, since its imports take longer than all else.
+                prefix = fork_server.start(Path(scratch), log) if self._preloads else []
+                request["worker_prefix"] = prefix
                 with processes.spawn("runtime.attempt", request, log, descriptors) as driver:
                     try:
                         return self._watch(driver, store_thread.submit(self._keep_up, over))

@@ -24,6 +24,7 @@ from orchestrator.runtime import processes
 from orchestrator.spec import jobfile
 from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Settings
+from orchestrator.sweeps.gpus import GpuShares
 from orchestrator.sweeps.search import SweepSearch
 
 
@@ -60,6 +61,7 @@ class Sweeper:
         self._search = SweepSearch(self._sweep, self._mode, self._spec.seed)
         self._history = folder.history()
         self._watchers: dict[int, TrialWatcher] = {}
+        self._gpus = GpuShares([] if address else machine.gpus())
 
     def attend(self) -> None:
         """Run the sweep until it succeeds, fails or is stopped, and record the outcome."""
@@ -112,8 +114,11 @@ class Sweeper:
                 with launch.leased(folder):
                     if not folder.exists():
                         self._create(folder, trials[number])
-                    launch.start(folder, folder.spec(), self._address, detach=False)
+                    spec = folder.spec()
+                    variables = self._gpus.take(number, spec)
+                    launch.start(folder, spec, self._address, detach=False, variables=variables)
         except JobError as error:
+            self._gpus.give_back(number)
             self._update(trials[number], state="failed", reason=str(error.located({})))
         else:
             self._watchers[number] = TrialWatcher(folder)
@@ -156,6 +161,7 @@ class Sweeper:
         history = watcher.history
         if not is_live:
             del self._watchers[number]
+            self._gpus.give_back(number)
         trial = self._history.trials[number]
         if trial["state"] != "running":
             return

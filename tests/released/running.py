@@ -71,7 +71,7 @@ def in_this_process():
     from orchestrator.runtime.inline import InlineActor, InlineCluster
     from orchestrator.sweeps.sweeper import Sweeper
 
-    def start(folder, spec, address, detach):
+    def start(folder, spec, address, detach, variables=None):
         if not spec.sweep:
             return drive_inline(folder, spec)
         folder.begin()
@@ -103,7 +103,8 @@ def in_this_process():
         mock.patch.object(launch, "start", start),
         mock.patch.object(InlineActor, "call", call),
         mock.patch.object(inference, "send", send),
-        mock.patch.object(inference, "connect", lambda *_: closing(RoomyCluster())),
+        mock.patch.object(inference, "can_preload", lambda *_: False),
+        mock.patch.object(inference, "connect", lambda *_, **__: closing(RoomyCluster())),
     ):
         yield
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import orchestrator as orch
 from orchestrator import machine
 from orchestrator.driver.plan import cores_per_worker, with_arithmetic
-from orchestrator.runtime.resources import check_room
+from orchestrator.protocols import RoleSpec
+from orchestrator.runtime.resources import check_room, check_together
 from orchestrator.spec import jobfile
 from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Settings
@@ -204,6 +205,14 @@ def test_room_is_counted_node_by_node():
         check_room({"CPU": 1, "GPU": 1}, 4, [(small, 9), (large, 2)])
     with pytest.raises(orch.JobError, match="available are 6 CPU, at most 3 CPU on one node"):
         check_room({"CPU": 2}, 3, [(small, 2)])
+
+
+def test_a_sidecar_for_which_no_gpu_is_left_is_refused():
+    each = {"CPU": 1, "GPU": 1}
+    roles = {RoleSpec("worker", 2): each, RoleSpec("evaluator", 1): each}
+    check_together(roles, [({"CPU": 8, "GPU": 3}, 1)])
+    with pytest.raises(orch.JobError, match=r"3 GPU .*2 for workers, 1 for evaluators.* are 2"):
+        check_together(roles, [({"CPU": 8, "GPU": 2}, 1)])
 
 
 def test_an_override_keeps_what_a_shorthand_said():

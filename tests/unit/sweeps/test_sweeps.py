@@ -53,16 +53,18 @@ class FakeLauncher:
         self.score = score
         self.pace = pace
         self.specs = []  # of the trials that were started
+        self.variables = []
         self.most_live = 0  # the most trials that ran at once
         self._live = set()
 
-    def __call__(self, folder, spec, address, detach):
+    def __call__(self, folder, spec, address, detach, variables=None):
         folder.begin()
         folder.write_spec(spec, ASKED_SPEC)
         if spec.sweep:
             Sweeper(folder, address, pace=0.002).attend()
         else:
             self.specs.append(spec)
+            self.variables.append(variables)
             threading.Thread(
                 target=self._train, args=(folder, spec, self._hold_lease(folder))
             ).start()
@@ -118,6 +120,16 @@ def test_a_grid_tries_each_point_once_and_ranks_them_past_a_failure(sweep):
     assert status["best"]["params"] == {"hparams.x": 2, "train.steps": 50}
     assert run.best_trial().output == status["weights_sha256"] == status["best"]["output"]
     assert all(spec.train.schedule.steps == spec.train.steps for spec in run.launcher.specs)
+
+
+@pytest.mark.parametrize(("workers", "shown"), [(1, ["4", "5"]), (2, ["4,5", "6,7"])])
+def test_trials_side_by_side_get_gpus_of_their_own(sweep, monkeypatch, workers, shown):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    settings = {"search": "grid", "space": {"hparams.x": [1, 2]}, "parallel": 2}
+    cluster = f"cluster={{workers: {workers}, gpus_per_worker: 1}}"
+    run = sweep(settings, lambda *_: 1, cluster, pace=0.05)
+    assert run.launcher.most_live == 2
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in run.launcher.variables] == shown
 
 
 def test_a_model_based_search_closes_in_where_a_random_one_does_not(sweep):
