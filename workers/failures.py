@@ -17,6 +17,10 @@ _PACKAGES = (os.path.dirname(__file__), os.path.dirname(errors.__file__))
 _ORCH_PATHS = tuple(package + os.sep for package in _PACKAGES)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
 
+ALLOW_NONDETERMINISM = (
+    "Set this to false to allow it. The weights then differ slightly from run to run."
+)
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -34,10 +38,19 @@ def reports_errors(method: Method) -> Method:
         except OrchError as error:
             plain = RunFailed(str(error))
         except (Exception, SystemExit) as error:
-            plain = RunFailed(user_traceback(error))
+            plain = _refused_kernel(error) or RunFailed(user_traceback(error))
         raise plain
 
     return cast(Method, call)
+
+
+def _refused_kernel(error: BaseException) -> JobError | None:
+    """TensorFlow's refusal of a GPU kernel that is not deterministic, with the fix."""
+    sentence = re.search(r"[A-Z][\w ,-]*eterminis[\w ,-]*", str(error))
+    if type(error).__name__ != "UnimplementedError" or not sentence:
+        return None
+    message = f'TensorFlow says: "{sentence[0]}." {ALLOW_NONDETERMINISM}'
+    return JobError(message, "train.deterministic")
 
 
 def user_traceback(error: BaseException) -> str:

@@ -108,6 +108,10 @@ class Program(Generic[BatchT]):
         """The `tf.Variable`s that a step reads. A callback may set any of them."""
         return []
 
+    def platform(self) -> dict[str, str]:
+        """The choices, made from the job, on which its bits depend. The run records them."""
+        return {}
+
     def caveats(self) -> list[str]:
         """Reasons why the program is not reproducible."""
         return []

@@ -103,10 +103,13 @@ class Worker(BaseRole):
         self._communicator = LocalCommunicator(self._shards)
         self._note("")
         variables = setup.spec.environment.variables
+        # A script's own process warns of its backend.
+        about_backend = [] if setup.script else device.backend_warnings(variables)
         return replace(
             assembly.info,
-            platform=device.platform(setup) | self._platform,
-            warnings=[*assembly.info.warnings, *device.backend_warnings(variables)],
+            platform=device.platform(setup) | assembly.info.platform | self._platform,
+            caveats=[*assembly.info.caveats, *device.caveats(setup)],
+            warnings=[*assembly.info.warnings, *about_backend],
         )
 
     @reports_errors
@@ -184,12 +187,19 @@ class Worker(BaseRole):
         return self._training_report()
 
     def _step_communicator(self) -> Communicator:
-        """Under NCCL, the sums of training steps stay on the device."""
-        if not self._setup.spec.cluster.has_nccl:
-            return self._communicator
-        from workers.comm.on_device import DeviceCommunicator
+        """The sums of training steps are made on the GPU, if there is one.
 
-        return DeviceCommunicator(self._shards, self._communicator, self._group)
+        A run of format 1 began with that only under NCCL. An agent's networks are too small.
+        """
+        setup, cluster = self._setup, self._setup.spec.cluster
+        is_on_gpu = cluster.gpus_per_worker and setup.run_format > 1 and not setup.spec.rl
+        if not (is_on_gpu or cluster.has_nccl):
+            return self._communicator
+        from workers.comm.on_device import DeviceCommunicator, add_on_device
+
+        if cluster.has_nccl or self._communicator.size == 1:
+            return DeviceCommunicator(self._shards, self._communicator, self._group)
+        return GroupCommunicator(self._shards, self._group, add_on_device)
 
     def _training_report(self) -> Report:
         hooks, report = self._state.hooks, self._report()

@@ -10,10 +10,11 @@ MEASURES = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm"]
 
 def build():
     inputs = {name: keras.Input((1,), dtype="string", name=name) for name in CATEGORIES}
-    parts = [
-        layers.StringLookup(vocabulary=values, output_mode="multi_hot")(inputs[name])
-        for name, values in CATEGORIES.items()
-    ]
+    parts = []
+    for name, values in CATEGORIES.items():
+        ids = layers.StringLookup(vocabulary=values)(inputs[name])
+        # The lookup's own "multi_hot" has no deterministic kernel on a GPU.
+        parts.append(layers.Flatten()(keras.ops.one_hot(ids, 1 + len(values))))
     inputs["measures"] = keras.Input((3,), name="measures")
     x = layers.Dense(32, "relu")(layers.Concatenate()([inputs["measures"], *parts]))
     outputs = {

@@ -25,8 +25,9 @@ from orchestrator.spec.jobfile import Overrides, Settings
 from orchestrator.storage.store import DiskStore
 
 # The job keys that a script takes, and whole sections. The script itself decides all else.
-KEYS = ("name", "seed", "train.shards", "train.threads", "train.log_every", "checkpoint.every",
-        "checkpoint.interval", "checkpoint.keep", "cluster", "code", "environment")  # fmt: skip
+KEYS = ("name", "seed", "train.shards", "train.threads", "train.xla", "train.deterministic",
+        "train.log_every", "checkpoint.every", "checkpoint.interval", "checkpoint.keep", "cluster",
+        "code", "environment")  # fmt: skip
 _EXIT_SECONDS = 10  # for a script whose fit has just stopped to leave
 
 
@@ -169,7 +170,10 @@ def _request(
 
 def _variables(spec: Spec) -> dict[str, str]:
     """The order of a set of strings, such as a vocabulary, must be the same in each run."""
-    return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(spec.seed)}
+    variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(spec.seed)}
+    if spec.cluster.gpus_per_worker:  # or the script would take all the memory of its workers' GPUs
+        variables["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    return variables
 
 
 def _script_digest(spec: Spec) -> str:
@@ -193,7 +197,8 @@ def _difference(stored: Spec, new: Spec) -> str:
         return f"its arguments were {stored.script.args}"
     if stored.seed != new.seed:
         return f"its seed was {stored.seed}"
-    for key in "shards", "threads":
-        if getattr(new.train, key) not in (None, getattr(stored.train, key)):
-            return f"its train.{key} was {getattr(stored.train, key) or 'the default'}"
+    for key in "shards", "threads", "xla", "deterministic":
+        was = getattr(stored.train, key)
+        if getattr(new.train, key) not in (None, was):
+            return f"its train.{key} was {'the default' if was is None else str(was).lower()}"
     return ""

@@ -53,10 +53,8 @@ def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder
             recorder.link.append(f"logs/{name}.log", f"{table}\n".encode())
             recorder.record("note", message=f"{note}. See logs/{name}.log")
     compare_platform(expected["platform"], task_info, recorder)
-    if (
-        task_info.initial_state != expected["initial_state"]
-        and task_info.platform == expected["platform"]
-    ):
+    is_same_platform = task_info.platform.items() >= expected["platform"].items()
+    if task_info.initial_state != expected["initial_state"] and is_same_platform:
         recorder.caveats("the model's initial weights differ from build to build. Seed them.")
     return timetable
 

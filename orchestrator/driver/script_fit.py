@@ -166,7 +166,10 @@ class ScriptFit:
         pass
 
     def on_ready(self, member: Member, task_info: TaskInfo) -> None:
+        self.recorder.caveats(*task_info.caveats)
         if not self._platform:
+            for message in task_info.warnings:
+                self.recorder.record("warning", message=message)
             self._platform = task_info.platform
             if plan := self.recorder.history.plan:
                 fields = {key: plan[key] for key in plan.keys() - {"event", "time"}}

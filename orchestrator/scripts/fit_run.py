@@ -98,6 +98,9 @@ class LiveFit:
             self.step = self.logged = checkpoint.step
             self._has_folder = True
             stored = self.folder.spec().train
+            self.spec = self.spec.replace(
+                "train", xla=stored.xla, deterministic=stored.deterministic
+            )
             self._fix_arithmetic(stored.shards or 1, stored.threads or 1)
         return checkpoint
 
@@ -168,6 +171,8 @@ class LiveFit:
             is_waiting = event.get("state") in ("pending", "recovering") and event.get("reason")
             if is_start:
                 self._said.add("regroup")
+            elif event["event"] in ("warning", "irreproducible"):  # the driver has some of its own
+                self.say(events.describe(event) or "")
             elif (event["event"] in _RELAYED or is_waiting) and (line := events.describe(event)):
                 say(f"fit {self.number}: {line}")
         self._has_exited = not self.folder.lease.is_held() and starts == self._starts

@@ -110,18 +110,19 @@ _REFUSED = (
     Refusal("a cap on evaluation rows", (RL,), "an RL job has no rows. Set eval.episodes."),
     Refusal(
         NCCL,
-        (OWN_STEP,),
-        "a model's own train_step is summed on the host. Leave this out.",
-    ),
-    Refusal(
-        NCCL,
-        (OBJECTIVE, PS_SYNC, PS_ASYNC, RL),
+        (PS_SYNC, PS_ASYNC, RL),
         "this kind of job sums its gradients on the host. Leave this out.",
     ),
     Refusal(
         XLA,
-        (OWN_STEP, OBJECTIVE, PS_SYNC, PS_ASYNC, SEQUENCES, RL),
-        "only a compiled model's step on batches of one shape goes through XLA. Leave this out.",
+        (OBJECTIVE,),
+        "an objective is Python, which orch doesn't trace. Put its work in a tf.function with "
+        "jit_compile=True.",
+    ),
+    Refusal(
+        XLA,
+        (PS_SYNC, PS_ASYNC, SEQUENCES, RL),
+        "only a model's step on batches of one shape goes through XLA. Leave this out.",
     ),
 )
 

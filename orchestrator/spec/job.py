@@ -262,9 +262,8 @@ class Spec(Section):
         return self.replace("data", **data).model_copy(update={"problems": moved})
 
     @property
-    def uses_xla(self) -> bool:
-        """XLA loses on many models on a CPU, and drops checks of ids, so `auto` goes with NCCL."""
-        return self.train.xla if isinstance(self.train.xla, bool) else self.cluster.has_nccl
+    def needs_gpu_determinism(self) -> bool:
+        return self.cluster.gpus_per_worker > 0 and self.train.deterministic is not False
 
     def length(self, steps_per_epoch: int) -> int:
         """In the unit of `eval.every`: environment steps in an RL job, and otherwise steps."""

@@ -12,7 +12,7 @@ from importlib import import_module, metadata
 from orchestrator import machine
 from orchestrator.errors import JobError
 from orchestrator.protocols import Setup
-from workers.backend import tf_private
+from workers.backend import gpu, tf_private
 
 _BACKEND = "KERAS_BACKEND"
 
@@ -49,7 +49,9 @@ def configure(setup: Setup) -> None:
     threads = setup.spec.train.threads or 1
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(1, setup.cores // threads))
-    if wants_gpu or threads > 1:  # on one thread, every kernel is deterministic as it is
+    # On one thread of a CPU, every kernel is deterministic as it is.
+    needs_determinism = setup.spec.needs_gpu_determinism if wants_gpu else threads > 1
+    if needs_determinism:
         tf.config.experimental.enable_op_determinism()
     gpus = tf.config.list_physical_devices("GPU") if wants_gpu else []
     if gpus:  # Ray shows each worker only its own GPU
@@ -102,16 +104,20 @@ def needs_nccl(setup: Setup) -> bool:
 
 def platform(setup: Setup) -> dict[str, str]:
     """The versions and the hardware on which the bits depend, besides the job and its data."""
-    import tensorflow as tf
-
-    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     return {
         **{name: metadata.version(name) for name in ("tensorflow", "keras", "numpy")},
         "processor": machine.processor()["model name"],
-        "GPU": next((gpu.get("device_name", "unknown") for gpu in details), "none"),
+        **gpu.platform(),
         "collectives": setup.spec.cluster.collectives,
         "TF_ENABLE_ONEDNN_OPTS": str(int(tf_private.uses_onednn())),
+        **{name: os.environ.get(name) or "unset" for name in ("XLA_FLAGS", "TF_XLA_FLAGS")},
     }
+
+
+def caveats(setup: Setup) -> list[str]:
+    if setup.spec.cluster.gpus_per_worker and not setup.spec.needs_gpu_determinism:
+        return ["train.deterministic is false, so some GPU kernels round differently each time."]
+    return []
 
 
 def load_keras() -> None:

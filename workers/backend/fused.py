@@ -6,7 +6,7 @@ itself does not change.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -62,12 +62,40 @@ def fused_adam(optimizer: keras.Optimizer) -> Iterator[None]:
 
 
 @contextmanager
-def fused_batch_norm() -> Iterator[None]:
-    """Use the fused kernel for batch norm, when it trains on channels-last images."""
+def without_scatters(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Have the optimizer merge an embedding's rows into a dense change, and add that.
+
+    To be deterministic, a scatter on a GPU would copy the whole table to the host and back.
+    """
+    inner = unwrapped(optimizer)
+
+    def made_dense(assign: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def assign_dense(variable: Any, change: Any) -> None:
+            is_sparse = isinstance(change, tf.IndexedSlices)
+            assign(variable, tf.convert_to_tensor(change) if is_sparse else change)
+
+        return assign_dense
+
+    replaced = {name: made_dense(getattr(inner, name)) for name in ("assign_add", "assign_sub")}
+    vars(inner).update(replaced)
+    try:
+        yield
+    finally:
+        for name in replaced:
+            del vars(inner)[name]
+
+
+@contextmanager
+def fused_batch_norm(is_on_gpu: bool = False) -> Iterator[None]:
+    """Use the fused kernel for batch norm, when it trains on channels-last images.
+
+    Only a GPU has a quick kernel for mixed precision.
+    """
+    dtypes = ("float32", "float16", "bfloat16") if is_on_gpu else ("float32",)
     plain = _BATCH_NORM.call
 
     def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        if not (training is True and mask is None and _can_fuse(layer, inputs)):
+        if not (training is True and mask is None and _can_fuse(layer, inputs, dtypes)):
             return plain(layer, inputs, training, mask)
         channels = inputs.shape[-1]
         scale = keras.ops.cast(layer.gamma, "float32") if layer.scale else tf.ones(channels)
@@ -95,7 +123,7 @@ def unfused_batch_norm() -> Iterator[None]:
         _MAY_FUSE.reset(token)
 
 
-def _can_fuse(layer: Any, inputs: Any) -> bool:
+def _can_fuse(layer: Any, inputs: Any, dtypes: tuple[str, ...]) -> bool:
     is_plain = type(layer) is _BATCH_NORM and not layer.renorm and not layer.synchronized
     is_image = tf.is_tensor(inputs) and len(inputs.shape) == 4 and layer.axis in (-1, 3)
     return bool(
@@ -104,6 +132,8 @@ def _can_fuse(layer: Any, inputs: Any) -> bool:
         and is_image
         and layer.trainable
         and inputs.shape[-1]
-        and inputs.dtype == layer.compute_dtype == layer.variable_dtype == "float32"
+        and inputs.dtype == layer.compute_dtype
+        and layer.compute_dtype in dtypes
+        and layer.variable_dtype == "float32"
         and layer.epsilon >= _MIN_EPSILON
     )

@@ -34,14 +34,14 @@ class Graph:
             attributes[tf_private.NO_AUTOMATIC_ORDER] = True
         apart = tf.function(function, autograph=False, experimental_attributes=attributes)
         self.traced = apart.get_concrete_function(*signature)
-        self._captured = self.traced.captured_inputs
+        self.captured: Tensors = self.traced.captured_inputs
         self.function = function
         self.signature = signature
         self.variables: list[tf.Variable] = list(self.traced.variables)  # in the order of use
 
     def __call__(self, *arrays: Any) -> Tensors:
         tensors = [to_tensor(array) for array in arrays]
-        return list(tf_private.call_flat(self.traced, tensors, self._captured))
+        return list(tf_private.call_flat(self.traced, tensors, self.captured))
 
     def caveats(self) -> list[str]:
         """Reasons why the graph is not reproducible: unseeded draws, and writes to variables."""
@@ -65,6 +65,11 @@ class CalledGraph(Graph):
 
     def __call__(self, *arrays: Any) -> Tensors:
         return self._call(*arrays)
+
+    def definition(self) -> Any:
+        """Its `FunctionDef`, or None if running it once more would be noticed."""
+        is_pure = is_repeatable(self.traced.graph.as_graph_def()) and not self.caveats()
+        return self.traced.function_def if is_pure else None
 
 
 def caller_of(

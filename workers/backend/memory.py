@@ -24,6 +24,15 @@ def on_host(value: Any) -> Any:
     return tf_private.numpy_view(value)
 
 
+def leading(values: Any, count: int) -> Array:
+    """The first numbers of a flat array or tensor, as float64. Only those leave a GPU."""
+    # A slice of a tensor costs an operation, and a view of the host's memory costs none.
+    if not isinstance(values, np.ndarray) and not values.device.endswith("CPU:0"):
+        values = values[:count]
+    numbers: Array = on_host(values)[:count].astype(np.float64)
+    return numbers
+
+
 def bytes_of(array: Array) -> Array:
     """The content of an array, of numbers or of strings, as read-only bytes."""
     if array.dtype == object:

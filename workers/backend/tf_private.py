@@ -59,17 +59,17 @@ def global_seed() -> Any:
 
 
 @contextmanager
-def op_determinism() -> Iterator[None]:
-    """Inside, `tf.data` runs the random stages of a pipeline in order."""
+def op_determinism(is_on: bool = True) -> Iterator[None]:
+    """With it on, kernels are deterministic, and `tf.data` runs its random stages in order."""
     from tensorflow.python.framework import config
 
-    was_enabled = config.is_op_determinism_enabled()
-    config.enable_op_determinism()
+    switches = {True: config.enable_op_determinism, False: config.disable_op_determinism}
+    was_on = config.is_op_determinism_enabled()
+    switches[is_on]()
     try:
         yield
     finally:
-        if not was_enabled:
-            config.disable_op_determinism()
+        switches[was_on]()
 
 
 def uses_onednn() -> bool:
@@ -122,11 +122,15 @@ def call_flat(concrete_function: Any, tensors: list[Any], captured: list[Any]) -
     return concrete_function._call_flat(tensors, captured)
 
 
-def add_function(definition: bytes) -> None:
-    """Give the runtime a serialised `FunctionDef`, unless it has one of that name."""
+def parse_function(definition: bytes) -> Any:
     from tensorflow.core.framework.function_pb2 import FunctionDef
 
-    function = FunctionDef.FromString(definition)
+    return FunctionDef.FromString(definition)
+
+
+def add_function(definition: bytes) -> None:
+    """Give the runtime a serialised `FunctionDef`, unless it has one of that name."""
+    function = parse_function(definition)
     if not _context().has_function(function.signature.name):
         _context().add_function_def(function)
 

@@ -24,10 +24,14 @@ import numpy as np
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import aligned
 from workers.comm.shared_memory import Messages
-from workers.comm.tree import share, subtrees, tree_sum
+from workers.comm.streamed import Streamed
+from workers.comm.tree import Add, add_on_host, share, subtrees, tree_sum
 
 # A longer buffer is summed in buckets of this size, which bounds the memory for receiving.
 _BUCKET_BYTES = 1 << 25
+# Between hosts they are smaller, so that the first can leave while the others are computed.
+_BUCKETS_BETWEEN_HOSTS = 32
+SMALLEST_BUCKET_BYTES = 1 << 20
 
 
 class Collectives(Protocol):
@@ -75,24 +79,32 @@ class _Level:
 
 
 class OrderedAllReduce:
-    def __init__(self, shards: int, group: Collectives) -> None:
+    def __init__(self, shards: int, group: Collectives, add: Add = add_on_host) -> None:
         self._group = group
+        self._add = add
         self._rank = group.rank
         self._levels = _levels(shards, group.hosts, group.rank)
         self._slices: dict[int, list[list[dict[int, slice]]]] = {}  # by length, level and team
         self.nodes = subtrees(share(shards, group.rank, group.size), range(shards))
 
-    def __call__(self, sums: Sequence[Array], interrupt: bool) -> tuple[Array, bool]:
+    def __call__(self, sums: Sequence[Array | Streamed], interrupt: bool) -> tuple[Array, bool]:
         """Take this worker's sum at each of its `nodes`.
 
         Returns the total, and whether any worker was asked to stop.
         """
-        total = aligned(sums[0])
-        step = _BUCKET_BYTES // total.itemsize
-        for start in range(0, max(1, len(total)), step):
-            bucket = slice(start, start + step)
+        total = aligned(np.broadcast_to(np.zeros((), sums[0].dtype), len(sums[0])))
+        for bucket in self._buckets(total):
             interrupt = self._sum_bucket([each[bucket] for each in sums], total[bucket], interrupt)
         return total, interrupt
+
+    def _buckets(self, total: Array) -> list[slice]:
+        """They go from the end to the start, as the backward pass does."""
+        size = _BUCKET_BYTES
+        if len(self._group.hosts) > 1:
+            size = min(size, max(SMALLEST_BUCKET_BYTES, total.nbytes // _BUCKETS_BETWEEN_HOSTS))
+        length = size // total.itemsize
+        stops = range(len(total), 0, -length) or [0]
+        return [slice(max(0, stop - length), stop) for stop in stops]
 
     def _sum_bucket(self, sums: list[Array], total: Array, interrupt: bool) -> bool:
         length = len(total)
@@ -143,7 +155,7 @@ class OrderedAllReduce:
                 if node in leaves:
                     result[part] = next(in_order)
                 else:
-                    tree_sum(node, in_order, leaves, out=result[part])
+                    tree_sum(node, in_order, leaves, self._add, out=result[part])
         return interrupt
 
     def _all_gather(self, slices: list[dict[int, slice]], total: Array) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +13,8 @@ from safetensors import numpy as safetensors
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
 from workers.comm.all_reduce import Collectives, OrderedAllReduce, exchange_into
-from workers.comm.tree import share, tree_sum
+from workers.comm.streamed import add_when_read, awaited, readable
+from workers.comm.tree import Add, add_on_host, share, tree_sum
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Partial:
     """One shard's contribution to a step, or the total over all shards."""
 
     dense: Any  # one flat array or tensor, which is summed over the shards
-    sparse: list[Array] = field(default_factory=list)  # ids and rows, which are concatenated
+    sparse: list[Any] = field(default_factory=list)  # ids and rows, which are concatenated
     interrupted: bool = False  # set in a total if any worker was asked to stop
 
 
@@ -28,6 +30,7 @@ class Communicator(Protocol):
     rank: int
     size: int
     held: range  # the shards that this worker computes
+    spans_hosts: bool  # if so, `reduce` takes `Streamed` buffers, and sends each part when ready
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
         """The total over all shards, given one partial for each shard in `held`."""
@@ -45,14 +48,16 @@ class Communicator(Protocol):
 class LocalCommunicator:
     """The communicator of a lone worker, which computes every shard."""
 
+    spans_hosts = False
+
     def __init__(self, shards: int) -> None:
         self.rank = 0
         self.size = 1
         self.held = range(shards)
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
-        (dense,), sparse = _sum_held([self.held], partials)
-        return Partial(dense, sparse, interrupt)
+        (dense,), sparse = sum_held([self.held], partials, add_on_host)
+        return Partial(dense, list(map(_concatenate_on_host, sparse)), interrupt)
 
     def all_gather_rows(self, rows: Array) -> Array:
         return rows
@@ -68,18 +73,21 @@ class LocalCommunicator:
 class GroupCommunicator:
     """The communicator of several workers. Each holds consecutive shards."""
 
-    def __init__(self, shards: int, group: Collectives) -> None:
+    def __init__(self, shards: int, group: Collectives, add: Add = add_on_host) -> None:
         self._group = group
-        self._all_reduce = OrderedAllReduce(shards, group)
+        self._add = partial(add_when_read, add)
+        self._all_reduce = OrderedAllReduce(shards, group, add)
+        self.spans_hosts = len(group.hosts) > 1
         self.rank = group.rank
         self.size = group.size
         self.held = share(shards, group.rank, group.size)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
-        sums, sparse = _sum_held(self._all_reduce.nodes, partials)
-        total, interrupted = self._all_reduce([on_host(each) for each in sums], interrupt)
-        return Partial(total, self._concatenate_sparse(sparse) if sparse else [], interrupted)
+        sums, sparse = sum_held(self._all_reduce.nodes, partials, self._add)
+        total, interrupted = self._all_reduce(list(map(readable, sums)), interrupt)
+        ours = list(map(_concatenate_on_host, sparse))
+        return Partial(total, self._concatenate_sparse(ours) if ours else [], interrupted)
 
     def all_gather_rows(self, rows: Array) -> Array:
         counts = np.full((self.size, 1), len(rows))
@@ -118,18 +126,24 @@ class GroupCommunicator:
         return [np.concatenate([peer[str(i)] for peer in peers]) for i in range(len(sparse))]
 
 
-def _sum_held(nodes: list[range], partials: Iterable[Partial]) -> tuple[list[Any], list[Array]]:
-    """The sum at each of those nodes of the tree, and the concatenated sparse arrays.
+def sum_held(
+    nodes: list[range], partials: Iterable[Partial], add: Add
+) -> tuple[list[Any], list[Sequence[Any]]]:
+    """The sum at each of those nodes of the tree, and the shards' parts of each sparse array.
 
     Partials are added as they arrive, so that few of their buffers are alive at once.
     """
     sparse = []
 
     def dense() -> Iterator[Any]:
-        for partial in partials:
-            sparse.append(partial.sparse)
-            yield partial.dense
+        for each in partials:
+            sparse.append(each.sparse)
+            yield each.dense
 
     leaves = dense()
-    sums = [tree_sum(node, leaves) for node in nodes]
-    return sums, [np.concatenate(parts) for parts in zip(*sparse, strict=True)]
+    sums = [tree_sum(node, leaves, add=add) for node in nodes]
+    return sums, list(zip(*sparse, strict=True))
+
+
+def _concatenate_on_host(parts: Sequence[Any]) -> Array:
+    return np.concatenate([on_host(awaited(part)) for part in parts])

@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from workers.backend.memory import on_host
 from workers.comm.communicator import Partial
 
 _ALIGNED = 16  # numbers
@@ -79,4 +78,4 @@ class Layout:
         if packed is None:
             specs = self.signature()
             packed = [np.zeros([n or 0 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
-        return Partial(packed[0], [on_host(part) for part in packed[1:]])
+        return Partial(packed[0], packed[1:])

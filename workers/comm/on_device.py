@@ -1,4 +1,4 @@
-"""The ordered sum for `cluster.collectives: nccl`, whose gradients never leave the device.
+"""The ordered sum of workers that have GPUs. Under NCCL, its gradients never leave them.
 
 The tree is that of `tree.py`, but TensorFlow does the additions. It does them eagerly, one at a
 time, because in a graph its optimizer would reorder them.
@@ -6,17 +6,25 @@ time, because in a graph its optimizer would reorder them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
-from workers.comm.communicator import Communicator, Partial
+from workers.comm.communicator import Communicator, Partial, sum_held
 from workers.comm.tree import share, subtrees, tree_sum
+
+
+def add_on_device(left: Any, right: Any, out: Array | None = None) -> Any:
+    """Even what has come over Gloo is added on the device: it may flush denormal numbers."""
+    total = tf.add(left, right)
+    if out is None:
+        return total
+    out[...] = on_host(total)
+    return out
 
 
 class HorovodGroup(Protocol):
@@ -25,7 +33,9 @@ class HorovodGroup(Protocol):
 
 
 class DeviceCommunicator:
-    """Sums dense tensors on the device. Small or ragged data goes through `host`."""
+    """Sends gradients through NCCL. All other data goes through `host`."""
+
+    spans_hosts = False  # Horovod's collectives take only whole tensors
 
     def __init__(self, shards: int, host: Communicator, group: HorovodGroup) -> None:
         self._host = host
@@ -38,20 +48,12 @@ class DeviceCommunicator:
         self._summed = {node for nodes in self._nodes for node in nodes}
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
-        sparse: list[list[Array]] = []
-
-        def dense() -> Iterator[Any]:
-            for partial in partials:
-                sparse.append(partial.sparse)
-                yield partial.dense
-
-        leaves = dense()
-        sums = [tree_sum(node, leaves, add=tf.add) for node in self._nodes[self.rank]]
+        sums, sparse = sum_held(self._nodes[self.rank], partials, tf.add)
+        ours = [tf.concat(list(parts), 0) for parts in sparse]
         if self.size == 1:
-            total = sums[0]
-        else:
-            total, interrupt = self._all_reduce(sums, interrupt)
-        return Partial(total, self._concatenate_sparse(sparse), interrupt)
+            return Partial(sums[0], ours, interrupt)
+        total, interrupt = self._all_reduce(sums, interrupt)
+        return Partial(total, list(map(self._concatenate_workers, ours)), interrupt)
 
     def all_gather_rows(self, rows: Array) -> Array:
         return self._host.all_gather_rows(rows)
@@ -68,9 +70,8 @@ class DeviceCommunicator:
         width = -(-length // self.size)  # rounded up
         padding = [[0, width * self.size - length]]
         by_peer = tf.concat([tf.reshape(tf.pad(s, padding), [self.size, width]) for s in sums], 1)
-        on_host(
-            by_peer[0, :1]
-        )  # wait for the GPU now, so that its work isn't timed as a collective
+        # Wait for the GPU now, so that its work isn't timed as a collective.
+        on_host(by_peer[0, :1])
         with self._group.calling() as horovod:
             slices, _ = horovod.alltoall(tf.reshape(by_peer, [-1, width]), [len(sums)] * self.size)
         ours = tree_sum(self._root, iter(tf.unstack(slices)), self._summed, tf.add)
@@ -80,7 +81,6 @@ class DeviceCommunicator:
             interrupt = bool(on_host(whole[:, width]).any())
         return tf.reshape(whole[:, :width], [-1])[:length], interrupt
 
-    def _concatenate_sparse(self, sparse: list[list[Array]]) -> list[Array]:
-        ours = {str(i): np.concatenate(parts) for i, parts in enumerate(zip(*sparse, strict=True))}
-        peers = self.all_gather(ours) if ours else []
-        return [np.concatenate([peer[name] for peer in peers]) for name in ours]
+    def _concatenate_workers(self, rows: tf.Tensor) -> tf.Tensor:
+        with self._group.calling() as horovod:
+            return horovod.allgather(rows)

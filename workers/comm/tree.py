@@ -15,6 +15,8 @@ import numpy as np
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import aligned, on_host
 
+Add = Callable[..., Any]  # takes two terms, and may be given an array `out`
+
 
 def share(total: int, part: int, parts: int) -> range:
     """Cut `range(total)` into `parts` near-equal ranges, and return one. The last is a longest."""
@@ -30,8 +32,8 @@ def subtrees(held: range, node: range) -> list[range]:
     return [found for half in _halves(node) for found in subtrees(held, half)]
 
 
-def _add(left: Any, right: Any, out: Array | None = None) -> Any:
-    """Always add in NumPy, even tensors, because TensorFlow flushes denormal numbers to zero."""
+def add_on_host(left: Any, right: Any, out: Array | None = None) -> Any:
+    """Add in NumPy, even tensors, because TensorFlow flushes denormal numbers to zero."""
     left = on_host(left)
     return np.add(left, on_host(right), out=aligned(left) if out is None else out)
 
@@ -40,7 +42,7 @@ def tree_sum(
     node: range,
     values: Iterator[Any],
     summed: Container[range] = (),
-    add: Callable[..., Any] = _add,
+    add: Add = add_on_host,
     **last: Any,
 ) -> Any:
     """The sum at `node`, whose leaves `values` yields in order.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,6 +36,8 @@ class Batch:
     step_rows: int  # over all of the step's shards
     key: Array  # int64[2], from which the layers draw their randomness
     looked_up: Sequence[Array] = ()  # rows of tables that are kept elsewhere
+    # Copies of `arrays` on the GPU, if the feed has made them in advance.
+    on_device: Sequence[Any] = field(default=(), kw_only=True)
 
 
 class RowFeed:
@@ -58,6 +60,7 @@ class RowFeed:
         self.steps_per_epoch = steps_per_epoch(self.rows, spec, training)
         self._spec, self._training = spec, training
         self._transform, self._encode = transform, encode
+        self.copy_to_device: Callable[[Array], Any] | None = None
         self.use(data)
 
     def use(self, data: Blocks) -> None:
@@ -73,9 +76,13 @@ class RowFeed:
     def stream(
         self, steps: range, communicator: Communicator
     ) -> Generator[list[Batch], None, None]:
-        return prefetched(
-            lambda step: [self.batch(step, shard) for shard in communicator.held], steps
-        )
+        def make(step: int) -> list[Batch]:
+            batches = [self.batch(step, shard) for shard in communicator.held]
+            if copy := self.copy_to_device:
+                return [replace(each, on_device=list(map(copy, each.arrays))) for each in batches]
+            return batches
+
+        return prefetched(make, steps)
 
     def commit(self, feedback: Any) -> None:
         """Rows depend on the step alone."""

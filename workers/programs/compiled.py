@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.spec.job import Spec
+from workers.backend import gpu
 from workers.backend.fused import fused_adam
-from workers.backend.graphs import CalledGraph, Graph, Tensors, tensor_view
-from workers.backend.memory import on_host
+from workers.backend.graphs import Graph, Tensors, tensor_view
+from workers.backend.memory import leading
 from workers.backend.recompute import recompute
 from workers.backend.weights import dtype_of
 from workers.comm.communicator import Communicator, LocalCommunicator, Partial
 from workers.comm.layout import Layout
 from workers.data.feed import Batch
 from workers.programs.forward import Finish, Forward, Pass, Passes
-from workers.programs.sharded import ShardFunction
+from workers.programs.sharded import ShardFunction, overlap_exchange
 from workers.programs.shared_lookups import SharedLookups
 from workers.programs.step_graphs import StageGraphs, StepGraphs
-from workers.programs.xla import compile_shards
+from workers.programs.xla import Compiler
 from workers.protocols import Arrays, Program, Stage, StepResult
 
 _RANDOM_IN_LOOP = "a layer draws random numbers in a loop, and gets the same at each turn."
@@ -44,19 +44,16 @@ class CompiledProgram(Program[Sequence[Batch]]):
         spec: Spec,
         passes: Callable[[Finish], Passes],
         first: Batch,
+        compiler: Compiler,
         finds_shared_lookups: bool = False,
-        runs_as_calls: bool = False,
     ) -> None:
-        """Trace the gradient and the update, on the first batch. This changes no state.
-
-        With `runs_as_calls`, the graphs run as `CalledGraph`s, so a `StepLoop` has the same bits.
-        Runs of format 1 began with plain graphs, and must keep the rounding of those.
-        """
+        """Trace the gradient and the update, on the first batch. This changes no state."""
         if spec.train.recompute and model.run_eagerly:
             raise JobError(
                 "this rewires the traced step, so not with run_eagerly.", "train.recompute"
             )
         self._model, self._spec, self._dtype = model, spec, dtype_of(model)
+        self._compiler = compiler
         self.is_scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
         self._last_total: Partial | None = None
         self.layout: Layout  # the first trace makes it
@@ -66,19 +63,15 @@ class CompiledProgram(Program[Sequence[Batch]]):
             assert isinstance(self.passes, Forward)
             self._shared_lookups = self.passes.shared_lookups()
 
-        if runs_as_calls and isinstance(self.passes.outputs, ShardFunction):
-            self.passes.outputs.rework(CalledGraph)
+        def compute_first() -> None:
+            self._examples = list(self._compute([first], LocalCommunicator(1)))
 
-        def compute_first() -> list[Partial]:
-            return list(self._compute([first], LocalCommunicator(1)))
+        compiler.prepare_shards([self.passes.outputs], compute_first)
+        self._update = Graph(self._optimize, self.layout.signature())
 
-        self._examples = compute_first()
-        self.update_graph = Graph(self._optimize, self.layout.signature())
-        if runs_as_calls:
-            self.update_graph = CalledGraph(self.update_graph)
-        self._xla_warnings: list[str] = []
-        if spec.uses_xla:
-            self._xla_warnings = compile_shards(self.passes.outputs, model, spec, compute_first)
+    @cached_property
+    def update_graph(self) -> Graph:
+        return self._compiler.prepare_update(self._update)
 
     def stages(
         self, step: int, batch: Sequence[Batch], communicator: Communicator
@@ -94,11 +87,12 @@ class CompiledProgram(Program[Sequence[Batch]]):
         return self._examples.pop()
 
     def update(self, total: Partial) -> None:
-        self.update_graph(tensor_view(total.dense), *total.sparse)
+        with gpu.updating():
+            self.update_graph(tensor_view(total.dense), *total.sparse)
 
     def graphs(self) -> StepGraphs:
         assert isinstance(self.passes, Forward)
-        stage = StageGraphs(self.passes.outputs, self.update_graph, self.layout.metrics)
+        stage = StageGraphs(self.passes.outputs, self._update, self.layout.metrics)
         return StepGraphs([stage], self.passes.loss_terms, self.passes.counts)
 
     def can_skip_overflow(self) -> bool:
@@ -117,13 +111,16 @@ class CompiledProgram(Program[Sequence[Batch]]):
     def variables(self) -> list[tf.Variable]:
         forward = self.passes.outputs
         read = forward.variables() if isinstance(forward, ShardFunction) else []
-        return [*read, *self.update_graph.variables]
+        return [*read, *self._update.variables]
 
     def warnings(self) -> list[str]:
         found = self._shared_lookups.warnings(self._spec.train.shards or 1, [self._model.optimizer])
         if self._draws_in_loop:
             found.append(_RANDOM_IN_LOOP)
-        return found + self._xla_warnings
+        return found + self._compiler.warnings
+
+    def platform(self) -> dict[str, str]:
+        return self._compiler.platform()
 
     def caveats(self) -> list[str]:
         return self.passes.outputs.caveats()
@@ -131,15 +128,13 @@ class CompiledProgram(Program[Sequence[Batch]]):
     # The stage
 
     def _compute(self, batches: Sequence[Batch], communicator: Communicator) -> Iterator[Partial]:
+        overlap_exchange(self.passes.outputs, communicator)
         outputs = self.passes.map(batches, communicator.all_gather_rows)
         # With run_eagerly, the layout doesn't exist until the first output has been computed.
         return (self.layout.partial(each) for each in outputs)
 
     def _metrics(self, total: Partial) -> Array:
-        # A slice of a tensor costs an operation, but from a GPU a view of it all would be a copy.
-        dense = total.dense if self._spec.cluster.gpus_per_worker else on_host(total.dense)
-        sums: Array = on_host(dense[: self.layout.metrics]).astype(np.float64)
-        return sums
+        return leading(total.dense, self.layout.metrics)
 
     def _apply(self, total: Partial) -> None:
         if self._spec.tensorboard:
@@ -190,8 +185,9 @@ class CompiledProgram(Program[Sequence[Batch]]):
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
             add_to(variable, change)
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
-        with fused_adam(self._model.optimizer):
-            self._model.optimizer.apply([gradients[id(weight)] for weight in weights], weights)
+        optimizer = self._model.optimizer
+        with fused_adam(optimizer), self._compiler.tracing_update(optimizer):
+            optimizer.apply([gradients[id(weight)] for weight in weights], weights)
         keep_copy_on_write(self.layout.sparse)
         return [sums[0]]
 

@@ -142,8 +142,14 @@ class Forward:
     """The passes of a compiled model, by its own loss and metrics."""
 
     def __init__(
-        self, compiled: CompiledModel, training: bool, weight_noise: float | None, finish: Finish
+        self,
+        compiled: CompiledModel,
+        training: bool,
+        weight_noise: float | None,
+        finish: Finish,
+        is_on_gpu: bool = False,
     ) -> None:
+        self._is_on_gpu = is_on_gpu
         self._noise = weight_noise
         self._compiled, self._model, self._training = compiled, compiled.model, training
         self.is_eager = self._model.run_eagerly
@@ -199,7 +205,7 @@ class Forward:
             with tf.GradientTape(watch_accessed_variables=self._training) as tape:
                 if self._noise:
                     scope.perturb(kernels(model), self._noise)
-                with fused_batch_norm():
+                with fused_batch_norm(self._is_on_gpu):
                     predicted = model(x, **training_flag(model, self._training))
                 with terms.weighted(rows), binding.masking(predicted, arrays):
                     loss = keras_private.compute_loss(

@@ -19,16 +19,18 @@ import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
+from workers.backend import gpu
 from workers.backend.graphs import Graph, Tensors
-from workers.backend.memory import on_host
-from workers.comm.communicator import Communicator, Partial
+from workers.backend.memory import leading
+from workers.comm.communicator import Communicator, LocalCommunicator, Partial
 from workers.comm.layout import Layout
 from workers.data.feed import Batch
 from workers.programs.compiled import add_to, can_lower_loss_scale, keep_copy_on_write
 from workers.programs.intercept import Shadows, Update, read_by
-from workers.programs.sharded import ShardMapper
+from workers.programs.sharded import ShardMapper, overlap_exchange
 from workers.programs.step_graphs import StageGraphs, StepGraphs
 from workers.programs.traced_step import StepOutputs, TracedStep, flattened, shard_arguments
+from workers.programs.xla import Compiler
 from workers.protocols import Program, Stage, StepResult
 
 
@@ -56,8 +58,9 @@ class OwnStepProgram(Program[Sequence[Batch]]):
     _shadows: Shadows
     _stage_of_output: list[int]
 
-    def __init__(self, step: TracedStep, shards: int) -> None:
+    def __init__(self, step: TracedStep, shards: int, compiler: Compiler) -> None:
         self._shards = shards
+        self._compiler = compiler
         self._step, self._updates = step, step.updates
         self._main = main_update(step.updates)
         self._totals: list[tf.Tensor] = []  # of the stages of the step under way
@@ -86,6 +89,16 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         dense_specs = [buffer.layout.signature()[0] for buffer in self._buffers]
         self._end = Graph(self._apply_changes, dense_specs)
         self._metric_order = self._order_of_metrics()
+
+    def prepare(self, first: Batch) -> None:
+        """Make the graphs ready to run in this process. This changes no variable of the model's."""
+
+        def compute_first() -> None:
+            for stage in range(len(self._buffers)):
+                list(self._compute(stage, [first], LocalCommunicator(1)))
+
+        self._compiler.prepare_shards(self._computes, compute_first)
+        self._applies = list(map(self._compiler.prepare_update, self._applies))
 
     @property
     def plain_layout(self) -> Layout | None:
@@ -128,7 +141,11 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         return self._read
 
     def warnings(self) -> list[str]:
-        return self._step.shared_lookups.warnings(self._shards, self._step.optimizers)
+        shared = self._step.shared_lookups.warnings(self._shards, self._step.optimizers)
+        return shared + self._compiler.warnings
+
+    def platform(self) -> dict[str, str]:
+        return self._compiler.platform()
 
     def caveats(self) -> list[str]:
         found = (caveat for compute in self._computes for caveat in compute.caveats())
@@ -136,17 +153,20 @@ class OwnStepProgram(Program[Sequence[Batch]]):
 
     # A stage
 
-    def _compute(self, stage: int, batches: Sequence[Batch], _: Communicator) -> Iterable[Partial]:
+    def _compute(
+        self, stage: int, batches: Sequence[Batch], group: Communicator
+    ) -> Iterable[Partial]:
+        overlap_exchange(self._computes[stage], group)
         outputs = self._computes[stage].map(batches, shard_arguments)
         return map(self._buffers[stage].layout.partial, outputs)
 
     @staticmethod
     def _metrics(buffer: _Buffer, total: Partial) -> Array:
-        sums: Array = on_host(total.dense)[: buffer.metric_count].astype(np.float64)
-        return sums
+        return leading(total.dense, buffer.metric_count)
 
     def _apply(self, stage: int, total: Partial) -> None:
-        self._applies[stage](total.dense, *total.sparse)
+        with gpu.updating():
+            self._applies[stage](total.dense, *total.sparse)
         self._totals.append(total.dense)
         if len(self._totals) == len(self._buffers):
             self._end(*self._totals)
@@ -296,7 +316,8 @@ class OwnStepProgram(Program[Sequence[Batch]]):
             for table, (ids, rows) in zip(update.tables, slices, strict=False):
                 shape = tf.constant([*table.shape])
                 gradients.append(tf.IndexedSlices(tf.cast(rows, table.dtype), ids, shape))
-            update.optimizer.apply(gradients, update.variables + update.tables)
+            with self._compiler.tracing_update(update.optimizer):
+                update.optimizer.apply(gradients, update.variables + update.tables)
             keep_copy_on_write(update.local[len(update.variables) :])
             self._refresh_shadows(index + 1, update.touched)
         return [total[0]]

@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Setup
-from workers.backend.graphs import Graph, Tensors
+from workers.backend.graphs import CalledGraph, Graph, Tensors
+from workers.comm.communicator import Communicator
 from workers.data.feed import Batch
+from workers.programs.overlap import Overlap
 
 Shape = tuple[int | None, ...]
 Extras = Callable[[Batch], list[Array]]  # a shard's inputs besides its batch, such as its seed
@@ -24,7 +26,7 @@ class ShardThreads:
     """Threads that each wait on one shard's graph. TensorFlow's own threads do the work."""
 
     def __init__(self, width: int) -> None:
-        self._width = width
+        self.width = width
         self._pool = ThreadPoolExecutor(width, "shard")
 
     @classmethod
@@ -35,12 +37,12 @@ class ShardThreads:
 
     def run(self, calls: Sequence[Callable[[], Tensors]]) -> Iterator[Tensors]:
         """Yield the results in order. At most `width` calls are running or hold unread results."""
-        if self._width == 1 or len(calls) == 1:
+        if self.width == 1 or len(calls) == 1:
             yield from (call() for call in calls)
             return
         running: deque[Future[Tensors]] = deque()
         for call in calls:
-            if len(running) == self._width:
+            if len(running) == self.width:
                 yield running.popleft().result()
             running.append(self._pool.submit(call))
         while running:
@@ -76,9 +78,10 @@ class ShardFunction:
         self._graphs: dict[Any, Graph] = {}
         self._rework: Rework | None = None
         self._reworked: dict[Any, Graph] = {}
+        self.overlap = Overlap(threads.width)  # it is off until it follows a group
 
-    def rework(self, how: Rework | None) -> None:
-        """From now on, run `how(graph)` in place of each graph. None restores the originals."""
+    def rework(self, how: Rework) -> None:
+        """From now on, run `how(graph)` in place of each graph."""
         self._rework = how
         self._reworked = {}
 
@@ -95,10 +98,12 @@ class ShardFunction:
         return [caveat for graph in self._graphs.values() for caveat in graph.caveats()]
 
     def _bind(self, extras: list[Array], batch: Batch) -> Callable[[], Tensors]:
-        inputs = [*batch.looked_up, *extras, *batch.arrays]
+        inputs = [*batch.looked_up, *extras, *(batch.on_device or batch.arrays)]
         if self._eager:
             return lambda: self._function(*map(tf.convert_to_tensor, inputs))
         graph = self.graph_for(extras, batch)  # not in the call, since Keras is not thread-safe
+        if isinstance(graph, CalledGraph):
+            return self.overlap.bind(graph, inputs)
         return lambda: graph(*inputs)
 
     def graph_for(self, extras: list[Array], batch: Batch) -> Graph:
@@ -122,6 +127,12 @@ class ShardFunction:
                 self._reworked[key] = self._rework(graph)
             graph = self._reworked[key]
         return graph
+
+
+def overlap_exchange(shards: ShardMapper, group: Communicator) -> None:
+    """Let those shards' gradients leave for that group while they are computed, if they can."""
+    if isinstance(shards, ShardFunction):
+        shards.overlap.follow(group)
 
 
 def relaxed_shape(shape: Shape, usual: Shape) -> Shape:

@@ -69,7 +69,7 @@ class StepLoop:
         dtype, metric_count = self._total.dtype, self._metric_count
 
         def step(index: tf.Tensor, _: tf.Tensor, metrics: tf.Tensor, *__: Any) -> Tensors:
-            inputs = (tf.gather(each, index) for each in stacked)
+            inputs = (each[index] for each in stacked)  # unlike a gather, this needs no copy
             outputs = [shard(*islice(inputs, arity)) for shard in self._shards]
             dense, *sparse = zip(*outputs, strict=True)
             total = tf.ensure_shape(_ordered_sum(dense), self._total.shape)

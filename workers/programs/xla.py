@@ -1,66 +1,175 @@
-"""Compiling a shard's graph with XLA, for `train.xla`."""
+"""Which of a step's graphs go through XLA. That affects the bits, so no timing has a part in it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
-import keras
 import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.spec.job import Spec
-from workers.backend.graphs import CalledGraph, Graph
+from workers.backend import tf_private
+from workers.backend.determinism import refuse_nondeterministic
+from workers.backend.fused import without_scatters
+from workers.backend.graphs import CalledGraph, Graph, Tensors
 from workers.programs.sharded import ShardFunction, ShardMapper
+from workers.programs.xla_on_cpu import gains_from_xla, with_index_checks
 
-_COMPILE_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+COMPILE_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 
-def compile_shards(
-    shards: ShardMapper, model: keras.Model, spec: Spec, attempt: Callable[[], object]
-) -> list[str]:
-    """Switch the shards' graphs to XLA. If that isn't possible, return a warning that says why.
+class Compiler:
+    """Makes the traced graphs of one program into those that run.
 
-    A job that has asked for XLA by name is refused instead.
-
-    `attempt` runs a batch that has already passed without XLA. Every worker runs the same batch, so
-    all of them make the same choice.
+    `train.xla: auto` means XLA on a GPU, and on a CPU only for a graph that `gains_from_xla`. A run
+    of format 1 began with XLA only for its shards under NCCL, and must keep that rounding.
     """
-    assert isinstance(shards, ShardFunction)
-    if not (reason := _reason_to_skip(model, spec)):
-        # Only a job that names XLA runs it on a CPU, where a `StepLoop` may call the graphs.
-        shards.rework(
-            (lambda graph: CalledGraph(_compile(graph))) if spec.train.xla is True else _compile
-        )
+
+    def __init__(self, spec: Spec, run_format: int, is_eager: bool = False) -> None:
+        self._spec = spec
+        is_new = run_format > 1
+        self.is_on_gpu = is_new and spec.cluster.gpus_per_worker > 0
+        self._runs_as_calls = is_new and not (spec.ps or self.is_on_gpu)
+        self._obstacle = _obstacle(spec, is_eager)
+        is_auto = not isinstance(spec.train.xla, bool)
+        has_gpu_default = self.is_on_gpu or spec.cluster.has_nccl
+        self._is_wanted = spec.train.xla is True or (is_auto and has_gpu_default)
+        self._may_choose = self._runs_as_calls and spec.train.xla is not False
+        self._compiled: set[str] = set()  # "shards", "update" or both
+        self.warnings: list[str] = []
+        if self._is_wanted and self._obstacle:
+            self.warnings.append(without_xla(spec, "step", self._obstacle))
+
+    def platform(self) -> dict[str, str]:
+        return platform(self._compiled)
+
+    def tracing_update(self, optimizer: Any) -> AbstractContextManager[None]:
+        return without_scatters(optimizer) if self.is_on_gpu else nullcontext()
+
+    # One graph at a time. Each method returns the same graph if XLA is not to be used for it.
+
+    def shard(self, graph: Graph) -> Graph:
+        """XLA compiles once per shape. Batch sizes are few, so only that axis may be unknown."""
+        self._check(graph)
+        is_fixed = all(spec.shape[1:].is_fully_defined() for spec in graph.signature)
+        if self._obstacle or not is_fixed:
+            return graph
+        if not (self._is_wanted or (self._may_choose and gains_from_xla(graph))):
+            return graph
+        self._compiled.add("shards")
+        if not self.is_on_gpu:
+            return with_index_checks(graph) if self._runs_as_calls else _compile(graph)
+        # Traced with determinism on, a cross-entropy would use a gather, whose gradient scatters.
+        # XLA's own version of the usual operation is deterministic.
+        with tf_private.op_determinism(False):
+            return _compile(graph)
+
+    def update(self, graph: Graph) -> Graph:
+        """Sparse gradients rule XLA out. Its deterministic scatter takes one row at a time."""
+        has_sparse = len(graph.signature) > 1
+        if self._obstacle or has_sparse:
+            return graph
+        is_wanted = self._is_wanted and self.is_on_gpu
+        if not (is_wanted or (self._may_choose and gains_from_xla(graph))):
+            return graph
+        self._compiled.add("update")
+        return _compile(graph)
+
+    # For a job's programs, which run their graphs in this process
+
+    def prepare_shards(self, mappers: Sequence[ShardMapper], run: Callable[[], object]) -> None:
+        """`run` computes the first batch. Every worker has that, so all make the same choice."""
+        functions = [each for each in mappers if isinstance(each, ShardFunction)]
+
+        def rework(how: Callable[[Graph], Graph]) -> None:
+            for function in functions:
+                function.rework(lambda graph: self._as_run(how(graph)))
+
+        rework(self.shard)
         try:
-            attempt()
-        except _COMPILE_ERRORS as error:
-            shards.rework(None)
-            reason = _cause(error.message)
-    if reason and spec.train.xla is True:
-        raise JobError(f"the step can't run under XLA: {reason}. Leave this out.", "train.xla")
-    return [f"the step runs without XLA: {reason}."] if reason else []
+            run()
+        except COMPILE_ERRORS as error:
+            if "shards" not in self._compiled:
+                raise
+            self._compiled.remove("shards")
+            rework(self._check)
+            run()  # if the batch is at fault, this gives the true error
+            self.warnings.append(without_xla(self._spec, "step", cause_of(error)))
+
+    def prepare_update(self, graph: Graph) -> Graph:
+        compiled = self.update(graph)
+        if self.is_on_gpu and compiled is not graph:
+            return _CompiledIfPossible(compiled, graph, self._give_up_update)
+        return self._as_run(compiled)
+
+    def _give_up_update(self, reason: str) -> None:
+        self._compiled.discard("update")
+        self.warnings.append(without_xla(self._spec, "update", reason))
+
+    def _as_run(self, graph: Graph) -> Graph:
+        """As a `CalledGraph`, it has the bits that it has in a `StepLoop` or an `Overlap`."""
+        return CalledGraph(graph) if self._runs_as_calls else graph
+
+    def _check(self, graph: Graph) -> Graph:
+        if self._spec.needs_gpu_determinism:
+            refuse_nondeterministic(graph)
+        return graph
 
 
-def _reason_to_skip(model: keras.Model, spec: Spec) -> str:
-    if model.run_eagerly:
+class _CompiledIfPossible(Graph):
+    """An update can't be tried in advance. XLA refuses it at its first call, before any effect."""
+
+    def __init__(self, compiled: Graph, plain: Graph, on_refusal: Callable[[str], None]) -> None:
+        vars(self).update(vars(plain))
+        self._untried: Graph | None = compiled
+        self._chosen = plain
+        self._on_refusal = on_refusal
+
+    def __call__(self, *arrays: Any) -> Tensors:
+        compiled, self._untried = self._untried, None
+        if compiled:
+            try:
+                outputs = compiled(*arrays)
+            except COMPILE_ERRORS as error:
+                self._on_refusal(cause_of(error))
+            else:
+                self._chosen = compiled
+                return outputs
+        return self._chosen(*arrays)
+
+
+def platform(compiled_parts: Collection[str]) -> dict[str, str]:
+    return {"XLA for": " and ".join(sorted(compiled_parts)) or "nothing"}
+
+
+def without_xla(spec: Spec, part: str, reason: str) -> str:
+    """The warning that XLA is not used. A job that has asked for it by name is refused instead."""
+    if spec.train.xla is True:
+        raise JobError(f"the {part} can't run under XLA: {reason}. Leave this out.", "train.xla")
+    return f"the {part} runs without XLA: {reason}."
+
+
+def _obstacle(spec: Spec, is_eager: bool) -> str:
+    if is_eager:
         return "the model has run_eagerly"
     if spec.train.recompute:
         return "XLA would undo train.recompute"
     if spec.problems:
         return "it would be compiled anew for each length of text"
+    if spec.ps:
+        return "it would be compiled anew for each number of looked-up rows"
     return ""
 
 
 def _compile(graph: Graph) -> Graph:
-    """XLA compiles once per shape. Batch sizes are few, so only that axis may be left unknown."""
-    if not all(spec.shape[1:].is_fully_defined() for spec in graph.signature):
-        return graph
     # Trace the function again: XLA can only compile the gradient of a loop that was traced for it.
     return Graph(tf.function(graph.function, jit_compile=True, autograph=False), graph.signature)
 
 
-def _cause(message: str) -> str:
-    if operation := re.search(r"No registered '(\w+)' OpKernel", message):
+def cause_of(error: tf.errors.OpError) -> str:
+    if operation := re.search(r"No registered '(\w+)' OpKernel", error.message):
         return f"XLA has no {operation[1]} operation"
-    return re.sub(r"\{\{.*?\}\}", "", message).strip().partition("\n")[0].rstrip(".")[:300]
+    return re.sub(r"\{\{.*?\}\}", "", error.message).strip().partition("\n")[0].rstrip(".")[:300]

@@ -13,6 +13,7 @@ from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import StoredRows
 from orchestrator.protocols import Setup
 from workers.backend import keras_private
+from workers.backend.memory import on_host
 from workers.comm.communicator import Partial
 from workers.comm.layout import Layout
 from workers.protocols import Arrays, SavedArrays
@@ -103,7 +104,9 @@ class Tables:
             if table is None:
                 others += [ids, rows]
             else:
-                gradients[table] = merged(ids, rows.astype(np.float32, copy=False))
+                gradients[table] = merged(
+                    on_host(ids), on_host(rows).astype(np.float32, copy=False)
+                )
         return replace(partial, sparse=others), gradients
 
     def with_stub_gradients(self, layout: Layout, total: Partial, norms: Array) -> Partial:

@@ -28,6 +28,7 @@ from workers.programs.forward import CompiledModel, Forward
 from workers.programs.intercept import flat_logs
 from workers.programs.own_step import OwnStepProgram
 from workers.programs.traced_step import TracedStep
+from workers.programs.xla import Compiler
 from workers.script import randomness
 from workers.script.batches import BatchStructure, WholeBatch
 from workers.script.shipping import ShardTracer
@@ -111,18 +112,19 @@ class BuiltStep:
             differences.append(f"{listed(found.metrics)} is computed on each shard's rows alone")
         return [] if self.unsplittable_reason else differences
 
-    def trace(self, spec: Spec, shard: list[Array]) -> CompiledProgram | OwnStepProgram:
+    def trace(
+        self, spec: Spec, shard: list[Array], compiler: Compiler
+    ) -> CompiledProgram | OwnStepProgram:
         """`shard` has the shapes that most shards will have."""
         self._fed.usual[:] = shard
         step = self._step
         if isinstance(step, TracedStep):
-            return OwnStepProgram(step, spec.train.shards or 1)
+            return OwnStepProgram(step, spec.train.shards or 1, compiler)
         first = Batch(shard, len(shard[0]), len(shard[0]), np.zeros(2, np.int64))
-        without_xla = spec.replace("cluster", collectives="gloo")
         with changes_to_variables(undo=True):  # `Forward` begins with an eager pass
-            passes = partial(Forward, step, True, None)
+            passes = partial(Forward, step, True, None, is_on_gpu=compiler.is_on_gpu)
             return CompiledProgram(
-                self._model, without_xla, passes, first, finds_shared_lookups=True
+                self._model, spec, passes, first, compiler, finds_shared_lookups=True
             )
 
     @property

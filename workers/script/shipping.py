@@ -6,7 +6,8 @@ import gc
 import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
+from orchestrator.spec.job import Spec
 from workers.backend import tf_private
 from workers.backend.graphs import Graph, Tensors, is_repeatable, nodes_of, random_caveats
 from workers.data.feed import Batch
-from workers.programs.sharded import Extras, Shape, relaxed_shape
+from workers.programs.sharded import Extras, Rework, Shape, relaxed_shape
 from workers.programs.step_graphs import StepGraphs
+from workers.programs.xla import Compiler
 from workers.script import randomness
 from workers.shipped.messages import ShippedGraph, ShippedStage, ShippedStep
 
@@ -71,10 +74,13 @@ class ShardTracer:
 class Shipper:
     """`step` and `shard_graphs` are all that a worker needs, besides the variables' values."""
 
-    def __init__(self, trace: Callable[[], StepGraphs], shard: list[Array], seed: int) -> None:
+    def __init__(
+        self, trace: Callable[[], StepGraphs], shard: list[Array], spec: Spec, compiler: Compiler
+    ) -> None:
         self.shard_graphs: list[ShippedGraph] = []  # it grows as shards of new shapes come
         self.caveats: list[str] = []
-        self._seed = seed
+        self._spec = spec
+        self._compiler = compiler
         self._indices: dict[Graph, int] = {}  # in `shard_graphs`
         self._by_shapes: dict[Any, tuple[int, ...]] = {}
         self._operations: list[bytes] = []
@@ -86,7 +92,7 @@ class Shipper:
             if variable is not None:
                 used[id(handle)] = variable
 
-        with randomness.isolated(seed), tf_private.watching_resources(on_use):
+        with self._tracing(), tf_private.watching_resources(on_use):
             self._graphs = graphs = trace()
             computes = self._trace_shard(shard)
         updates = [graphs.begin, *(stage.apply for stage in graphs.stages), graphs.end]
@@ -115,14 +121,22 @@ class Shipper:
         """The indices of the graphs that compute that shard. New shapes may need tracing."""
         key = tuple((array.shape, array.dtype) for array in shard)
         if key not in self._by_shapes:
-            with randomness.isolated(self._seed):
+            with self._tracing():
                 graphs = self._trace_shard(shard)
             for graph in graphs:
                 if graph not in self._indices:
                     self._indices[graph] = len(self.shard_graphs)
-                    self.shard_graphs.append(self._ship(graph))
+                    self.shard_graphs.append(self._ship_both(graph, self._compiler.shard))
             self._by_shapes[key] = tuple(self._indices[graph] for graph in graphs)
         return self._by_shapes[key]
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """With determinism on, as it is in a worker on a GPU, some losses use other operations."""
+        is_deterministic = self._spec.needs_gpu_determinism
+        determinism = tf_private.op_determinism() if is_deterministic else nullcontext()
+        with randomness.isolated(self._spec.seed), determinism:
+            yield
 
     def _trace_shard(self, shard: list[Array]) -> list[Graph]:
         graphs = self._graphs
@@ -143,7 +157,8 @@ class Shipper:
                 (tuple(length or 0 for length in spec.shape), spec.dtype.name)
                 for spec in stage.apply.signature
             ]
-            stages.append(ShippedStage(self._ship(stage.apply), outputs, stage.metric_count))
+            apply = self._ship_both(stage.apply, self._compiler.update)
+            stages.append(ShippedStage(apply, outputs, stage.metric_count))
         return ShippedStep(
             modules=[name for name in _OP_LIBRARIES if name in sys.modules],
             variables=[(tuple(each.shape), each.dtype.name) for each in self.variables],
@@ -156,6 +171,15 @@ class Shipper:
             end=self._ship(graphs.end) if graphs.end else None,
             metric_order=graphs.metric_order,
         )
+
+    def _ship_both(self, graph: Graph, compile_: Rework) -> ShippedGraph:
+        """With its XLA version, if it has one. Only a worker can tell whether XLA takes that."""
+        shipped = self._ship(graph)
+        with self._tracing():
+            compiled = compile_(graph)
+        if compiled is graph:
+            return shipped
+        return replace(shipped, compiled=replace(shipped, **self._functions_of(compiled)))
 
     def _ship(self, graph: Graph) -> ShippedGraph:
         definition = graph.traced.graph.as_graph_def()
@@ -170,16 +194,23 @@ class Shipper:
             constant = node.attr["value"].SerializeToString() if is_number else b""
             self._operations.append(hashlib.sha256(node.op.encode() + constant).digest())
         self.caveats += [each for each in random_caveats(definition) if each not in self.caveats]
-        own = graph.traced.function_def
         return ShippedGraph(
-            name=own.signature.name,
-            functions=[each.SerializeToString() for each in (*definition.library.function, own)],
             input_types=[spec.dtype.name for spec in graph.signature],
             output_types=[tensor.dtype.name for tensor in graph.traced.outputs],
             is_repeatable=is_repeatable(definition),
             writes_variables=bool(self._written_by([graph])),
-            captured=[self._captured(tensor) for tensor in graph.traced.captured_inputs],
+            **self._functions_of(graph),
         )
+
+    def _functions_of(self, graph: Graph) -> dict[str, Any]:
+        """The fields of a `ShippedGraph` in which its XLA version differs."""
+        own = graph.traced.function_def
+        called = graph.traced.graph.as_graph_def().library.function
+        return {
+            "name": own.signature.name,
+            "functions": [each.SerializeToString() for each in (*called, own)],
+            "captured": [self._captured(tensor) for tensor in graph.traced.captured_inputs],
+        }
 
     def _captured(self, tensor: tf.Tensor) -> Array | int:
         if tensor.dtype.is_numpy_compatible:

@@ -18,6 +18,7 @@ from workers.backend.graphs import to_tensor
 from workers.backend.weights import parameters
 from workers.programs.step_graphs import StepGraphs
 from workers.programs.variables import storable
+from workers.programs.xla import Compiler
 from workers.protocols import Arrays
 from workers.script.batches import ReadAhead
 from workers.script.building import BuiltStep
@@ -48,12 +49,14 @@ class RemoteTraining:
         shard = first.split(run.shards, first.rows)[0]
         self._warnings: list[str] = []
 
+        compiler = Compiler(run.spec, run.folder.format)
+
         def trace() -> StepGraphs:
-            program = self._step.trace(run.spec, shard)
+            program = self._step.trace(run.spec, shard, compiler)
             self._warnings = program.warnings()
             return program.graphs()
 
-        self.shipper = Shipper(trace, shard, run.spec.seed)
+        self.shipper = Shipper(trace, shard, run.spec, compiler)
         self.steps = RemoteSteps(run, journal, self.shipper, batches, first.rows)
         self._metrics = MetricState(self._step.metric_variables)
         self._watch = VariableWatch([self.steps.variables, self._metrics.lazy])

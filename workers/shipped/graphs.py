@@ -58,9 +58,9 @@ class LoadedGraph:
                 f"the step uses an operation that the workers lack: {cause}. Move the layer that "
                 "needs it into the input pipeline."
             ) from None
-        self._name = shipped.name
+        self._shipped = shipped
         self._output_types = list(map(tf.as_dtype, shipped.output_types))
-        self._captured = [
+        self.captured = [
             resources.handles[each] if isinstance(each, int) else tf.convert_to_tensor(each)
             for each in shipped.captured
         ]
@@ -72,7 +72,14 @@ class LoadedGraph:
 
     def call(self, *tensors: tf.Tensor) -> Tensors:
         """Add a call of this graph to the one that is being traced."""
-        return tf_private.call_by_name(self._name, [*tensors, *self._captured], self._output_types)
+        inputs = [*tensors, *self.captured]
+        return tf_private.call_by_name(self._shipped.name, inputs, self._output_types)
+
+    def definition(self) -> Any:
+        """Its `FunctionDef`, or None if running it once more would be noticed."""
+        shipped = self._shipped
+        is_pure = shipped.is_repeatable and not shipped.writes_variables
+        return tf_private.parse_function(shipped.functions[-1]) if is_pure else None
 
 
 def _lookup_table(keys: Any, values: Any) -> tf.Tensor:

@@ -19,13 +19,14 @@ TensorType = tuple[tuple[int, ...], str]  # a shape and a dtype
 @dataclass(frozen=True)
 class ShippedGraph:
     name: str
-    functions: list[bytes]  # `FunctionDef`s: its own, and those that it calls
+    functions: list[bytes]  # `FunctionDef`s: those that it calls, and then its own
     input_types: list[str]  # the names of their dtypes
     output_types: list[str]
     is_repeatable: bool  # it may run once more, unnoticed, but for the variables that it writes
     writes_variables: bool
     # Each captured input is a constant, or the index of a resource. Tables follow the variables.
     captured: list[Array | int]
+    compiled: ShippedGraph | None = None  # the same under XLA
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from orchestrator.errors import RunFailed
 from orchestrator.formats.arrays import Array
+from workers.backend import gpu
 from workers.backend.graphs import Tensors, tensor_view
-from workers.backend.memory import on_host
+from workers.backend.memory import leading
 from workers.comm.communicator import Communicator, Partial
 from workers.data.order import layer_key
 from workers.programs.looping import Inputs, Looping, taken_stage
+from workers.programs.overlap import Overlap
 from workers.programs.sharded import ShardThreads
 from workers.programs.step_loop import StepLoop
 from workers.protocols import Program, Stage, StepResult, digest
@@ -46,13 +48,24 @@ class ShippedProgram(Program[Turn]):
         self._shipped_graphs = graphs
         self._seed = seed
         self._threads = threads
-        self._graphs: dict[int, LoadedGraph] = {}
-        self._applies = [LoadedGraph(stage.apply, self.resources) for stage in step.stages]
+        self._overlap = Overlap(threads.width)
+        self.use_xla(True)
         self._begin = LoadedGraph(step.begin, self.resources) if step.begin else None
         self._end = LoadedGraph(step.end, self.resources) if step.end else None
         self._totals: list[tf.Tensor] = []  # of the stages of the step under way
         self._values_read: Values = {}
         self._most_rows = 0  # in a batch so far. The loop is for whole batches.
+
+    def use_xla(self, is_used: bool) -> None:
+        """Run the XLA version of each graph that has one, or only the plain ones."""
+        self._uses_xla = is_used
+        self._graphs: dict[int, LoadedGraph] = {}
+        self._applies = [self._load(stage.apply) for stage in self._step.stages]
+
+    def compiled_parts(self) -> list[str]:
+        parts = {"shards": self._shipped_graphs, "update": [s.apply for s in self._step.stages]}
+        found = [name for name, graphs in parts.items() if any(each.compiled for each in graphs)]
+        return found if self._uses_xla else []
 
     def stages(self, step: int, turn: Turn, communicator: Communicator) -> Iterator[Stage]:
         match turn.order:
@@ -157,11 +170,12 @@ class ShippedProgram(Program[Turn]):
         totals = self._loss_totals(order, communicator)
         shares = [shard.rows / order.rows for shard in order.shards]
         weights = [np.array(share if totals is None else [share, *totals]) for share in shares]
+        self._overlap.follow(communicator)
         for outputs in self._run(stage, order, weights, communicator.held):
             dense, *sparse = outputs or [
                 np.zeros(*each) for each in self._step.stages[stage].outputs
             ]
-            yield Partial(dense, [on_host(part) for part in sparse])
+            yield Partial(dense, sparse)
 
     def _loss_totals(self, order: Step, communicator: Communicator) -> Array | None:
         """What Keras divides each term of a compiled loss by, over the whole batch."""
@@ -179,27 +193,32 @@ class ShippedProgram(Program[Turn]):
         self, graph: int, order: Step, weights: list[Array], held: range
     ) -> Iterator[Tensors | None]:
         """The outputs of that graph of each shard, or None for a shard with no rows."""
-        calls = [
-            partial(
-                self._loaded(shard.graphs[graph]),
-                layer_key(self._seed, order.number, index),
-                weight,
-                *shard.arrays,
-            )
-            for index, shard, weight in zip(held, order.shards, weights, strict=True)
-            if shard.rows
-        ]
+        calls = []
+        for index, shard, weight in zip(held, order.shards, weights, strict=True):
+            if shard.rows:
+                loaded = self._loaded(shard.graphs[graph])
+                inputs = [layer_key(self._seed, order.number, index), weight, *shard.arrays]
+                is_stage = graph >= 0
+                calls.append(
+                    self._overlap.bind(loaded, inputs) if is_stage else partial(loaded, *inputs)
+                )
         results = self._threads.run(calls)
         return (next(results) if shard.rows else None for shard in order.shards)
 
     def _loaded(self, index: int) -> LoadedGraph:
         if index not in self._graphs:
-            self._graphs[index] = LoadedGraph(self._shipped_graphs[index], self.resources)
+            self._graphs[index] = self._load(self._shipped_graphs[index])
         return self._graphs[index]
+
+    def _load(self, graph: ShippedGraph) -> LoadedGraph:
+        return LoadedGraph(
+            graph.compiled if self._uses_xla and graph.compiled else graph, self.resources
+        )
 
     def _apply(self, stage: int, total: Partial) -> None:
         dense = tensor_view(total.dense)
-        self._applies[stage](dense, *total.sparse)
+        with gpu.updating():
+            self._applies[stage](dense, *total.sparse)
         if self._end:
             self._totals.append(dense)
             if len(self._totals) == len(self._applies):
@@ -210,8 +229,7 @@ class ShippedProgram(Program[Turn]):
 
 
 def _leading_sums(count: int, total: Partial) -> Array:
-    sums: Array = on_host(total.dense)[:count].astype(np.float64)
-    return sums
+    return leading(total.dense, count)
 
 
 def _barrier() -> Stage:

@@ -34,6 +34,7 @@ from workers.programs.compiled import CompiledProgram
 from workers.programs.forward import summed
 from workers.programs.sharded import ShardThreads
 from workers.programs.variables import KerasWeights
+from workers.programs.xla import Compiler
 from workers.protocols import Arrays, ExportedModel
 from workers.seq.buckets import Batches, padded
 from workers.seq.corpus import Corpus
@@ -118,7 +119,8 @@ class SequenceTask(Task):
         """Both of its graphs have run once, so that the first real step is as quick as any."""
         (first,) = self.feed.batches(0, [(self._spec.train.shards or 1) - 1])
         passes = partial(self._passes, True, self._spec.train.weight_noise)
-        program = CompiledProgram(self._model.keras, self._spec, passes, first)
+        compiler = Compiler(self._spec, self._setup.run_format)
+        program = CompiledProgram(self._model.keras, self._spec, passes, first, compiler)
         self.schedules.check_read()
         before = StateFile.of(self._variables.get())
         program.update(program.take_example())

@@ -13,6 +13,7 @@ from orchestrator.protocols import Setup, TaskInfo
 from workers.comm.communicator import LocalCommunicator
 from workers.features.schedules import Schedules
 from workers.loop import take_step
+from workers.programs import xla
 from workers.programs.sharded import ShardThreads
 from workers.services import Services
 from workers.shipped.feed import JournalFeed, Turn
@@ -47,14 +48,26 @@ class ShippedTask(Task):
             lambda: services.interrupted(),
             lambda: self._program.looping.length,
         )
-        for order in shipped.rehearsal:
-            take_step(self._program, ReplicatedUpdate(), 0, Turn(0, order), LocalCommunicator(1))
+        self._warnings: list[str] = []
+        try:
+            self._rehearse(shipped)
+        except xla.COMPILE_ERRORS as error:
+            if not self._program.compiled_parts():
+                raise
+            self._program.use_xla(False)
+            self._rehearse(shipped)  # if the batch is at fault, this gives the true error
+            self._warnings = [xla.without_xla(setup.spec, "step", xla.cause_of(error))]
         self.schedules = Schedules(setup.spec, load, 0)
         # The features, which need a Keras model of their `Weights`, all run in the script.
         self.weights = cast(Weights, self._program.resources)
 
     def info(self) -> TaskInfo:
-        return TaskInfo()
+        platform = xla.platform(self._program.compiled_parts())
+        return TaskInfo(platform=platform, warnings=self._warnings)
+
+    def _rehearse(self, shipped: Preparation) -> None:
+        for order in shipped.rehearsal:
+            take_step(self._program, ReplicatedUpdate(), 0, Turn(0, order), LocalCommunicator(1))
 
     @property
     def feed(self) -> JournalFeed:

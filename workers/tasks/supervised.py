@@ -21,6 +21,7 @@ from orchestrator.formats.pretrained import Pretrained
 from orchestrator.protocols import Metrics, Score, Setup, TaskInfo
 from orchestrator.spec import capabilities
 from orchestrator.spec.train import OF_THE_OPTIMIZER
+from workers.backend import gpu
 from workers.backend.weights import parameters
 from workers.checks import coupling, probes
 from workers.comm.communicator import Communicator, LocalCommunicator, Partial
@@ -42,6 +43,7 @@ from workers.programs.several_steps import SeveralSteps, can_take_several
 from workers.programs.sharded import ShardThreads
 from workers.programs.traced_step import OwnStepScorer, TracedStep
 from workers.programs.variables import KerasWeights
+from workers.programs.xla import Compiler
 from workers.protocols import ExportedModel, Feed, Program, Updater
 from workers.state_file import StateFile
 from workers.tasks.base import Task
@@ -116,20 +118,20 @@ class SupervisedTask(Task):
             return self._objective
         first, before = self._first_batch(), StateFile.of(self._variables.get())
         program: OwnStepProgram | CompiledProgram
+        compiler = Compiler(self._spec, self._setup.run_format, self._model.run_eagerly)
+        if compiler.is_on_gpu:
+            self.feed.copy_to_device = gpu.copied
         if self._own_step:
-            program = OwnStepProgram(self._own_step, len(self._shards))
-            alone = LocalCommunicator(1)
-            for stage in program.stages(0, [replace(first, step_rows=first.rows)], alone):
+            program = OwnStepProgram(self._own_step, len(self._shards), compiler)
+            alone, whole = LocalCommunicator(1), replace(first, step_rows=first.rows)
+            program.prepare(whole)
+            for stage in program.stages(0, [whole], alone):
                 stage.apply(self._as_applied(stage.layout, alone.reduce(stage.compute(alone))))
         else:
-            passes = partial(Forward, self._compiled, True, self._spec.train.weight_noise)
+            noise = self._spec.train.weight_noise
+            passes = partial(Forward, self._compiled, True, noise, is_on_gpu=compiler.is_on_gpu)
             program = CompiledProgram(
-                self._model,
-                self._spec,
-                passes,
-                first,
-                finds_shared_lookups=self._has_fits_slices,
-                runs_as_calls=self._setup.run_format > 1 and not self._spec.ps,
+                self._model, self._spec, passes, first, compiler, self._has_fits_slices
             )
             program.update(self._as_applied(program.layout, program.take_example()))
         self._variables.set(before)

@@ -139,7 +139,7 @@ class GradientProgram(Program[RoundBatches]):
 
         def steps(*tensors: tf.Tensor) -> Tensors:
             def step(index: tf.Tensor, logs: Any, errors: Any, *learned: tf.Tensor) -> list[Any]:
-                rates, *batch = (tf.gather(each, index) for each in tensors[len(state) :])
+                rates, *batch = (each[index] for each in tensors[len(state) :])
                 shards = list(zip(*map(tf.unstack, batch), strict=True))
                 after, means, step_errors = self._whole_step([*learned, rates], shards)
                 return [

@@ -38,6 +38,20 @@ def test_batch_norm_gives_keras_outputs_gradients_and_statistics(settings, is_fu
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_for_a_gpu_batch_norm_is_fused_in_mixed_precision_too(policy):
+    x = tf.random.stateless_normal([3, 2, 2, 4], [0, 0], 3, 2)
+    fused, plain = (keras.layers.BatchNormalization(momentum=0.5, dtype=policy) for _ in range(2))
+    x = tf.cast(x, plain.compute_dtype)
+    with fused_batch_norm(is_on_gpu=True):
+        y = fused(x, training=True)
+        assert "FusedBatchNormV3" in kernels(lambda: fused(x, training=True))
+    expected = plain(x, training=True)
+    assert y.dtype == expected.dtype
+    np.testing.assert_allclose(tf.cast(y, "float32"), tf.cast(expected, "float32"), atol=2e-2)
+    np.testing.assert_allclose(fused.get_weights(), plain.get_weights(), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "is_fused"),
     [("Adam", {"beta_1": 0.5, "epsilon": 0.1}, True), ("AdamW", {"clipnorm": 1.0}, True),

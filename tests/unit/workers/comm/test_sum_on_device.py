@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 from tests.unit.workers.comm.test_sum import on_each
-from workers.comm.communicator import LocalCommunicator, Partial
-from workers.comm.on_device import DeviceCommunicator
+from workers.comm.communicator import GroupCommunicator, LocalCommunicator, Partial
+from workers.comm.on_device import DeviceCommunicator, add_on_device
 
 
 class Horovod:
@@ -47,5 +47,12 @@ def test_any_number_of_workers_gets_the_bits_of_one(shards, workers, length):
 
     for total in on_each(shards, workers, reduce):
         assert total.dense.numpy().tobytes() == expected.dense.numpy().tobytes()
-        assert total.sparse[0].tolist() == expected.sparse[0].tolist()
+        assert total.sparse[0].numpy().tolist() == expected.sparse[0].numpy().tolist()
         assert total.interrupted == (length == 1)
+
+    def reduce_over_gloo(rank, host):
+        group = GroupCommunicator(shards, host._group, add_on_device)
+        return group.reduce([partials[shard] for shard in host.held])
+
+    for total in on_each(shards, workers, reduce_over_gloo):
+        assert total.dense.tobytes() == expected.dense.numpy().tobytes()

@@ -1,6 +1,4 @@
-"""The shard's step under XLA, as `cluster.collectives: nccl` runs it, but on the CPU."""
-
-from unittest import mock
+"""Steps under XLA: as a job with GPUs has them, though on the CPU; and where a CPU gains."""
 
 import keras
 import numpy as np
@@ -8,39 +6,57 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from orchestrator.api import dry_run
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, RunFailed
+from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.job import Spec
 from tests.support.inline import ROWS, assert_close, fitted, linear, weights_of
-from workers.programs import xla
+from workers.failures import reports_errors
+
+GPU = {"gpus_per_worker": 1}
+NCCL = GPU | {"collectives": "nccl"}
+IDS = np.random.default_rng(0).integers(0, 9, (25, 3))  # the last batch is short
+TOKENS = {"train": {"x": IDS, "y": IDS.mean(axis=1)}, "shuffle": False}
 
 
 @pytest.fixture(autouse=True)
-def on_device(monkeypatch):
-    """Unchecked, since a job that is checked must have GPUs."""
-    usual = dry_run.drive_inline
-
-    def drive(folder, spec):
-        return usual(folder, spec.replace("cluster", collectives="nccl"))
-
-    monkeypatch.setattr(dry_run, "drive_inline", drive)
+def needs_no_gpu():
+    tf.zeros(1)  # a worker looks for a GPU only if TensorFlow has yet to start
 
 
 def warnings_of(run):
     return [event["message"] for event in run.events() if event["event"] == "warning"]
 
 
-def test_batch_norm_and_an_embedding_train_as_in_fit(train):
+def compiled(run):
+    assert run.wait().state == "succeeded"
+    return run.folder.history().plan["platform"]["XLA for"]
+
+
+def recurrent():
+    return linear(layers.Embedding(9, 4), layers.GRU(4), optimizer="rmsprop")
+
+
+@keras.saving.register_keras_serializable("test_xla")
+class Own(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def own_step():
+    model = Own([keras.Input((3,)), layers.Dense(1)])
+    model.compile("nadam", "mse")
+    return model
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
+def test_on_a_gpu_batch_norm_and_an_embedding_train_as_in_fit(train, optimizer):
     def build():
         middle = layers.Embedding(9, 4), layers.BatchNormalization(), layers.Flatten()
-        return linear(*middle)
+        return linear(*middle, optimizer=optimizer)
 
-    ids = np.random.default_rng(0).integers(0, 9, (25, 3))  # so that the last batch is short
-    rows = {"x": ids, "y": ids.mean(axis=1)}
-    with mock.patch.object(xla, "Graph", wraps=xla.Graph) as compiled:
-        run = train(build, {"train": rows, "shuffle": False}, {"shards": 1})
-    assert compiled.call_count == 2 and warnings_of(run) == []
-    assert_close(weights_of(run), fitted(build, ids, rows["y"], epochs=2).get_weights())
+    run = train(build, TOKENS, {"shards": 1}, cluster=GPU)
+    assert compiled(run) == "shards" and warnings_of(run) == []
+    assert_close(weights_of(run), fitted(build, *TOKENS["train"].values(), epochs=2).get_weights())
 
 
 def test_each_shard_and_step_draws_its_own_dropout(train):
@@ -51,8 +67,68 @@ def test_each_shard_and_step_draws_its_own_dropout(train):
         return model
 
     rows = {"x": np.ones((2, 400)), "y": np.ones(2)}
-    (kept,) = weights_of(train(build, {"train": rows}, {"batch_size": 2, "steps": 2}))
+    (kept,) = weights_of(train(build, {"train": rows}, {"batch_size": 2, "steps": 2}, cluster=GPU))
     assert set(kept.ravel().tolist()) == {0, 1, 2, 3, 4}  # of 4 independent masks
+
+
+@pytest.mark.parametrize(
+    ("build", "cluster", "setting", "expected"),
+    [
+        (linear, GPU, "auto", "shards and update"),
+        (linear, GPU, False, "nothing"),
+        (linear, {}, True, "shards"),
+        (linear, {}, "auto", "nothing"),
+        (own_step, NCCL, "auto", "shards and update"),
+        (own_step, {}, True, "shards"),
+    ],
+)
+def test_what_is_compiled_is_recorded_and_computes_what_fit_does(
+    train, build, cluster, setting, expected
+):
+    run = train(lambda: build(), {"shuffle": False}, {"xla": setting, "steps": 4}, cluster=cluster)
+    assert compiled(run) == expected
+    assert_close(weights_of(run), fitted(build, *ROWS.values()).get_weights())
+
+
+@pytest.mark.parametrize(
+    ("cluster", "expected"), [({}, "nothing"), (GPU, "nothing"), (NCCL, "shards")]
+)
+def test_a_run_of_format_1_keeps_its_own_rule(train, monkeypatch, cluster, expected):
+    monkeypatch.setattr(RunFolder, "format", 1)
+    assert compiled(train(recurrent, TOKENS, {"steps": 1}, cluster=cluster)) == expected
+
+
+def test_on_a_cpu_a_narrow_recurrent_layer_is_compiled_and_trains_as_in_fit(train):
+    run = train(recurrent, TOKENS, {"shards": 1})
+    assert compiled(run) == "shards"
+    oracle = fitted(recurrent, *TOKENS["train"].values(), epochs=2)
+    assert_close(weights_of(run), oracle.get_weights())
+
+
+@pytest.mark.parametrize("last", [lambda: layers.GRU(512), lambda: layers.Conv1D(1, 3)])
+def test_on_a_cpu_large_products_and_convolutions_are_not(train, last):
+    def build():
+        narrow = layers.GRU(4, return_sequences=True)
+        return linear(layers.Embedding(9, 4), narrow, last(), layers.Flatten())
+
+    assert compiled(train(build, TOKENS, {"steps": 1})) == "nothing"
+
+
+@pytest.mark.parametrize("is_label", [False, True])
+def test_on_a_cpu_an_index_out_of_range_is_still_an_error(train, is_label):
+    def build():
+        model = keras.Sequential([keras.Input((3,)), layers.Embedding(9, 2), layers.Flatten()])
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    def spoil(batch, random, training):
+        column = "y" if is_label else "x"
+        return batch | {column: np.where(batch[column] == 5, 77, batch[column])}
+
+    x = np.arange(40)[:, None].repeat(3, 1) // 35 * 5  # only the last rows have a 5
+    rows = {"train": {"x": x, "y": x[:, 0]}, "shuffle": False, "transform": spoil}
+    with pytest.raises((RunFailed, JobError), match="77"):
+        train(build, rows, {"xla": True}).wait()
 
 
 @keras.saving.register_keras_serializable("test_xla")
@@ -61,24 +137,24 @@ class ThroughText(layers.Layer):
         return tf.strings.to_number(tf.strings.as_string(x))
 
 
-def test_what_xla_cannot_take_runs_without_it_and_says_so(train):
-    run = train(lambda: linear(ThroughText()))
-    assert run.wait().state == "succeeded"
-    assert warnings_of(run) == ["the step runs without XLA: XLA has no AsString operation."]
+@keras.saving.register_keras_serializable("test_xla")
+class RateThroughText(keras.optimizers.SGD):
+    def update_step(self, gradient, variable, rate):
+        super().update_step(gradient, variable, ThroughText().call(rate))
 
 
-@pytest.mark.parametrize(("setting", "compiled_graphs"), [(True, 1), (False, 0), ("auto", 1)])
-def test_the_job_may_ask_for_it_or_turn_it_off(train, setting, compiled_graphs):
-    with mock.patch.object(xla, "Graph", wraps=xla.Graph) as compiled:
-        run = train(data={"shuffle": False}, train={"xla": setting, "steps": 4})
-    assert compiled.call_count == compiled_graphs
-    assert_close(weights_of(run), fitted(linear, *ROWS.values()).get_weights())
-
-
-@pytest.mark.parametrize(("setting", "is_used"), [(True, True), ("auto", False), (None, False)])
-def test_without_nccl_only_a_job_that_asks_gets_it(setting, is_used):
-    job = {"model": "m.py:f", "data": {"train": "t.csv"}, "train": {"steps": 1, "xla": setting}}
-    assert Spec.parse(job).uses_xla == is_used
+@pytest.mark.parametrize(
+    ("build", "part", "expected"),
+    [
+        (lambda: linear(ThroughText()), "step", "update"),
+        (lambda: linear(optimizer=RateThroughText()), "update", "shards"),
+    ],
+)
+def test_what_xla_cannot_take_runs_without_it_and_says_so(train, build, part, expected):
+    run = train(build, {"shuffle": False}, {"steps": 4}, cluster=GPU)
+    assert compiled(run) == expected
+    assert warnings_of(run) == [f"the {part} runs without XLA: XLA has no AsString operation."]
+    assert_close(weights_of(run), fitted(build, *ROWS.values()).get_weights())
 
 
 def test_a_job_that_asks_for_it_in_vain_is_refused(train):
@@ -86,18 +162,26 @@ def test_a_job_that_asks_for_it_in_vain_is_refused(train):
         train(lambda: linear(ThroughText()), train={"xla": True}).wait()
 
 
-def test_a_models_own_train_step_is_refused(train):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            return super().train_step(data)
+def resizing():
+    middle = layers.Dense(4), layers.Reshape((2, 2, 1)), layers.Resizing(3, 3, "nearest", name="up")
+    return linear(*middle, layers.Flatten())
 
-    def build():
-        model = Own([keras.Input((3,)), layers.Dense(1)])
-        model.compile("sgd", "mse")
-        return model
 
-    with pytest.raises(JobError, match="own train_step is summed on the host"):
-        train(build).wait()
+def test_a_kernel_that_is_not_deterministic_is_named_and_may_be_allowed(train):
+    with pytest.raises(JobError, match=r"deterministic: .* ResizeNearestNeighborGrad, at '.*/up/"):
+        train(resizing, cluster=GPU).wait()
+    status = train(resizing, train={"deterministic": False}, cluster=GPU).status()
+    assert (status["state"], status["reproducible"]) == ("succeeded", False)
+
+
+def test_tensorflows_own_refusal_of_a_kernel_gets_the_same_fix():
+    @reports_errors
+    def call(role):
+        said = "Determinism is not yet supported in GPU implementation of DenseBincount."
+        raise tf.errors.UnimplementedError(None, None, f"{{{{function_node f}}}} {said} [Op:D]")
+
+    with pytest.raises(JobError, match=r'"Determinism .* DenseBincount\." Set this to false'):
+        call(None)
 
 
 @pytest.mark.parametrize(
