@@ -2,6 +2,7 @@
 
 Each peer is first tried with each of its settings, and keeps its best. Then all take turns, each in
 fresh processes. Run it on a quiet machine with 2 cores, or under `taskset`, with the group `peers`.
+The part `links` needs root.
 """
 
 import json
@@ -13,20 +14,22 @@ from pathlib import Path
 from typing import Any
 
 import click
+import large_model
+import links
+import lora
 import ours
+import parameter_servers
 import peers
 import report
-from contest import BATCH_SIZES, MODELS, WITH_PEERS, apart, in_pair
+from contest import MODELS, WITH_PEERS, apart, in_pair
 
 Timer = Callable[[], float]
 IMPORTS = [str(MODELS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]  # for Ray's workers
 KERAS_2 = {"TF_USE_LEGACY_KERAS": "1", "PYTHONPATH": os.pathsep.join(IMPORTS)}
 ONE_WORKER = ["plain fit", "1 worker", "fit"]
-TWO_WORKERS = ["plain fit", "fit", "2 workers", "limit", "Horovod", "Ray Train"]
-# A model's name stands for its contest on one worker, and with "-2" for that on two.
-CONTESTS = {name: (name, ONE_WORKER) for name in BATCH_SIZES} | {
-    f"{name}-2": (name, TWO_WORKERS) for name in WITH_PEERS
-}
+TWO_WORKERS = ["2 workers", "limit", "Horovod", "Ray Train"]
+CONTESTS = {name: ONE_WORKER + TWO_WORKERS * (name in WITH_PEERS) for name in report.ON_ONE}
+TABLE_ROWS = 2_000_000
 UNROLLED = {"steps_per_execution": 16}
 
 
@@ -70,8 +73,8 @@ def steps(name: str, order: list[str], rounds: int) -> dict[str, Any]:
         "2 workers": partial(ours.train, name, 2),
         "limit": lambda: max(in_pair(ours.unjoined, name)),
     }
-    turns = [{who: _told(f"{name}, {who}", timers[who]) for who in order} for _ in range(rounds)]
-    return {"settings": chosen, "times": {who: [turn[who] for turn in turns] for who in order}}
+    entrants = {who: timers[who] for who in order}
+    return {"settings": chosen, "times": _in_turns(name, entrants, rounds)}
 
 
 def start_up(rounds: int) -> dict[str, list[float]]:
@@ -80,8 +83,23 @@ def start_up(rounds: int) -> dict[str, list[float]]:
         return apart(peers.plain_fit, "mlp", 1) - start
 
     timers = {"script": bare, "orch": partial(ours.first_step, "mlp")}
-    turns = [{who: _told(who, timer) for who, timer in timers.items()} for _ in range(rounds)]
-    return {who: [turn[who] for turn in turns] for who in timers}
+    return _in_turns("start", timers, rounds)
+
+
+def big_table(rounds: int) -> dict[str, list[float]]:
+    timers = {
+        "fit": partial(apart, parameter_servers.fit, TABLE_ROWS),
+        "orch": partial(parameter_servers.step, TABLE_ROWS),
+    }
+    return _in_turns("table", timers, rounds)
+
+
+def _in_turns(part: str, timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {who: [] for who in timers}
+    for _ in range(rounds):
+        for who, timer in timers.items():
+            times[who].append(_told(f"{part}, {who}", timer))
+    return times
 
 
 def _told(what: str, timer: Timer) -> float:
@@ -90,23 +108,33 @@ def _told(what: str, timer: Timer) -> float:
     return result
 
 
+# Each part's measure is given the number of rounds.
+PARTS: dict[str, Callable[[int], Any]] = {
+    **{name: partial(steps, name, order) for name, order in CONTESTS.items()},
+    "sums": lambda rounds: [in_pair(ours.sums)[0] for _ in range(rounds)],
+    "links": links.measure,
+    "table": big_table,
+    "memory": lambda _: large_model.measure(width=2000),
+    "memory-2gb": lambda _: large_model.measure(width=3500),
+    "lora": lambda _: lora.measure(),
+    "start": start_up,
+    "commands": lambda _: ours.commands(),
+    "build": lambda _: ours.horovod_build(),
+}
+
+
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice([*CONTESTS, "sums", "start", "commands"]))
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--rounds", default=3, show_default=True)
 def main(parts: tuple[str, ...], rounds: int) -> None:
-    measures = {part: partial(steps, *contest, rounds) for part, contest in CONTESTS.items()} | {
-        "sums": lambda: [in_pair(ours.sums)[0] for _ in range(rounds)],
-        "start": partial(start_up, rounds),
-        "commands": ours.commands,
-    }
     record = Path(__file__).with_suffix(".json")  # so that a part can be measured alone
     found = json.loads(record.read_text()) if record.exists() else {}
-    for part in parts or measures:
+    for part in parts or PARTS:
         found[part] = json.loads(
-            json.dumps(measures[part]()), parse_float=lambda x: round(float(x), 3)
+            json.dumps(PARTS[part](rounds)), parse_float=lambda x: round(float(x), 3)
         )
         record.write_text(json.dumps(found) + "\n")
-    if missing := [part for part in measures if part not in found]:
+    if missing := [part for part in PARTS if part not in found]:
         raise click.ClickException(f"the page is left as it is, until {missing[0]} is measured.")
     report.write(found)
 

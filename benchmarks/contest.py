@@ -14,7 +14,7 @@ import orchestrator as orch
 from orchestrator.runtime.rendezvous import Rendezvous
 
 MODELS = Path(__file__).with_name("models.py")
-WITH_PEERS = ("mlp", "resnet", "transformer")  # the others are timed on one worker only
+WITH_PEERS = ("mlp", "resnet", "transformer")  # these are also timed on two workers
 BATCH_SIZES = {
     "mlp": 256,
     "resnet": 64,
@@ -22,8 +22,10 @@ BATCH_SIZES = {
     "tabular": 128,
     "gru": 64,
     "convnet": 64,
+    "large": 64,
+    "deep": 2048,
 }
-OPTIMIZERS = dict.fromkeys(WITH_PEERS, "adam") | {
+OPTIMIZERS = dict.fromkeys(BATCH_SIZES, "adam") | {
     "tabular": "adamw",
     "gru": "rmsprop",
     "convnet": "sgd",
@@ -37,6 +39,8 @@ STEPS = {
     "tabular": 2048,
     "gru": 384,
     "convnet": 1024,
+    "large": 64,
+    "deep": 64,
 }
 
 

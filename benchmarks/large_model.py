@@ -7,6 +7,7 @@ resumed, and exports its model.
 import os
 import re
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -15,7 +16,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 from contest import apart
 
@@ -28,8 +28,6 @@ def build(hparams: dict[str, int]) -> Any:
     import keras
 
     dense = [keras.layers.Dense(hparams["width"], "relu") for _ in range(16)]
-    for layer in dense[: hparams["frozen"]]:
-        layer.trainable = False
     model = keras.Sequential([keras.Input((8,)), *dense, keras.layers.Dense(1)])
     model.compile("adam", "mse")
     return model
@@ -69,7 +67,7 @@ def disturbed(run: orch.Run) -> orch.Run:
     def wait_for(condition: Callable[[], bool]) -> None:
         while not condition():
             if run.status()["state"] == "failed":
-                raise click.ClickException(run.status()["reason"])
+                sys.exit(run.status()["reason"])
             time.sleep(0.2)
 
     wait_for(lambda: count("checkpoint") > 0)
@@ -82,11 +80,20 @@ def disturbed(run: orch.Run) -> orch.Run:
     return orch.resume(run, {"train.steps": steps})
 
 
-@click.command(help=__doc__)
-@click.option("--width", default=2000, show_default=True, help="There are 15 x width² parameters.")
-@click.option("--frozen", default=0, help="How many of the 16 layers don't learn.")
-def main(width: int, frozen: int) -> None:
-    hparams = {"width": width, "frozen": frozen}
+def checkpoint_sizes(run: orch.Run) -> dict[str, int]:
+    """The bytes of the last checkpoint's state, and those that the one before it didn't have."""
+    store = run.folder.checkpoints
+    *_, earlier, last = (store.at(step) for step in store.steps())
+    sizes = {piece: len(store.segment(piece)) for piece in last.pieces}
+    return {
+        "state": sum(sizes[piece] for piece in last.pieces),
+        "added": sum(size for piece, size in sizes.items() if piece not in earlier.pieces),
+    }
+
+
+def measure(width: int) -> dict[str, int]:
+    """The model has 15 x width² parameters."""
+    hparams = {"width": width}
     peer = apart(fit_and_save, hparams)
     job = orch.Job(
         model=f"{__file__}:build",
@@ -106,17 +113,6 @@ def main(width: int, frozen: int) -> None:
         is_done.set()
         watcher.join()
         faults = [event["reason"] for event in run.events() if event["event"] == "fault"]
-        store = run.folder.checkpoints
-        earlier, last = (store.at(step) for step in store.steps())
-        sizes = {piece: len(store.segment(piece)) for piece in last.pieces}
-    state = sum(sizes[piece] for piece in last.pieces)
-    added = sum(size for piece, size in sizes.items() if piece not in earlier.pieces)
-    print(f"the state has {state / 1e6:,.0f} MB, and a further checkpoint adds {added / 1e6:,.0f}")
-    print(f"fit with save: {peer / 1e6:,.0f} MB")
-    print(f"a worker: {peaks['worker'] / 1e6:,.0f} MB, {peaks['worker'] / peer:.2f} times as much")
-    print(f"the driver: {peaks['driver'] / 1e6:,.0f} MB")
-    print(f"faults, of which one is the kill: {faults}")
-
-
-if __name__ == "__main__":
-    main()
+        if len(faults) != 1:
+            sys.exit(f"the kill should be the only fault, but there were these: {faults}")
+        return peaks | checkpoint_sizes(run) | {"fit": peer}

@@ -54,11 +54,34 @@ def gru() -> keras.Model:
     return keras.Model(inputs, layers.Dense(10)(x))
 
 
+def lstm() -> keras.Model:
+    inputs = keras.Input((TOKENS,), dtype="int32")
+    x = layers.LSTM(256)(layers.Embedding(VOCABULARY, 128)(inputs))
+    return keras.Model(inputs, layers.Dense(10)(x))
+
+
 def convnet() -> keras.Model:
     x = inputs = keras.Input((28, 28, 1))
     for filters in 8, 16:
         x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, activation="relu")(x))
     return keras.Model(inputs, layers.Dense(10)(layers.Dropout(0.5)(layers.Flatten()(x))))
+
+
+def large(width: int = 2000) -> keras.Model:
+    """It has 15 x width² parameters, which is 60M."""
+    hidden = [layers.Dense(width, "relu") for _ in range(16)]
+    return keras.Sequential([keras.Input((40,)), *hidden, layers.Dense(10)])
+
+
+def huge() -> keras.Model:
+    """It has 100M parameters."""
+    return large(2600)
+
+
+def deep() -> keras.Model:
+    """Its gradient has 8 MB, spread evenly over its layers."""
+    hidden = [layers.Dense(512, "relu") for _ in range(9)]
+    return keras.Sequential([keras.Input((40,)), *hidden, layers.Dense(10)])
 
 
 def build(hparams: dict[str, str]) -> keras.Model:
@@ -74,9 +97,10 @@ def compiled(name: str, optimizer: Any, **options: Any) -> keras.Model:
 
 def rows(hparams: dict[str, str]) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
-    if hparams["model"] in ("transformer", "gru"):
+    if hparams["model"] in ("transformer", "gru", "lstm"):
         x = random.integers(VOCABULARY, size=(ROWS, TOKENS), dtype=np.int32)
     else:
-        shape = {"mlp": (784,), "tabular": (40,)}.get(hparams["model"], (28, 28, 1))
+        shapes = {"mlp": (784,), "resnet": (28, 28, 1), "convnet": (28, 28, 1)}
+        shape = shapes.get(hparams["model"], (40,))
         x = random.random((ROWS, *shape), np.float32)
     return {"x": x, "y": random.integers(10, size=ROWS)}

@@ -102,6 +102,16 @@ def first_step(name: str) -> float:
     return next(event["time"] for event in events if event["event"] == "step") - start
 
 
+def horovod_build() -> float:
+    """Seconds, with an empty cache. They include fetching its source and its build tools."""
+    from workers.comm import build
+
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ORCH_CACHE=cache):
+        start = time.time()
+        build.ensure(lambda note: None)
+        return time.time() - start
+
+
 def commands() -> dict[str, float]:
     """Seconds for each, in a folder with one finished run."""
     with tempfile.TemporaryDirectory() as folder:

@@ -1,12 +1,10 @@
 """Measure runs whose table is on two parameter servers. Batches have 256 rows of 10 ids."""
 
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,6 +58,12 @@ def pace(run: orch.Run, seconds: float, slowed: psutil.Process | None = None) ->
     return 1000 * (last["time"] - first["time"]) / (last["step"] - first["step"])
 
 
+def step(table: int) -> float:
+    """Milliseconds, with Adam and one worker."""
+    with training(job_of(table)) as run:
+        return pace(run, 8)
+
+
 def fit(table: int) -> float:
     import big_table
     import keras
@@ -88,18 +92,10 @@ def main() -> None:
 
 @main.command()
 @click.option("--rounds", default=3, show_default=True)
-def speed(rounds: int) -> None:
-    """A step with Adam and one worker: `fit` at 2M rows, and orch at 2M and 20M, in turns."""
-    turns = []
-    for _ in range(rounds):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            turns.append([process.submit(fit, 2_000_000).result()])
-        for table in 2_000_000, 20_000_000:
-            with training(job_of(table)) as run:
-                turns[-1].append(pace(run, 12))
-    print("ms a step: fit {:.0f}, 2M {:.1f}, 20M {:.1f}".format(*np.median(turns, 0)))
-    print("fit over orch:", ratios([theirs / small for theirs, small, _ in turns]))
-    print("20M over 2M:", ratios([large / small for _, small, large in turns]))
+def growth(rounds: int) -> None:
+    """A step at 20M rows, over one at 2M."""
+    turns = [step(20_000_000) / step(2_000_000) for _ in range(rounds)]
+    print("20M over 2M:", ratios(turns))
 
 
 @main.command()

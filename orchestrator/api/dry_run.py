@@ -11,8 +11,8 @@ from typing import Any
 from orchestrator.api.job import Job
 from orchestrator.api.job_bundle import JobBundle
 from orchestrator.api.run import Run
-from orchestrator.driver.coupling import NeedsOneShard, cut_to_one_shard
 from orchestrator.driver.plan import plan, setup_of, with_arithmetic
+from orchestrator.driver.resharding import NeedsFewerShards, reshard
 from orchestrator.driver.training import Training
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runtime.inference import export_checkpoint
@@ -53,8 +53,8 @@ def drive_inline(folder: RunFolder, spec: Spec) -> Run:
     folder.begin()
     try:
         _drive(folder, spec)
-    except NeedsOneShard as cause:
-        _drive(folder, cut_to_one_shard(folder, spec, str(cause), embedded=True))
+    except NeedsFewerShards as need:
+        _drive(folder, reshard(folder, spec, need.task_info, embedded=True))
     return Run(folder)
 
 

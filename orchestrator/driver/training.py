@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from orchestrator.driver import coupling, policy
+from orchestrator.driver import policy, resharding
 from orchestrator.driver.admission import admit
 from orchestrator.driver.driver import TICK, Driver
 from orchestrator.driver.evaluation import EvaluationProgress
@@ -371,17 +371,17 @@ class Training:
 
     def _admit(self, task_info: TaskInfo) -> None:
         is_new = not self.recorder.history.plan
-        if is_new and task_info.couples_rows and coupling.may_choose_shards(self._folder):
+        if is_new and resharding.needs_fewer_shards(self._folder, self._spec, task_info):
             provisioner = self.driver.provisioner
             provisioner.dismiss([m for pool in provisioner.pools for m in pool.members])
             self.recorder.flush(now=True)
-            raise coupling.NeedsOneShard(task_info.couples_rows)
+            raise resharding.NeedsFewerShards(task_info)
         self._timetable = admit(task_info, self._spec, self._folder, self.recorder)
         # A run of an earlier format may keep a rule that has since been found wrong.
         if is_new or self._folder.format < RUN_FORMAT:
             self._warn_once({message: message for message in task_info.warnings})
             if task_info.couples_rows:
-                self._warn_once({"coupling": coupling.warning(task_info.couples_rows)})
+                self._warn_once({"coupling": resharding.coupling_warning(task_info.couples_rows)})
 
     def on_refused(self, error: OrchError) -> None:
         if not self.driver.has_state:

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.driver.coupling import NeedsOneShard, cut_to_one_shard
 from orchestrator.driver.plan import plan, setup_of
+from orchestrator.driver.resharding import NeedsFewerShards, reshard
 from orchestrator.driver.script_fit import ScriptFit
 from orchestrator.driver.script_link import ScriptLink
 from orchestrator.driver.training import Training
@@ -54,11 +54,11 @@ def attempt(
             folder.record("actor", role="driver", index=0, pid=os.getpid(), node=cluster.node)
             try:
                 _drive(folder, cluster, roles, setup, address)
-            except NeedsOneShard as cause:
-                cluster.close()  # gives back the resources of the other workers
-                spec = cut_to_one_shard(folder, spec, str(cause), embedded=not address)
+            except NeedsFewerShards as need:
+                cluster.close()  # a process's threads are fixed, so the workers start again
+                spec = reshard(folder, spec, need.task_info, embedded=not address)
                 setup = setup_of(folder, spec, embedded=not address)
-                _drive(folder, cluster, plan(spec, 1), setup, address)
+                _drive(folder, cluster, plan(spec, spec.cluster.at_start), setup, address)
     except OrchError as error:
         folder.fail(error)
 

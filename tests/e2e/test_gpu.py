@@ -7,7 +7,9 @@ import subprocess
 
 import pytest
 
-from tests.support.commands import Shell, events_of, eventually
+import orchestrator as orch
+from tests.support import gpu_jobs
+from tests.support.commands import Shell, events_of
 from tests.support.trial import Trial
 
 GPUS = subprocess.getoutput("nvidia-smi -L").count("UUID: GPU") if shutil.which("nvidia-smi") else 0
@@ -45,6 +47,29 @@ def test_each_worker_has_its_own_gpu_and_their_number_changes_no_bit(tmp_path, h
             assert status["metrics"]["eval"]["accuracy"] > 0.95
             weights.add(status["weights_sha256"])
         assert len(weights) == 1
+
+
+def check_that_workers_change_no_bit(folder, kind, **cluster):
+    runs = [
+        orch.submit(gpu_jobs.job_of(kind, workers=count, **cluster), folder / str(count)).wait().run
+        for count in (1, 2)
+    ]
+    one, two = (run.status() for run in runs)
+    assert one["reproducible"] and one["weights_sha256"] == two["weights_sha256"]
+    if kind != "rl":
+        first, *_, last = (event["metrics"]["loss"] for event in events_of(runs[0], "step"))
+        assert last < first
+
+
+@pytest.mark.parametrize("kind", ["100M", "mixed", "lstm", "ps", "rl"])
+def test_each_kind_of_job_learns_and_its_workers_change_no_bit(tmp_path, horovod, kind):
+    check_that_workers_change_no_bit(tmp_path, kind, gpus_per_worker=min(1, GPUS / 2))
+
+
+@needs_two
+@pytest.mark.parametrize("kind", ["100M", "mixed", "lstm"])
+def test_each_kind_of_job_does_so_under_nccl(tmp_path, doctor, kind):
+    check_that_workers_change_no_bit(tmp_path, kind, gpus_per_worker=1, collectives="nccl")
 
 
 @pytest.fixture(scope="module")
@@ -85,16 +110,15 @@ def test_under_nccl_the_number_of_workers_changes_no_bit(doctor, alone, trial, w
 
 
 @needs_two
-def test_under_nccl_a_resize_keeps_the_state_and_a_fault_goes_back(doctor, alone, trial):
+def test_under_nccl_a_resize_and_a_fault_keep_the_state(doctor, alone, trial):
     trial.orch(*trial.submit(*NCCL), "--detach")
     for workers in 2, 1, 2:
         trial.orch("scale", trial.output, "--workers", workers)
-        before = {actor["pid"] for actor in trial.running(workers)["actors"]}
-    assert not events_of(trial.handle, "restore")
+        actors = trial.running(workers)["actors"]
+    survivor, killed = (actor for actor in actors if actor["role"] == "worker")
 
-    trial.signal(signal.SIGKILL, "worker", 1)
-    eventually(lambda: events_of(trial.handle, "restore"))
-    after = {actor["pid"] for actor in trial.running(2)["actors"] if actor["role"] == "worker"}
-    assert not before & after
+    trial.signal(signal.SIGKILL, "worker", killed["index"])
+    assert survivor["pid"] in {actor["pid"] for actor in trial.running(2)["actors"]}
+    assert not events_of(trial.handle, "restore")
     status = trial.finish()
     assert (status["weights_sha256"], status["recoveries"]) == (alone[0]["weights_sha256"], 1)

@@ -6,6 +6,7 @@ import pytest
 
 import orchestrator as orch
 from orchestrator.protocols import Feedback
+from tests.group.test_on_device import on_device
 from tests.support import learners
 
 pytestmark = pytest.mark.slow
@@ -18,8 +19,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_any_workers_reach_the_same_bits(pool, name):
+@pytest.mark.parametrize(
+    "name, path", [*((name, "gloo") for name in JOBS), ("gan", "nccl"), ("objective", "nccl")]
+)
+def test_any_workers_reach_the_same_bits(pool, name, path):
     build, data, train = JOBS[name]
     job = orch.Job(
         model=f"{FILE}:{build}",
@@ -27,6 +30,7 @@ def test_any_workers_reach_the_same_bits(pool, name):
         data={"train": f"{FILE}:rows", "label": "y"} | data,
         train={"epochs": 3, "batch_size": 10, "shards": 3} | train,
     )
+    job = on_device(job) if path == "nccl" else job
 
     def epoch(number):
         report = pool.run(4 * number)

@@ -1,7 +1,8 @@
-"""A run whose objective couples rows learns what `fit` does, unless its job sets the shards."""
+"""Coupled rows, or a large gradient, mean fewer shards, unless the job sets their number."""
 
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 
@@ -61,6 +62,33 @@ def test_with_the_shards_set_it_keeps_them_and_is_told_how_it_differs(train):
 def test_a_mean_over_rows_keeps_the_shards_that_suit_the_machine(train):
     run, warnings = trained(train, linear, shards=None)
     assert (run.folder.spec().train.shards, warnings) == (4, [])
+
+
+def wide():
+    return linear(keras.layers.Dense(1200), keras.layers.Dense(1200))
+
+
+def looked_up():
+    return linear(keras.layers.Embedding(400_000, 4), keras.layers.Flatten())
+
+
+@pytest.mark.parametrize(
+    "model, settings, wanted",
+    [
+        (wide, {}, (1, 4)),
+        (wide, {"batch_size": 256}, (4, 1)),  # a shard has twice the rows
+        (wide, {"shards": 4}, (4, 1)),
+        (wide, {"threads": 1}, (4, 1)),
+        (looked_up, {}, (4, 1)),  # a table's gradient has only the rows that were looked up
+    ],
+)
+def test_a_large_gradient_on_few_rows_gets_one_shard_with_all_cores(train, model, settings, wanted):
+    with mock.patch.object(machine, "cores", return_value=4):
+        settings = {"batch_size": 128, "steps": 1, "shards": None} | settings
+        run = train(model, {"train": ROWS}, settings)
+    chosen = run.folder.spec().train
+    assert (chosen.shards, chosen.threads) == wanted
+    assert run.status()["state"] == "succeeded" and not events_of(run, "warning")
 
 
 @pytest.mark.slow

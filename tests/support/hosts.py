@@ -57,6 +57,18 @@ class Hosts:
     def do(self, verb, *arguments):
         subprocess.run(self._command(verb, *arguments), check=True)
 
+    def limit(self, bits_a_second):
+        """Limit the rate at which each node sends. `None` lifts the limit."""
+        bucket = f"tbf rate {bits_a_second} burst 128kb latency 100ms"
+        change = f"replace dev eth0 root {bucket}" if bits_a_second else "delete dev eth0 root"
+        for host in NODES:
+            self.run("tc", "qdisc", *change.split(), on=host)
+
+    def bytes_sent(self, host):
+        pid = (self.state / host / "pid").read_text().split()[0]
+        counters = Path(f"/proc/{pid}/net/dev").read_text().partition("eth0:")[2]
+        return int(counters.split()[8])
+
     def start(self, *command, on="client"):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         hearing = ["env", "--default-signal=INT"]  # a shell's background jobs ignore Ctrl-C

@@ -1,0 +1,70 @@
+"""A new run's shards are chosen before its model is built. The model may then need fewer.
+
+Each shard sees only its own rows, so an objective that couples rows, such as a contrastive loss,
+changes with the number of shards. The machine's cores must never decide what a model learns.
+
+Each shard also makes a whole gradient. With many parameters and few rows, writing and adding those
+costs more than the shards gain, and one shard with all of the worker's cores is quicker.
+"""
+
+from __future__ import annotations
+
+import math
+
+from orchestrator.driver.plan import cores_per_worker
+from orchestrator.protocols import TaskInfo
+from orchestrator.runs.folder import ASKED_SPEC, RunFolder
+from orchestrator.spec.job import Spec
+
+PARAMETERS_PER_ROW = 40_000  # of a shard. Dense networks take as long either way at about 30,000
+
+
+class NeedsFewerShards(Exception):
+    """Raised before any step, with the actors ended."""
+
+    def __init__(self, task_info: TaskInfo) -> None:
+        self.task_info = task_info
+
+
+def needs_fewer_shards(folder: RunFolder, spec: Spec, task_info: TaskInfo) -> bool:
+    chosen = folder.about.get("chosen", [])
+    if "train.shards" not in chosen:
+        return False
+    return bool(task_info.couples_rows) or ("train.threads" in chosen and _is_wide(spec, task_info))
+
+
+def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) -> Spec:
+    """Change the run's job, and return the new one."""
+    if task_info.couples_rows:
+        spec = spec.replace("cluster", workers=1)
+    spec = spec.replace("train", shards=spec.cluster.most)
+    if "train.threads" in folder.about["chosen"] and not spec.cluster.gpus_per_worker:
+        spec = spec.replace("train", threads=cores_per_worker(spec, embedded))
+    folder.write_spec(spec, ASKED_SPEC)
+    folder.write_spec(spec)
+    if cause := task_info.couples_rows:
+        folder.amend(one_shard=cause)
+        message = (
+            f"{cause}. So that it sees the whole batch, as in `fit`, the run has one shard and one "
+            "worker. To split the batch anyway, set train.shards."
+        )
+        folder.record("warning", message=message)
+    return spec
+
+
+def coupling_warning(cause: str) -> str:
+    """The warning for a run that keeps its several shards."""
+    return (
+        f"{cause}, and each shard sees only its own rows. For the result that `fit` gives, set "
+        "train.shards and cluster.workers to 1."
+    )
+
+
+def _is_wide(spec: Spec, task_info: TaskInfo) -> bool:
+    """Whether a worker has several shards, each with few rows for the size of its gradient."""
+    shards = spec.train.shards or 1
+    if shards <= spec.cluster.most or spec.problems:  # a sequence uses each weight many times
+        return False
+    dense = [each for each in task_info.parameters if not each.is_embedding]
+    parameters = sum(math.prod(each.shape) for each in dense)
+    return parameters >= PARAMETERS_PER_ROW * spec.train.batch_size / shards
