@@ -23,7 +23,7 @@ BATCH_SIZES = {
     "gru": 64,
     "convnet": 64,
     "large": 64,
-    "deep": 2048,
+    "deep": 1024,
 }
 OPTIMIZERS = dict.fromkeys(BATCH_SIZES, "adam") | {
     "tabular": "adamw",

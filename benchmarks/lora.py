@@ -26,8 +26,8 @@ def build() -> Any:
     backbone.trainable = False
     for attention in attentions:
         for projection in attention.query_dense, attention.value_dense:
-            projection.enable_lora(4)
             projection.trainable = True
+            projection.enable_lora(4)
     model = keras.Model(inputs, layers.Dense(1)(x[:, 0]))
     model.compile("adam", "mse")
     return model
