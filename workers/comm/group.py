@@ -204,9 +204,8 @@ def _settings(assignment: RankAssignment, with_nccl: bool) -> dict[str, str]:
         "CYCLE_TIME": os.environ.get("HOROVOD_CYCLE_TIME", 1 if with_nccl else 25),
     }  # fmt: skip
     variables = {f"HOROVOD_{key}": str(value) for key, value in settings.items()}
-    if (
-        with_nccl
-    ):  # or NCCL would take any interface, such as Docker's. "=" asks for an exact match.
+    if with_nccl:
+        # NCCL would otherwise take any interface, such as Docker's. "=" asks for an exact match.
         interface = f"={_interface(assignment.node)}"
         variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", interface)
     return variables
