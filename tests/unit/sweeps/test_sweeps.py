@@ -127,7 +127,8 @@ def test_trials_side_by_side_get_gpus_of_their_own(sweep, monkeypatch, workers, 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     settings = {"search": "grid", "space": {"hparams.x": [1, 2]}, "parallel": 2}
     cluster = f"cluster={{workers: {workers}, gpus_per_worker: 1}}"
-    run = sweep(settings, lambda *_: 1, cluster, pace=0.05)
+    together = threading.Barrier(2, timeout=60)
+    run = sweep(settings, lambda *_: together.wait(), cluster)
     assert run.launcher.most_live == 2
     assert [each["CUDA_VISIBLE_DEVICES"] for each in run.launcher.variables] == shown
 
