@@ -44,7 +44,7 @@ class RoleSpec:
     count: int = 0  # how many a service has in all. It is 0 for workers, whose number changes.
     # Whether it has state that only a checkpoint can bring back. Unit U is on actor U % count.
     keeps_state: bool = False
-    is_in_step: bool = False  # workers call it in every step, so they connect to it directly
+    is_called_directly: bool = False  # by workers, in every step, so not through Ray
 
     @property
     def plural(self) -> str:

@@ -84,7 +84,7 @@ class Driver:
         self.group: list[Member] = []  # in the order of their ranks; empty while it is broken
         self._invited: list[Member] = []  # the workers that were last asked to form the group
         self._known_services: list[Member] = []  # the services whose handles the group holds
-        self._whole_at = clock()  # when an operation was last seen to be whole
+        self._unbroken_at = clock()  # when the operation had last lost no actor
 
     # The loop
 
@@ -158,7 +158,7 @@ class Driver:
         self.operation = Operation(
             decision, self.ticket, self.generation, self._clock(), calls, on_done, follow_ups or {}
         )
-        self._whole_at = self._clock()
+        self._unbroken_at = self._clock()
         if isinstance(decision, policy.Train | policy.Evaluate | policy.RunPieces):
             self.operation.services = self._known_services
             self.provisioner.has_started = True
@@ -286,14 +286,14 @@ class Driver:
         self.provisioner.dismiss(free, reason="it was told to terminate")
 
     def _replace_workers_stuck_in_nccl(self, operation: Operation[Any]) -> None:
-        """An abort ends most waits in NCCL, but not all: `ncclCommInitRank` heeds none."""
+        """An abort ends most waits in NCCL, but not all: `ncclCommInitRank` ignores it."""
         if not operation.broken:
-            self._whole_at = self._clock()
+            self._unbroken_at = self._clock()
             return
         bound = self._setup.spec.cluster.heartbeat_timeout
-        if self._clock() - self._whole_at > bound:
+        if self._clock() - self._unbroken_at > bound:
             waiting = [m for m in operation.calls if m.report and m.report.in_collective]
-            self.provisioner.dismiss(waiting, reason=f"NCCL did not heed an abort for {bound:g} s")
+            self.provisioner.dismiss(waiting, reason=f"NCCL ignored an abort for {bound:g} s")
 
     # What the pools report
 

@@ -24,7 +24,9 @@ def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec
     roles = [RoleSpec("worker", at_start, cluster.cpus_per_worker, cluster.gpus_per_worker, memory)]
     if spec.ps and purpose != "export":
         servers = spec.ps.shards
-        roles.append(RoleSpec("ps", servers, count=servers, keeps_state=True, is_in_step=True))
+        roles.append(
+            RoleSpec("ps", servers, count=servers, keeps_state=True, is_called_directly=True)
+        )
     if (shards := cluster.replay_shards) and purpose == "train":
         roles.append(RoleSpec("replay", shards, count=shards, keeps_state=True))
     if cluster.simulators and purpose != "export":

@@ -16,7 +16,9 @@ from orchestrator.protocols import TaskInfo
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
 from orchestrator.spec.job import Spec
 
-PARAMETERS_PER_ROW = 40_000  # of a shard. Dense networks take as long either way at about 30,000
+# A gradient is large if it has this many parameters for each row of its shard. With about 30,000, a
+# dense network is as quick in two shards as in one with two threads.
+PARAMETERS_PER_ROW = 40_000
 
 
 class NeedsFewerShards(Exception):
@@ -30,7 +32,9 @@ def needs_fewer_shards(folder: RunFolder, spec: Spec, task_info: TaskInfo) -> bo
     chosen = folder.about.get("chosen", [])
     if "train.shards" not in chosen:
         return False
-    return bool(task_info.couples_rows) or ("train.threads" in chosen and _is_wide(spec, task_info))
+    if task_info.couples_rows:
+        return True
+    return "train.threads" in chosen and _has_several_large_gradients(spec, task_info)
 
 
 def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) -> Spec:
@@ -49,6 +53,12 @@ def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) 
             "worker. To split the batch anyway, set train.shards."
         )
         folder.record("warning", message=message)
+    else:
+        message = (
+            "a model of this size is quicker with one shard for each worker, so the workers start "
+            "again with that. To be able to add workers later, set train.shards."
+        )
+        folder.record("note", message=message)
     return spec
 
 
@@ -60,8 +70,7 @@ def coupling_warning(cause: str) -> str:
     )
 
 
-def _is_wide(spec: Spec, task_info: TaskInfo) -> bool:
-    """Whether a worker has several shards, each with few rows for the size of its gradient."""
+def _has_several_large_gradients(spec: Spec, task_info: TaskInfo) -> bool:
     shards = spec.train.shards or 1
     if shards <= spec.cluster.most or spec.problems:  # a sequence uses each weight many times
         return False

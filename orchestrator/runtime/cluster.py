@@ -138,7 +138,7 @@ class RayCluster:
                 self._groups[key], index - first_index
             ),
         ).remote(role, index, self._logs, self._environment, self._file_server)
-        endpoint = handle.serve_directly.remote().future() if role.is_in_step else None
+        endpoint = handle.serve_directly.remote().future() if role.is_called_directly else None
         actor = RayActor(handle, handle.process_info.remote().future(), endpoint)
         self._actors[role.name, index] = actor
         return actor

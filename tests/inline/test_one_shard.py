@@ -88,6 +88,8 @@ def test_a_large_gradient_on_few_rows_gets_one_shard_with_all_cores(train, model
         run = train(model, {"train": ROWS}, settings)
     chosen = run.folder.spec().train
     assert (chosen.shards, chosen.threads) == wanted
+    notes = [event["message"] for event in events_of(run, "note")]
+    assert any("one shard for each worker" in note for note in notes) == (chosen.shards == 1)
     assert run.status()["state"] == "succeeded" and not events_of(run, "warning")
 
 

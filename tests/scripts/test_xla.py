@@ -1,5 +1,6 @@
 """A script's step under XLA, on the CPU."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -32,6 +33,18 @@ def test_it_computes_what_fit_does(execute, settings, expected):
     weights = execute(script, **settings)
     assert compiled(execute.run) == expected
     for ours, theirs in zip(weights, execute(script, plain=True), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_narrow_recurrent_classifier_is_compiled_unasked(execute):
+    """A script is traced with determinism on, so its cross-entropy has a gather."""
+
+    def recurrent():
+        return script(keras.layers.Reshape((-1, 1)), keras.layers.GRU(4))
+
+    weights = execute(recurrent)
+    assert compiled(execute.run) == "shards"
+    for ours, theirs in zip(weights, execute(recurrent, plain=True), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 

@@ -35,7 +35,7 @@ def test_a_fault_is_survived_whatever_the_victim_was_doing(doing, victim, frozen
     elif doing == "run" and not world.noticing:
         assert not any(worker.alive for worker in survivors)
         assert steps_of(world, "restore") == steps_of(world, "rollback") == [5]
-        assert "did not heed an abort" in world.events("retire")[0]["reason"]
+        assert "ignored an abort" in world.events("retire")[0]["reason"]
 
 
 def test_after_a_failed_collective_only_those_that_stay_stuck_are_replaced():

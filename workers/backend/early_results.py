@@ -13,7 +13,7 @@ import tensorflow as tf
 from workers.backend import tf_private
 
 _HEAVY = re.compile(r"MatMul|Einsum|Conv|While")
-_TICKET = "orch_ticket"
+_CALL_ID = "orch_call_id"
 _numbers = count()
 
 
@@ -26,7 +26,7 @@ class EarlyResults:
 def with_early_results(definition: Any, receive: Callable[..., None]) -> EarlyResults | None:
     """Copy a `FunctionDef`, unless its first output is not a concatenation, as under XLA.
 
-    The copy takes a ticket as its last argument. It calls `receive(ticket, index, part)` for each
+    The copy takes an id as its last argument. It calls `receive(call_id, index, part)` for each
     part, and its first output is only the first part.
     """
     copy = tf_private.parse_function(definition.SerializeToString())
@@ -48,7 +48,7 @@ def with_early_results(definition: Any, receive: Callable[..., None]) -> EarlyRe
         number.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(index, tf.int64))
         handing.CopyFrom(call)
         handing.name = f"orch_part_{index}"
-        handing.input[:] = [_TICKET, f"{number.name}:output:0", part]
+        handing.input[:] = [_CALL_ID, f"{number.name}:output:0", part]
         copy.signature.control_output.append(handing.name)
         copy.control_ret[handing.name] = handing.name
         # Left to itself, the executor may go through every layer before it computes any gradient
@@ -59,7 +59,7 @@ def with_early_results(definition: Any, receive: Callable[..., None]) -> EarlyRe
 
     copy.signature.name += f"_early_{next(_numbers)}"
     copy.signature.is_stateful = True
-    copy.signature.input_arg.add(name=_TICKET, type=tf.int64.as_datatype_enum)
+    copy.signature.input_arg.add(name=_CALL_ID, type=tf.int64.as_datatype_enum)
     tf_private.add_function(copy.SerializeToString())
     return EarlyResults(copy.signature.name, template)
 
@@ -83,8 +83,8 @@ def _next_heavy_nodes(definition: Any) -> dict[str, list[Any]]:
 def _python_call(receive: Callable[..., None], dtype: tf.DType) -> Any:
     """A traced function that calls `receive`. Its nodes are the templates of the new ones."""
 
-    def call(ticket: tf.Tensor, part: tf.Tensor) -> None:
-        tf.numpy_function(receive, [ticket, tf.constant(0, tf.int64), part], [])
+    def call(call_id: tf.Tensor, part: tf.Tensor) -> None:
+        tf.numpy_function(receive, [call_id, tf.constant(0, tf.int64), part], [])
 
     signature = tf.TensorSpec(None, tf.int64), tf.TensorSpec(None, dtype)
     return tf.function(call, autograph=False).get_concrete_function(*signature)

@@ -92,7 +92,9 @@ class OrderedAllReduce:
 
         Returns the total, and whether any worker was asked to stop.
         """
-        total = aligned(np.broadcast_to(np.zeros((), sums[0].dtype), len(sums[0])))
+        # A `Streamed` sum is no array. This view has its length and type, and takes no memory.
+        like = np.broadcast_to(np.zeros((), sums[0].dtype), len(sums[0]))
+        total = aligned(like)
         for bucket in self._buckets(total):
             interrupt = self._sum_bucket([each[bucket] for each in sums], total[bucket], interrupt)
         return total, interrupt

@@ -92,10 +92,10 @@ class _Results:
 
 
 class _Copy:
-    """A graph that hands over its results early. Each call has a ticket, which names its parts."""
+    """A graph that hands over its results early. Each call has an id, which names its parts."""
 
     def __init__(self, graph: ShardGraph, inputs: Sequence[Any], outputs: Tensors) -> None:
-        self._tickets = count()
+        self._call_ids = count()
         self._running: dict[int, _Results] = {}
         self._dtype = np.dtype(outputs[0].dtype.as_numpy_dtype)
         self._sparse_count = len(outputs) - 1
@@ -105,8 +105,8 @@ class _Copy:
             name, types = self._definition.name, [each.dtype for each in outputs]
             signature = [tf.TensorSpec(None, tf.convert_to_tensor(each).dtype) for each in inputs]
 
-            def call(ticket: tf.Tensor, *tensors: tf.Tensor) -> Tensors:
-                return tf_private.call_by_name(name, [*tensors, *graph.captured, ticket], types)
+            def call(call_id: tf.Tensor, *tensors: tf.Tensor) -> Tensors:
+                return tf_private.call_by_name(name, [*tensors, *graph.captured, call_id], types)
 
             self._call = caller_of(call, [tf.TensorSpec(None, tf.int64), *signature])
 
@@ -128,15 +128,15 @@ class _Copy:
         return [dense, *(_item(results.call, 1 + index) for index in range(self._sparse_count))]
 
     def _run(self, inputs: Sequence[Any], results: _Results) -> Tensors:
-        ticket = next(self._tickets)
-        self._running[ticket] = results
+        call_id = next(self._call_ids)
+        self._running[call_id] = results
         try:
-            return self._call(np.array(ticket, np.int64), *inputs)
+            return self._call(np.array(call_id, np.int64), *inputs)
         finally:
-            del self._running[ticket]
+            del self._running[call_id]
 
-    def _receive(self, ticket: Array, index: Array, part: Array) -> None:
-        self._running[int(ticket)].add(int(index), part)
+    def _receive(self, call_id: Array, index: Array, part: Array) -> None:
+        self._running[int(call_id)].add(int(index), part)
 
 
 def _checked_copy(graph: ShardGraph, inputs: Sequence[Any]) -> _Copy | None:

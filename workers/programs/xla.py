@@ -30,18 +30,20 @@ class Compiler:
 
     def __init__(self, spec: Spec, run_format: int, is_eager: bool = False) -> None:
         self._spec = spec
-        is_new = run_format > 1
-        self.is_on_gpu = is_new and spec.cluster.gpus_per_worker > 0
-        self._runs_as_calls = is_new and not (spec.ps or self.is_on_gpu)
         self._obstacle = _obstacle(spec, is_eager)
-        is_auto = not isinstance(spec.train.xla, bool)
-        has_gpu_default = self.is_on_gpu or spec.cluster.has_nccl
-        self._is_wanted = spec.train.xla is True or (is_auto and has_gpu_default)
-        self._may_choose = self._runs_as_calls and spec.train.xla is not False
+        is_format_1 = run_format == 1
+        self.is_on_gpu = spec.cluster.gpus_per_worker > 0 and not is_format_1
+        self._runs_as_calls = not (is_format_1 or spec.ps or self.is_on_gpu)  # see `_as_run`
+        if isinstance(spec.train.xla, bool):
+            self._compiles_all = spec.train.xla
+            self._compiles_if_it_gains = False
+        else:
+            self._compiles_all = self.is_on_gpu or spec.cluster.has_nccl
+            self._compiles_if_it_gains = self._runs_as_calls
         self._compiled: set[str] = set()  # "shards", "update" or both
         self.warnings: list[str] = []
-        if self._is_wanted and self._obstacle:
-            self.warnings.append(without_xla(spec, "step", self._obstacle))
+        if self._compiles_all and self._obstacle:
+            self.warnings.append(warning_or_refusal(spec, "step", self._obstacle))
 
     def platform(self) -> dict[str, str]:
         return platform(self._compiled)
@@ -52,12 +54,12 @@ class Compiler:
     # One graph at a time. Each method returns the same graph if XLA is not to be used for it.
 
     def shard(self, graph: Graph) -> Graph:
-        """XLA compiles once per shape. Batch sizes are few, so only that axis may be unknown."""
+        """XLA compiles once per shape. Batch sizes are few, so no other axis may be unknown."""
         self._check(graph)
         is_fixed = all(spec.shape[1:].is_fully_defined() for spec in graph.signature)
         if self._obstacle or not is_fixed:
             return graph
-        if not (self._is_wanted or (self._may_choose and gains_from_xla(graph))):
+        if not (self._compiles_all or self._gains(graph)):
             return graph
         self._compiled.add("shards")
         if not self.is_on_gpu:
@@ -72,8 +74,7 @@ class Compiler:
         has_sparse = len(graph.signature) > 1
         if self._obstacle or has_sparse:
             return graph
-        is_wanted = self._is_wanted and self.is_on_gpu
-        if not (is_wanted or (self._may_choose and gains_from_xla(graph))):
+        if not ((self._compiles_all and self.is_on_gpu) or self._gains(graph)):
             return graph
         self._compiled.add("update")
         return _compile(graph)
@@ -97,7 +98,7 @@ class Compiler:
             self._compiled.remove("shards")
             rework(self._check)
             run()  # if the batch is at fault, this gives the true error
-            self.warnings.append(without_xla(self._spec, "step", cause_of(error)))
+            self.warnings.append(warning_or_refusal(self._spec, "step", cause_of(error)))
 
     def prepare_update(self, graph: Graph) -> Graph:
         compiled = self.update(graph)
@@ -105,9 +106,12 @@ class Compiler:
             return _CompiledIfPossible(compiled, graph, self._give_up_update)
         return self._as_run(compiled)
 
+    def _gains(self, graph: Graph) -> bool:
+        return self._compiles_if_it_gains and gains_from_xla(graph)
+
     def _give_up_update(self, reason: str) -> None:
         self._compiled.discard("update")
-        self.warnings.append(without_xla(self._spec, "update", reason))
+        self.warnings.append(warning_or_refusal(self._spec, "update", reason))
 
     def _as_run(self, graph: Graph) -> Graph:
         """As a `CalledGraph`, it has the bits that it has in a `StepLoop` or an `Overlap`."""
@@ -145,7 +149,7 @@ def platform(compiled_parts: Collection[str]) -> dict[str, str]:
     return {"XLA for": " and ".join(sorted(compiled_parts)) or "nothing"}
 
 
-def without_xla(spec: Spec, part: str, reason: str) -> str:
+def warning_or_refusal(spec: Spec, part: str, reason: str) -> str:
     """The warning that XLA is not used. A job that has asked for it by name is refused instead."""
     if spec.train.xla is True:
         raise JobError(f"the {part} can't run under XLA: {reason}. Leave this out.", "train.xla")

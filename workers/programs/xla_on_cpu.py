@@ -15,11 +15,11 @@ from workers.backend.graphs import Graph, Tensors
 
 _FEWEST_OPERATIONS = 400  # with fewer, the gain is not worth a second of compiling
 _MOST_OPERATIONS = 4000  # more would take too long to compile. A loop counts once.
-_MOST_NUMBERS = 4096  # in the result of an average operation
+_MOST_MEAN_SIZE = 4096  # how many numbers the result of an average operation may have
 _LOOP_TURNS = 16  # a guess, by which the operations in a loop are weighted
 
 _FREE = {"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}
-# These have no effect that XLA would drop, but for the two whose indices are checked below.
+# A graph with any other is not compiled. Of their checks, XLA drops only those of `_INDEXING`.
 _KNOWN = _FREE | {
     "Abs", "Add", "AddN", "AddV2", "All", "Any", "ArgMax", "AssignAddVariableOp",
     "AssignSubVariableOp", "AssignVariableOp", "BatchMatMulV2", "BiasAdd", "BiasAddGrad", "Bitcast",
@@ -37,10 +37,22 @@ _KNOWN = _FREE | {
     "StatelessWhile", "StopGradient", "StridedSlice", "StridedSliceGrad", "Sub", "Sum", "Tanh",
     "TanhGrad", "TensorListElementShape", "TensorListFromTensor", "TensorListGetItem",
     "TensorListLength", "TensorListPopBack", "TensorListPushBack", "TensorListReserve",
-    "TensorListSetItem", "TensorListStack", "Tile", "Transpose", "Unpack", "VariableShape", "While",
-    "ZerosLike",
+    "TensorListSetItem", "TensorListStack", "Tile", "Transpose", "Unpack", "UnsortedSegmentSum",
+    "VariableShape", "While", "ZerosLike",
 }  # fmt: skip
-_INDEXING = ("GatherV2", "SparseSoftmaxCrossEntropyWithLogits")
+_INDEXING = ("GatherV2", "SparseSoftmaxCrossEntropyWithLogits", "UnsortedSegmentSum")
+
+# By operation, the integer inputs that XLA must know when it compiles.
+_SIZE_INPUTS = {
+    **dict.fromkeys(["Fill", "StatelessRandomNormalV2", "StatelessRandomUniformV2"], slice(1)),
+    **dict.fromkeys(
+        ["BroadcastTo", "Pad", "Reshape", "Slice", "SplitV", "StridedSlice", "Tile"], slice(1, None)
+    ),
+    **dict.fromkeys(["EmptyTensorList", "Range", "TensorListReserve"], slice(None)),
+    "StridedSliceGrad": slice(4),
+    "UnsortedSegmentSum": slice(2, None),
+}
+_READS_ONLY_SHAPE = {"Shape", "Size", "TensorListElementShape", "TensorListLength", "VariableShape"}
 
 
 def gains_from_xla(graph: Graph) -> bool:
@@ -49,6 +61,8 @@ def gains_from_xla(graph: Graph) -> bool:
     types = [operation.type for operation in graph.traced.graph.get_operations()]
     if len(types) > 2 * _MOST_OPERATIONS or not _KNOWN.issuperset(types):
         return False  # before the definition is made, which is slow for a large model
+    if _has_sizes_from_data(graph):
+        return False
     definition = graph.traced.graph.as_graph_def(add_shapes=True)
     outer = [node for node in definition.node if node.op not in _FREE]
     inner = [node for f in definition.library.function for node in f.node_def]
@@ -58,7 +72,30 @@ def gains_from_xla(graph: Graph) -> bool:
     operations = len(outer) + _LOOP_TURNS * len(inner)
     numbers = sum(map(_numbers, outer)) + _LOOP_TURNS * sum(map(_numbers, inner))
     is_compact = len(outer) + len(inner) <= _MOST_OPERATIONS
-    return is_compact and operations >= _FEWEST_OPERATIONS and numbers <= _MOST_NUMBERS * operations
+    are_many = operations >= _FEWEST_OPERATIONS
+    return is_compact and are_many and numbers <= _MOST_MEAN_SIZE * operations
+
+
+def _has_sizes_from_data(graph: Graph) -> bool:
+    """Whether a shape or a loop's length follows from values. XLA would compile at every step."""
+    from_data: set[str] = set()  # the names of tensors
+    for operation in graph.traced.graph.get_operations():  # each comes after its inputs
+        inputs, outputs = list(operation.inputs), operation.outputs
+        sizes = inputs[_SIZE_INPUTS.get(operation.type, slice(0))]
+        if operation.type in ("StatelessWhile", "While"):
+            sizes = [each for each in inputs if _is_counter(each)]
+            outputs = [each for each in outputs if not _is_counter(each)]
+        if any(each.name in from_data for each in sizes):
+            return True
+        if operation.type in _READS_ONLY_SHAPE:
+            continue
+        if operation.type == "Placeholder" or any(each.name in from_data for each in inputs):
+            from_data.update(each.name for each in outputs)
+    return False
+
+
+def _is_counter(tensor: tf.Tensor) -> bool:
+    return bool(tensor.shape.rank == 0 and tensor.dtype.is_integer)
 
 
 def _numbers(node: tf.compat.v1.NodeDef) -> int:
@@ -78,15 +115,19 @@ def with_index_checks(graph: Graph) -> Graph:
         return outputs, tf.reduce_all([True, *checks])
 
     def checked(*inputs: tf.Tensor) -> Tensors:
-        outputs, is_sound = compiled(*inputs)
-        chosen = tf.cond(is_sound, lambda: outputs, lambda: graph.traced(*inputs))
+        outputs, are_in_range = compiled(*inputs)
+        chosen = tf.cond(are_in_range, lambda: outputs, lambda: graph.traced(*inputs))
         return list(tf.nest.flatten(chosen))
 
     return Graph(checked, graph.signature)
 
 
 def _is_in_range(operation: tf.Operation) -> tf.Tensor:
-    values, indices, *axis = operation.inputs
-    length = tf.shape(values, tf.int64)[axis[0] if axis else -1]
+    values, indices, *rest = operation.inputs
+    if operation.type == "UnsortedSegmentSum":
+        length = tf.cast(rest[0], tf.int64)
+    else:
+        axis = rest[0] if operation.type == "GatherV2" else -1
+        length = tf.shape(values, tf.int64)[axis]
     indices = tf.cast(indices, tf.int64)
     return tf.reduce_all((indices >= 0) & (indices < length))

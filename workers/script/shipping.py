@@ -126,7 +126,7 @@ class Shipper:
             for graph in graphs:
                 if graph not in self._indices:
                     self._indices[graph] = len(self.shard_graphs)
-                    self.shard_graphs.append(self._ship_both(graph, self._compiler.shard))
+                    self.shard_graphs.append(self._ship_with_xla(graph, self._compiler.shard))
             self._by_shapes[key] = tuple(self._indices[graph] for graph in graphs)
         return self._by_shapes[key]
 
@@ -157,7 +157,7 @@ class Shipper:
                 (tuple(length or 0 for length in spec.shape), spec.dtype.name)
                 for spec in stage.apply.signature
             ]
-            apply = self._ship_both(stage.apply, self._compiler.update)
+            apply = self._ship_with_xla(stage.apply, self._compiler.update)
             stages.append(ShippedStage(apply, outputs, stage.metric_count))
         return ShippedStep(
             modules=[name for name in _OP_LIBRARIES if name in sys.modules],
@@ -172,7 +172,7 @@ class Shipper:
             metric_order=graphs.metric_order,
         )
 
-    def _ship_both(self, graph: Graph, compile_: Rework) -> ShippedGraph:
+    def _ship_with_xla(self, graph: Graph, compile_: Rework) -> ShippedGraph:
         """With its XLA version, if it has one. Only a worker can tell whether XLA takes that."""
         shipped = self._ship(graph)
         with self._tracing():

@@ -198,7 +198,7 @@ class ShippedProgram(Program[Turn]):
             if shard.rows:
                 loaded = self._loaded(shard.graphs[graph])
                 inputs = [layer_key(self._seed, order.number, index), weight, *shard.arrays]
-                is_stage = graph >= 0
+                is_stage = graph >= 0  # the last graph, -1, only counts the terms of the loss
                 calls.append(
                     self._overlap.bind(loaded, inputs) if is_stage else partial(loaded, *inputs)
                 )

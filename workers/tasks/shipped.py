@@ -56,7 +56,7 @@ class ShippedTask(Task):
                 raise
             self._program.use_xla(False)
             self._rehearse(shipped)  # if the batch is at fault, this gives the true error
-            self._warnings = [xla.without_xla(setup.spec, "step", xla.cause_of(error))]
+            self._warnings = [xla.warning_or_refusal(setup.spec, "step", xla.cause_of(error))]
         self.schedules = Schedules(setup.spec, load, 0)
         # The features, which need a Keras model of their `Weights`, all run in the script.
         self.weights = cast(Weights, self._program.resources)

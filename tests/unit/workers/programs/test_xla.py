@@ -105,6 +105,24 @@ def test_on_a_cpu_a_narrow_recurrent_layer_is_compiled_and_trains_as_in_fit(trai
     assert_close(weights_of(run), oracle.get_weights())
 
 
+@keras.saving.register_keras_serializable("test_xla")
+class Trimmed(keras.Layer):
+    """It drops the padding that all rows share."""
+
+    def call(self, ids):
+        return ids[:, : tf.reduce_max(tf.math.count_nonzero(ids, axis=1))]
+
+    def compute_output_shape(self, shape):
+        return shape[0], None
+
+
+def test_on_a_cpu_a_shape_that_follows_the_data_rules_it_out(train):
+    def build():
+        return linear(Trimmed(), layers.Embedding(9, 4), layers.GRU(4))
+
+    assert compiled(train(build, TOKENS, {"shards": 1, "steps": 2})) == "nothing"
+
+
 @pytest.mark.parametrize("last", [lambda: layers.GRU(512), lambda: layers.Conv1D(1, 3)])
 def test_on_a_cpu_large_products_and_convolutions_are_not(train, last):
     def build():
