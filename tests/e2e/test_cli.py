@@ -138,6 +138,7 @@ def test_a_long_predict_survives_a_killed_worker_with_the_same_output(digits, sh
     for workers, title in (2, "ray::ActorHost"), (1, "orchestrator.runtime.inference"):
         with shell.start(*predict, "killed.parquet", "--workers", workers) as process:
             eventually(lambda: drafts() or process.poll() is not None)
+            assert process.poll() is None, process.communicate()[1]
             victims = [p for p in shell.processes() if title in " ".join(p.cmdline())]
             assert len(victims) == workers
             victims[0].kill()

@@ -168,7 +168,8 @@ def test_recomputing_runs_layers_twice_and_learns_the_same(train, monkeypatch):
 
     again, recompute = [], compiled.recompute
     monkeypatch.setattr(compiled, "recompute", watched)
-    assert_close(*(weights_of(train(build, train={"recompute": on})) for on in (False, True)))
+    runs = [train(build, train={"recompute": on, "xla": False}) for on in (False, True)]
+    assert_close(*map(weights_of, runs))
     assert "Tanh" in again
 
 
