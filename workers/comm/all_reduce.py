@@ -29,9 +29,13 @@ from workers.comm.tree import Add, add_on_host, share, subtrees, tree_sum
 
 # A longer buffer is summed in buckets of this size, which bounds the memory for receiving.
 _BUCKET_BYTES = 1 << 25
-# Between hosts they are smaller, so that the first can leave while the others are computed.
-_BUCKETS_BETWEEN_HOSTS = 32
+# A streamed buffer has smaller ones, so that the first can leave while the others are computed.
+# Each costs two round trips, so no other buffer has.
+_STREAMED_BUCKETS = 32
 SMALLEST_BUCKET_BYTES = 1 << 20
+
+# Flags that travel with the sums. After a bucket, every worker has those that any worker set.
+_INTERRUPT, _STREAMED = 1, 2
 
 
 class Collectives(Protocol):
@@ -95,20 +99,20 @@ class OrderedAllReduce:
         # A `Streamed` sum is no array. This view has its length and type, and takes no memory.
         like = np.broadcast_to(np.zeros((), sums[0].dtype), len(sums[0]))
         total = aligned(like)
-        for bucket in self._buckets(total):
-            interrupt = self._sum_bucket([each[bucket] for each in sums], total[bucket], interrupt)
-        return total, interrupt
+        flags = _INTERRUPT if interrupt else 0
+        if any(isinstance(each, Streamed) for each in sums):
+            flags |= _STREAMED
+        # The buckets go from the end to the start, as the backward pass does. Until the first has
+        # gone, a worker can't tell whether another host streams.
+        stop, is_streamed = len(total), len(self._group.hosts) > 1
+        while True:
+            bucket = slice(max(0, stop - _bucket_length(total, is_streamed)), stop)
+            flags = self._sum_bucket([each[bucket] for each in sums], total[bucket], flags)
+            if bucket.start == 0:
+                return total, bool(flags & _INTERRUPT)
+            stop, is_streamed = bucket.start, bool(flags & _STREAMED)
 
-    def _buckets(self, total: Array) -> list[slice]:
-        """They go from the end to the start, as the backward pass does."""
-        size = _BUCKET_BYTES
-        if len(self._group.hosts) > 1:
-            size = min(size, max(SMALLEST_BUCKET_BYTES, total.nbytes // _BUCKETS_BETWEEN_HOSTS))
-        length = size // total.itemsize
-        stops = range(len(total), 0, -length) or [0]
-        return [slice(max(0, stop - length), stop) for stop in stops]
-
-    def _sum_bucket(self, sums: list[Array], total: Array, interrupt: bool) -> bool:
+    def _sum_bucket(self, sums: list[Array], total: Array, flags: int) -> int:
         length = len(total)
         if length not in self._slices:
             self._slices[length] = [
@@ -118,11 +122,11 @@ class OrderedAllReduce:
         for level, slices in levels:
             is_last = level is self._levels[-1]
             results = [total] if is_last else [np.empty_like(total) for _ in level.nodes]
-            interrupt = self._reduce_scatter(level, slices, sums, results, interrupt)
+            flags = self._reduce_scatter(level, slices, sums, results, flags)
             sums = results
         for _, slices in reversed(levels):
             self._all_gather(slices, total)
-        return interrupt
+        return flags
 
     def _reduce_scatter(
         self,
@@ -130,10 +134,10 @@ class OrderedAllReduce:
         slices: list[dict[int, slice]],
         sums: list[Array],
         results: list[Array],
-        interrupt: bool,
-    ) -> bool:
-        """Fill this worker's slices of `results`. A request to stop travels with the sums."""
-        flag = np.array([interrupt])
+        flags: int,
+    ) -> int:
+        """Fill this worker's slices of `results`, and return the flags of its teams."""
+        flag = np.array([flags], np.uint8)
         sends, receives = [], []
         for team, parts in zip(level.teams, slices, strict=True):
             ours = sums[0][parts[self._rank]]
@@ -150,7 +154,7 @@ class OrderedAllReduce:
                 if rank == self._rank:
                     leaves |= {node: each[part] for node, each in zip(nodes, sums, strict=True)}
                 else:
-                    interrupt |= bool(next(received)[0])
+                    flags |= int(next(received)[0])
                     leaves |= {node: next(received) for node in nodes}
             in_order = iter(leaves.values())
             for node, result in zip(level.nodes, results, strict=True):
@@ -158,7 +162,7 @@ class OrderedAllReduce:
                     result[part] = next(in_order)
                 else:
                     tree_sum(node, in_order, leaves, self._add, out=result[part])
-        return interrupt
+        return flags
 
     def _all_gather(self, slices: list[dict[int, slice]], total: Array) -> None:
         sends, receives = [], []
@@ -170,6 +174,13 @@ class OrderedAllReduce:
 
     def _peers(self, parts: dict[int, slice]) -> Iterator[int]:
         return (rank for rank in parts if rank != self._rank)
+
+
+def _bucket_length(total: Array, is_streamed: bool) -> int:
+    size = _BUCKET_BYTES
+    if is_streamed:
+        size = min(size, max(SMALLEST_BUCKET_BYTES, total.nbytes // _STREAMED_BUCKETS))
+    return size // total.itemsize
 
 
 def exchange_into(group: Collectives, sends: Messages, receives: Messages, is_prompt: bool) -> None:

@@ -15,6 +15,7 @@ from workers import state
 from workers.comm import all_reduce, shared_memory
 from workers.comm.communicator import GroupCommunicator, LocalCommunicator, Partial
 from workers.comm.shared_memory import SharedMemoryTransport
+from workers.comm.streamed import Streamed
 from workers.comm.tree import share, subtrees, tree_sum
 
 
@@ -114,7 +115,8 @@ def on_hosts(shards, counts, rows, asked=-1):
         home = next(host for host in hosts if rank in host)
 
         def send_recv(sends, receives, is_prompt=False):
-            crossed.extend(a.nbytes for peer, a in sends if peer not in home and a.dtype != bool)
+            leaving = (array for peer, array in sends if peer not in home)
+            crossed.extend(array.nbytes for array in leaving if array.dtype != np.uint8)  # no flags
             return exchange(sends, receives)
 
         group.send_recv = send_recv
@@ -187,3 +189,19 @@ def test_a_state_is_broadcast_in_blocks_to_those_that_are_behind(monkeypatch, le
         return own["a"].tolist()
 
     assert on_each(3, 3, act) == [[*range(first, first + length)] for first in (0, 1, 1)]
+
+
+@pytest.mark.parametrize(("streaming", "buckets"), [(None, 2), (0, 10), (3, 10)])
+def test_all_workers_use_small_buckets_only_if_one_of_them_streams(monkeypatch, streaming, buckets):
+    monkeypatch.setattr(all_reduce, "SMALLEST_BUCKET_BYTES", 40)
+    sum_bucket, calls = all_reduce.OrderedAllReduce._sum_bucket, []
+    monkeypatch.setattr(
+        all_reduce.OrderedAllReduce, "_sum_bucket", lambda *a: calls.append(1) or sum_bucket(*a)
+    )
+    rows = list(np.random.default_rng(0).normal(size=(4, 100)).astype(np.float32))
+    wanted = tree_sum(range(4), iter([row.copy() for row in rows]))
+    if streaming is not None:
+        rows[streaming] = Streamed(100, wanted.dtype, rows[streaming].__getitem__)
+    totals, _ = on_hosts(4, [2, 1, 1], rows)
+    assert {total.dense.tobytes() for total in totals} == {wanted.tobytes()}
+    assert len(calls) == 4 * buckets
