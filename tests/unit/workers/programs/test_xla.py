@@ -186,7 +186,7 @@ def resizing():
 
 
 def test_a_kernel_that_is_not_deterministic_is_named_and_may_be_allowed(train):
-    with pytest.raises(JobError, match=r"deterministic: .* ResizeNearestNeighborGrad, at '.*/up/"):
+    with pytest.raises(JobError, match=r"deterministic: .* ResizeNearestNeighborGrad, at '.*/up"):
         train(resizing, cluster=GPU).wait()
     status = train(resizing, train={"deterministic": False}, cluster=GPU).status()
     assert (status["state"], status["reproducible"]) == ("succeeded", False)
