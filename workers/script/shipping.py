@@ -82,6 +82,8 @@ class Shipper:
         self._spec = spec
         self._compiler = compiler
         self._indices: dict[Graph, int] = {}  # in `shard_graphs`
+        # A worker in this process uses their functions, which TensorFlow drops with their graph.
+        self._xla_graphs: list[Graph] = []
         self._by_shapes: dict[Any, tuple[int, ...]] = {}
         self._operations: list[bytes] = []
 
@@ -179,6 +181,7 @@ class Shipper:
             compiled = compile_(graph)
         if compiled is graph:
             return shipped
+        self._xla_graphs.append(compiled)
         return replace(shipped, compiled=replace(shipped, **self._functions_of(compiled)))
 
     def _ship(self, graph: Graph) -> ShippedGraph:
