@@ -119,6 +119,15 @@ class TaskInfo:
     too_large: str = ""  # why an export can't assemble the model
     reports: dict[str, tuple[str, str]] = field(default_factory=dict)  # (note, table) by log name
     couples_rows: str = ""  # what makes the objective depend on how a batch is cut into shards
+    notes: list[str] = field(default_factory=list)
+
+
+def coupling_warning(cause: str) -> str:
+    """The warning for a run whose rows are coupled, and that keeps its several shards."""
+    return (
+        f"{cause}, and each shard sees only its own rows. For the result that `fit` gives, set "
+        "train.shards and cluster.workers to 1."
+    )
 
 
 @dataclass(frozen=True)

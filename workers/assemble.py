@@ -62,7 +62,7 @@ def assemble(setup: Setup, load: Load, services: Services, note: Callable[[str],
         caveats=[*info.caveats, *task.program.caveats(), *state.hooks.caveats()],
         warnings=[*info.warnings, *warnings, *task.program.warnings(), *state.hooks.warnings()],
         reports=reports,
-        platform=task.program.platform(),
+        platform=info.platform | task.program.platform(),
     )
     return Assembly(task, state, info, TrainingParts(*task.in_turns(feed), updater))
 

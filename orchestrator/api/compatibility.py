@@ -26,8 +26,8 @@ def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
         key: getattr(train, key) or getattr(stored.train, key) for key in ("shards", "threads")
     }
     spec = job.spec.replace("train", **chosen)
-    if folder.about.get("one_shard") and train.shards is None:
-        spec = spec.replace("cluster", workers=1)  # the run was limited to one shard when it began
+    if folder.about.get("one_shard"):  # the run was limited to that when it began
+        spec = spec.replace("cluster", workers=1).replace("train", shards=1)
     files, code, shipped = folder.code().files, job.code, job.shipment(folder)
     names = list({**files, **code.files})
     if folder.format == 1 and stored.code and stored.code.exclude:

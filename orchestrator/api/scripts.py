@@ -26,8 +26,8 @@ from orchestrator.storage.store import DiskStore
 
 # The job keys that a script takes, and whole sections. The script itself decides all else.
 KEYS = ("name", "seed", "train.shards", "train.threads", "train.xla", "train.deterministic",
-        "train.log_every", "checkpoint.every", "checkpoint.interval", "checkpoint.keep", "cluster",
-        "code", "environment")  # fmt: skip
+        "train.whole_batch", "train.log_every", "checkpoint.every", "checkpoint.interval",
+        "checkpoint.keep", "cluster", "code", "environment")  # fmt: skip
 _EXIT_SECONDS = 10  # for a script whose fit has just stopped to leave
 
 
@@ -197,7 +197,7 @@ def _difference(stored: Spec, new: Spec) -> str:
         return f"its arguments were {stored.script.args}"
     if stored.seed != new.seed:
         return f"its seed was {stored.seed}"
-    for key in "shards", "threads", "xla", "deterministic":
+    for key in "shards", "threads", "xla", "deterministic", "whole_batch":
         was = getattr(stored.train, key)
         if getattr(new.train, key) not in (None, was):
             return f"its train.{key} was {'the default' if was is None else str(was).lower()}"

@@ -49,6 +49,8 @@ def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder
         table, totals = parameter_table(task_info.parameters)
         recorder.link.append("logs/parameters.log", f"{table}\n".encode())
         recorder.record("parameters", **totals)
+        for note in task_info.notes:
+            recorder.record("note", message=note)
         for name, (note, table) in task_info.reports.items():
             recorder.link.append(f"logs/{name}.log", f"{table}\n".encode())
             recorder.record("note", message=f"{note}. See logs/{name}.log")

@@ -1,7 +1,7 @@
 """A new run's shards are chosen before its model is built. The model may then need fewer.
 
-Each shard sees only its own rows, so an objective that couples rows, such as a contrastive loss,
-changes with the number of shards. The machine's cores must never decide what a model learns.
+An objective that couples rows, and whose shards can't be given the whole batch, changes with the
+number of shards. The machine's cores must never decide what a model learns.
 
 Each shard also makes a whole gradient. With many parameters and few rows, writing and adding those
 costs more than the shards gain, and one shard with all of the worker's cores is quicker.
@@ -30,10 +30,11 @@ class NeedsFewerShards(Exception):
 
 def needs_fewer_shards(folder: RunFolder, spec: Spec, task_info: TaskInfo) -> bool:
     chosen = folder.about.get("chosen", [])
-    if "train.shards" not in chosen:
-        return False
+    is_chosen = "train.shards" in chosen
     if task_info.couples_rows:
-        return True
+        return is_chosen or (folder.format > 1 and spec.train.whole_batch is not False)
+    if not is_chosen:
+        return False
     return "train.threads" in chosen and _has_several_large_gradients(spec, task_info)
 
 
@@ -42,7 +43,7 @@ def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) 
     if task_info.couples_rows:
         spec = spec.replace("cluster", workers=1)
     spec = spec.replace("train", shards=spec.cluster.most)
-    if "train.threads" in folder.about["chosen"] and not spec.cluster.gpus_per_worker:
+    if "train.threads" in folder.about.get("chosen", []) and not spec.cluster.gpus_per_worker:
         spec = spec.replace("train", threads=cores_per_worker(spec, embedded))
     folder.write_spec(spec, ASKED_SPEC)
     folder.write_spec(spec)
@@ -50,7 +51,7 @@ def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) 
         folder.amend(one_shard=cause)
         message = (
             f"{cause}. So that it sees the whole batch, as in `fit`, the run has one shard and one "
-            "worker. To split the batch anyway, set train.shards."
+            "worker. To split the batch anyway, set train.shards, and train.whole_batch to false."
         )
         folder.record("warning", message=message)
     else:
@@ -60,14 +61,6 @@ def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) 
         )
         folder.record("note", message=message)
     return spec
-
-
-def coupling_warning(cause: str) -> str:
-    """The warning for a run that keeps its several shards."""
-    return (
-        f"{cause}, and each shard sees only its own rows. For the result that `fit` gives, set "
-        "train.shards and cluster.workers to 1."
-    )
 
 
 def _has_several_large_gradients(spec: Spec, task_info: TaskInfo) -> bool:

@@ -41,6 +41,7 @@ from orchestrator.protocols import (
     Setup,
     TaskInfo,
     WorkerRole,
+    coupling_warning,
 )
 from orchestrator.runs.checkpoints import Checkpoint, Damaged
 from orchestrator.runs.events import finite
@@ -381,7 +382,7 @@ class Training:
         if is_new or self._folder.format < RUN_FORMAT:
             self._warn_once({message: message for message in task_info.warnings})
             if task_info.couples_rows:
-                self._warn_once({"coupling": resharding.coupling_warning(task_info.couples_rows)})
+                self._warn_once({"coupling": coupling_warning(task_info.couples_rows)})
 
     def on_refused(self, error: OrchError) -> None:
         if not self.driver.has_state:

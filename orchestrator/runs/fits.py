@@ -40,6 +40,9 @@ class FitRun(Protocol):
         `identity` describes the fit's arguments, its data and the model's present weights.
         """
 
+    def shards_for(self, most_shards: int) -> int:
+        """How many shards the fit has, or `create` would give it."""
+
     def create(self, most_shards: int) -> None:
         """Write a new fit's folder, which fixes its number of shards."""
 
@@ -65,6 +68,8 @@ class FitRun(Protocol):
 
     def say(self, message: str) -> None:
         """Tell the user, and record nothing."""
+
+    def note(self, message: str) -> None: ...
 
     def warn(self, message: str) -> None: ...
 

@@ -99,14 +99,21 @@ class LiveFit:
             self._has_folder = True
             stored = self.folder.spec().train
             self.spec = self.spec.replace(
-                "train", xla=stored.xla, deterministic=stored.deterministic
+                "train",
+                xla=stored.xla,
+                deterministic=stored.deterministic,
+                whole_batch=stored.whole_batch,
             )
             self._fix_arithmetic(stored.shards or 1, stored.threads or 1)
         return checkpoint
 
+    def shards_for(self, most_shards: int) -> int:
+        wanted = self.spec.train.shards or max(DEFAULT_SHARDS, self.spec.cluster.most)
+        return min(most_shards, wanted)
+
     def create(self, most_shards: int) -> None:
         train, cluster = self.spec.train, self.spec.cluster
-        shards = min(most_shards, train.shards or max(DEFAULT_SHARDS, cluster.most))
+        shards = self.shards_for(most_shards)
         cores = int(cluster.cpus_per_worker or 1) if self._address else machine.cores()
         threads = 1 if cluster.gpus_per_worker else max(1, cores // shards)
         self._fix_arithmetic(shards, train.threads or threads)
@@ -213,6 +220,9 @@ class LiveFit:
         if message not in self._said:
             self._said.add(message)
             say(f"fit {self.number}: {message}")
+
+    def note(self, message: str) -> None:
+        self._report("note", message=message)
 
     def warn(self, message: str) -> None:
         self._report("warning", message=message)

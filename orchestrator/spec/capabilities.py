@@ -41,6 +41,7 @@ FEATURES = {  # each with the keys that ask for it
     "plateaus": ("train.reduce_lr_on_plateau",),
     "mixed precision": ("train.precision",),
     "a cap on evaluation rows": ("eval.max_rows",),
+    "the whole batch": ("train.whole_batch",),
     NCCL: ("cluster.collectives",),
     XLA: ("train.xla",),
 }
@@ -108,6 +109,12 @@ _REFUSED = (
         "simulators run the policy in float32, and learning must compute the same. Leave this out.",
     ),
     Refusal("a cap on evaluation rows", (RL,), "an RL job has no rows. Set eval.episodes."),
+    Refusal(
+        "the whole batch",
+        (OBJECTIVE, RL),
+        "only a model's step, which orch traces, can reach the other shards' rows. For the "
+        "statistics of the whole batch, set train.shards to 1.",
+    ),
     Refusal(
         NCCL,
         (PS_SYNC, PS_ASYNC, RL),

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -22,6 +22,9 @@ from workers.backend.patches import patched
 _BATCH_NORM = keras.layers.BatchNormalization
 _MIN_EPSILON = 1.001e-5  # the smallest that cuDNN accepts
 _MAY_FUSE = ContextVar("may_fuse", default=True)
+
+# From images, a scale and an offset, to the normalised images, and their mean and variance.
+NormKernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, tuple[Any, Any]]]
 
 
 @contextmanager
@@ -86,25 +89,27 @@ def without_scatters(optimizer: keras.Optimizer) -> Iterator[None]:
 
 
 @contextmanager
-def fused_batch_norm(is_on_gpu: bool = False) -> Iterator[None]:
+def fused_batch_norm(
+    is_on_gpu: bool = False, other_kernel: Callable[[Any], NormKernel | None] = lambda layer: None
+) -> Iterator[None]:
     """Use the fused kernel for batch norm, when it trains on channels-last images.
 
-    Only a GPU has a quick kernel for mixed precision.
+    Only a GPU has a quick kernel for mixed precision. `other_kernel` may give a layer one that
+    takes its moments from more than this shard.
     """
     dtypes = ("float32", "float16", "bfloat16") if is_on_gpu else ("float32",)
     plain = _BATCH_NORM.call
 
     def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        if not (training is True and mask is None and _can_fuse(layer, inputs, dtypes)):
+        kernel = other_kernel(layer)
+        if not (kernel or layer.synchronized):
+            kernel = partial(_fused_kernel, layer.epsilon)
+        if not (kernel and training is True and mask is None and _can_fuse(layer, inputs, dtypes)):
             return plain(layer, inputs, training, mask)
         channels = inputs.shape[-1]
         scale = keras.ops.cast(layer.gamma, "float32") if layer.scale else tf.ones(channels)
         offset = keras.ops.cast(layer.beta, "float32") if layer.center else tf.zeros(channels)
-        outputs, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
-            inputs, scale, offset, epsilon=layer.epsilon
-        )
-        count = tf.cast(tf.size(inputs, tf.int64) // channels, tf.float32)
-        variance = unbiased * (count - 1) / count
+        outputs, (mean, variance) = kernel(inputs, scale, offset)
         for moving, new in (layer.moving_mean, mean), (layer.moving_variance, variance):
             moving.assign(moving * layer.momentum + new * (1.0 - layer.momentum))
         return outputs
@@ -123,8 +128,18 @@ def unfused_batch_norm() -> Iterator[None]:
         _MAY_FUSE.reset(token)
 
 
+def _fused_kernel(
+    epsilon: float, images: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor
+) -> tuple[tf.Tensor, tuple[tf.Tensor, tf.Tensor]]:
+    outputs, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
+        images, scale, offset, epsilon=epsilon
+    )
+    count = tf.cast(tf.size(images, tf.int64) // images.shape[-1], tf.float32)
+    return outputs, (mean, unbiased * (count - 1) / count)
+
+
 def _can_fuse(layer: Any, inputs: Any, dtypes: tuple[str, ...]) -> bool:
-    is_plain = type(layer) is _BATCH_NORM and not layer.renorm and not layer.synchronized
+    is_plain = type(layer) is _BATCH_NORM and not layer.renorm
     is_image = tf.is_tensor(inputs) and len(inputs.shape) == 4 and layer.axis in (-1, 3)
     return bool(
         _MAY_FUSE.get()

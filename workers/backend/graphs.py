@@ -13,6 +13,7 @@ from workers.backend import tf_private
 from workers.backend.memory import ALIGNMENT, aligned
 
 Tensors = list[tf.Tensor]
+Shape = tuple[int | None, ...]
 
 _RANDOM = re.compile(r"Random|Stateful\w*(Normal|Uniform)|TruncatedNormal|Multinomial|RngRead")
 _EFFECT = re.compile(r"PyFunc|Print|Summary")
@@ -104,6 +105,17 @@ def random_caveats(definition: tf.compat.v1.GraphDef) -> list[str]:
 
 def _op_types(definition: tf.compat.v1.GraphDef) -> list[str]:
     return sorted({each.op for each in nodes_of(definition) if not each.op.startswith("Stateless")})
+
+
+def spec_of(array: Any, shape: Shape) -> tf.TensorSpec:
+    return tf.TensorSpec(shape, tf.string if array.dtype == np.object_ else array.dtype)
+
+
+def relaxed_shape(shape: Shape, usual: Shape) -> Shape:
+    """The shape, with None for the batch axis and for each axis that differs from `usual`."""
+    if len(shape) != len(usual):
+        return (None, *shape[1:])
+    return (None, *(a if a == b else None for a, b in zip(shape[1:], usual[1:], strict=True)))
 
 
 def tensor_view(array: Any) -> tf.Tensor:

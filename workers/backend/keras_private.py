@@ -48,6 +48,15 @@ def set_global_seed_generator(generator: keras.random.SeedGenerator) -> None:
     global_state.set_global_attribute("global_seed_generator", generator)
 
 
+def get_logits(tensor: tf.Tensor) -> tf.Tensor | None:
+    """What a softmax or a sigmoid was computed from. A cross-entropy uses that, if it is there."""
+    return vars(tensor).get("_keras_logits")
+
+
+def set_logits(tensor: tf.Tensor, logits: tf.Tensor) -> None:
+    tensor._keras_logits = logits
+
+
 # Layers and models
 
 

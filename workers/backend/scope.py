@@ -22,7 +22,7 @@ class ShardScope(keras.StatelessScope):
 
     def __init__(self, key: tf.Tensor, reset_metrics: list[tuple[keras.Variable, Any]]) -> None:
         super().__init__(reset_metrics, collect_losses=True)
-        self._key = key
+        self.key = key
         self._metrics = {id(variable) for variable, _ in reset_metrics}
         # Draws are counted in Python, not in a tensor, so that one may sit inside a `tf.cond`.
         self._draws: Counter[int] = Counter()
@@ -43,7 +43,7 @@ class ShardScope(keras.StatelessScope):
     def perturb(self, weights: list[keras.Variable], deviation: float) -> None:
         """Add Gaussian noise to those weights for this scope. Call it under the gradient tape."""
         for index, weight in enumerate(weights):
-            key = self._key + tf.constant([1 + index, 0], tf.int64)
+            key = self.key + tf.constant([1 + index, 0], tf.int64)
             noise = tf.random.stateless_normal(weight.shape, key, 0, deviation, weight.dtype)
             self._perturbed[id(weight)] = keras_private.stored_value(weight) + noise
         self.state_mapping.update(self._perturbed)
@@ -52,7 +52,7 @@ class ShardScope(keras.StatelessScope):
         if (value := super().get_current_value(variable)) is not None:
             return value
         if variable.name == keras_private.SEED_VARIABLE_NAME:
-            offset = tf.add(self._key, [0, self._draws[id(variable)]])
+            offset = tf.add(self.key, [0, self._draws[id(variable)]])
             return keras_private.stored_value(variable) + tf.cast(offset, variable.dtype)
         return self.stored(variable)
 

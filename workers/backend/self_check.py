@@ -21,7 +21,7 @@ def check_private_names() -> None:
     """Raise an `OrchError` that lists every check that fails."""
     checks = {
         "TensorFlow": [_eager_context, _graphs, _functions, _shipping, _datasets],
-        "Keras": [_layers, _seeds_and_scopes, _losses, _optimizers, _callbacks, _fit],
+        "Keras": [_layers, _seeds_and_scopes, _logits, _losses, _optimizers, _callbacks, _fit],
     }
     problems = []
     for library, its_checks in checks.items():
@@ -124,6 +124,8 @@ def _shipping() -> None:
         experimental_attributes={tf_private.NO_AUTOMATIC_ORDER: True},
     )()
     _expect(float(result) == 3, "a graph calls the eager context's `FunctionDef` by its name")
+    (result,) = tf_private.run_by_name(definition.signature.name, traced.captured_inputs, 1)
+    _expect(float(result) > 0, "the eager context runs a `FunctionDef` by its name")
 
     used: list[Any] = []
     with tf_private.watching_resources(lambda handle, _: used.append(handle)):
@@ -229,6 +231,20 @@ def _seeds_and_scopes() -> None:
         _expect(keras_private.get_stateless_scope() is scope, "`get_stateless_scope` returns it")
         stored = keras_private.stored_value(variable)
     _expect(isinstance(stored, tf.Variable), "a variable keeps its `tf.Variable` in `_value`")
+
+
+def _logits() -> None:
+    import keras
+    import tensorflow as tf
+
+    from workers.backend import keras_private
+
+    logits, half = tf.constant([[40.0]]), tf.constant([[0.5]])
+    found = keras_private.get_logits(keras.ops.sigmoid(logits))
+    _expect(found is logits, "a sigmoid keeps its `_keras_logits`")
+    keras_private.set_logits(half, logits)
+    loss = keras.ops.binary_crossentropy(tf.zeros((1, 1)), half)
+    _expect(float(loss[0, 0]) == 40, "a cross-entropy uses the `_keras_logits`")
 
 
 def _losses() -> None:

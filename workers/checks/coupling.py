@@ -7,9 +7,9 @@ whole and cut in two, and compares the results. It changes no state.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import keras
@@ -19,6 +19,7 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Metrics
 from workers.backend import keras_private
+from workers.backend.graphs import Tensors
 from workers.backend.patches import patched
 from workers.backend.scope import ShardScope
 from workers.checks import probing
@@ -30,8 +31,8 @@ from workers.programs.traced_step import TracedStep
 
 # The relative differences that rounding can't explain, in float32.
 _LOSS, _METRIC, _GRADIENT, _STATE = 1e-4, 1e-3, 1e-3, 1e-2
-_COARSER = {"float16": 10, "bfloat16": 50}  # how much larger the tolerances are in these types
 
+_MAGNIFICATION = 1e6  # of gradients, to reach the bound at which a step clips them
 _ROUNDS = 2  # a difference must show in every round, since rounding may tip one comparison
 
 
@@ -39,7 +40,7 @@ _ROUNDS = 2  # a difference must show in every round, since rounding may tip one
 class Coupling:
     cause: str = ""  # a clause that names what couples rows in the objective
     metrics: list[str] = field(default_factory=list)  # those that change when a batch is cut
-    batch_norms: list[str] = field(default_factory=list)  # plain ones, which see one shard's rows
+    batch_norms: list[Any] = field(default_factory=list)  # the layers, of those that train
     failure: str = ""  # why the probe could not run
 
 
@@ -70,6 +71,29 @@ class ProbedObjective(Protocol):
 
 
 def probe(objective: ProbedObjective, model: keras.Model) -> Coupling:
+    found = _probe_in_rounds(objective, model)
+    if isinstance(objective, TrainStep) and objective.alters_gradients and not found.cause:
+        # Clipping shows only on gradients that are large enough, as later ones may be.
+        with objective.magnified():
+            if _probe_in_rounds(objective, model).cause:
+                return replace(
+                    found, cause="the model's train_step clips or rescales its gradients"
+                )
+    return found
+
+
+def needing_whole_batch(model: keras.Model) -> Coupling:
+    """For a step that can't be probed, since it counts on the size of its batch."""
+    return Coupling("the step fails on fewer rows than a whole batch", [], batch_norms_of(model))
+
+
+def batch_norms_of(model: keras.Model) -> list[Any]:
+    """For a model that no probe has run: all that may train."""
+    layers = keras_private.all_layers(model)
+    return [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
+
+
+def _probe_in_rounds(objective: ProbedObjective, model: keras.Model) -> Coupling:
     causes: list[str] = []
     metrics: list[str] = []
     for round_ in range(_ROUNDS):
@@ -77,35 +101,23 @@ def probe(objective: ProbedObjective, model: keras.Model) -> Coupling:
             try:
                 conditions, new_causes, new_metrics = _compare(objective, model, round_)
             except Exception as error:  # the user's code, which may still train on real batches
-                return Coupling(failure=_one_line(error))
+                return Coupling(batch_norms=batch_norms_of(model), failure=probing.one_line(error))
         causes = [each for each in new_causes if round_ == 0 or each in causes]
         metrics = [each for each in new_metrics if round_ == 0 or each in metrics]
         if not causes and not metrics:
             break
-    cause = causes[0] if causes else synchronized(conditions.batch_norms)
-    plain = dict.fromkeys(layer.name for layer in conditions.batch_norms if not layer.synchronized)
-    return Coupling(cause, metrics, list(plain))
-
-
-def synchronized(layers: Iterable[keras.Layer]) -> str:
-    """The cause, if a batch norm among those layers asks for the whole batch's statistics."""
-    for layer in layers:
-        is_norm = isinstance(layer, keras.layers.BatchNormalization)
-        if is_norm and layer.synchronized and layer.trainable:
-            return f"the batch norm {layer.name!r} has synchronized=True"
-    return ""
+    norms = list({id(layer): layer for layer in conditions.batch_norms}.values())
+    if causes and isinstance(objective, TrainStep):
+        metrics = []  # it logs that very loss
+    return Coupling(causes[0] if causes else "", metrics, norms)
 
 
 def _compare(
     objective: ProbedObjective, model: keras.Model, seed: int
 ) -> tuple[Conditions, list[str], list[str]]:
     """The causes and the metrics that differ between the whole rows and their two parts."""
-    generator = np.random.default_rng(seed)
     everything = [slice(None)]
-    rows = [
-        probing.perturbed_input(array, generator) if is_input else probing.perturbed_label(array)
-        for array, is_input in zip(objective.rows, objective.is_input, strict=True)
-    ]
+    rows = probing.perturbed_rows(objective.rows, objective.is_input, np.random.default_rng(seed))
     conditions = Conditions()
     try:
         whole = objective.measure(rows, everything, conditions, seed)
@@ -118,10 +130,12 @@ def _compare(
     try:
         cut = objective.measure(rows, [slice(middle), slice(middle, None)], conditions, seed)
     except Exception as error:
-        cause = f"the step runs on {len(rows[0])} rows, but not on {middle} ({_one_line(error)})"
+        cause = (
+            f"the step runs on {len(rows[0])} rows, but not on {middle} ({probing.one_line(error)})"
+        )
         return conditions, [cause], []
 
-    factor = _tolerance_factor(model)
+    factor = probing.tolerance_factor(model)
     quantities, metrics = _differences(whole, cut, factor)
     if quantities or metrics:
         # A value that also differs between two runs on the same rows is random, and shows nothing.
@@ -139,36 +153,16 @@ def _differences(
         key
         for key, quantity in first.quantities.items()
         if key in second.quantities
-        and _differ(quantity.value, second.quantities[key].value, quantity.tolerance * factor)
+        and probing.differ(
+            quantity.value, second.quantities[key].value, quantity.tolerance * factor
+        )
     ]
     metrics = [
         name
         for name, value in first.metrics.items()
-        if _differ(value, second.metrics[name], _METRIC * factor)
+        if probing.differ(value, second.metrics[name], _METRIC * factor)
     ]
     return quantities, metrics
-
-
-def _differ(first: Any, second: Any, tolerance: float) -> bool:
-    first, second = np.ravel(first), np.ravel(second)
-    is_finite = np.isfinite(first) & np.isfinite(second)  # a scaled loss may overflow
-    first, second = first[is_finite].astype(float), second[is_finite].astype(float)
-    # One number may be near zero by cancellation, while its rounding error is not.
-    least = 1e-2 if first.size == 1 else 1e-5
-    size = max(float(np.linalg.norm(first)), float(np.linalg.norm(second)), least)
-    return bool(np.linalg.norm(first - second) > max(tolerance, 1e-6) * size)
-
-
-def _tolerance_factor(model: keras.Model) -> float:
-    """How much coarser than float32 the model computes."""
-    dtypes = {layer.compute_dtype for layer in keras_private.all_layers(model)}
-    if tf.config.get_visible_devices("GPU"):  # TF32 has the precision of float16
-        dtypes.add("float16")
-    return max(_COARSER.get(dtype, 1) for dtype in dtypes)
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def _added(parts: Iterable[dict[tuple[str, int], Quantity]]) -> dict[tuple[str, int], Quantity]:
@@ -204,6 +198,8 @@ class _ModelRows:
 
 class CompiledLoss(_ModelRows):
     """Each term is compared apart, so that a small one is not lost in the total."""
+
+    takes_own_gradients = False
 
     def __init__(self, compiled: CompiledModel, rows: Columns) -> None:
         super().__init__(compiled.binding, rows)
@@ -244,6 +240,10 @@ class CompiledLoss(_ModelRows):
             if name in metrics
         ]
         return Measurement(_added(parts), metrics)
+
+    def run(self, key: tf.Tensor, share: tf.Tensor, arrays: Tensors) -> Tensors:
+        shares = tf.stack([share, *np.ones(self._forward.loss_terms)])
+        return summed(self._forward.run(key, shares, *arrays))
 
     def _record_loss_calls(
         self, tensors: list[tf.Tensor], conditions: Conditions, seed: int
@@ -294,9 +294,24 @@ class CompiledLoss(_ModelRows):
 class TrainStep(_ModelRows):
     """A model's own step is checked by the gradients that it applies, not by its logs."""
 
+    takes_own_gradients = True
+
     def __init__(self, step: TracedStep, binding: Packing, rows: Columns) -> None:
         super().__init__(binding, rows)
         self._step = step
+        self._magnification = 1.0
+        self.alters_gradients = False  # between its tapes and its optimizers; `measure` finds out
+
+    @contextmanager
+    def magnified(self) -> Iterator[None]:
+        self._magnification = _MAGNIFICATION
+        try:
+            yield
+        finally:
+            self._magnification = 1.0
+
+    def run(self, key: tf.Tensor, share: tf.Tensor, arrays: Tensors) -> Tensors:
+        return self._step.run([], key, share, arrays).parts
 
     def measure(
         self, rows: list[Array], cuts: Sequence[slice], conditions: Conditions, seed: int
@@ -305,8 +320,12 @@ class TrainStep(_ModelRows):
         key, parts, sums = tf.constant([seed, 0], tf.int64), [], []
         for cut in cuts:
             share = len(rows[0][cut]) / len(rows[0])
-            with conditions.held(seed):
+            with conditions.held(seed), self._watching_tapes() as from_tapes:
                 outcome = self._step.probe(key, share, [tf.convert_to_tensor(a[cut]) for a in rows])
+            given = (
+                g for each in outcome.updates for g in (*each.gradients, *each.table_gradients)
+            )
+            self.alters_gradients |= not set(map(id, given)) <= set(map(id, from_tapes))
             sums.append(outcome.sums)
             for index, gradients in enumerate(outcome.gradients):
                 # In each layer, rounding may tip a few ReLUs, which moves a gradient but no loss.
@@ -315,6 +334,26 @@ class TrainStep(_ModelRows):
                 parts.append({(cause, index): Quantity(flat, tolerance)})
             parts.append(_state_changes(outcome.changes))
         return Measurement(_added(parts), self._step.results(np.sum(sums, 0)))
+
+    @contextmanager
+    def _watching_tapes(self) -> Iterator[list[Any]]:
+        """Collect the gradients that tapes give. Those of weights are magnified first."""
+        usual, found = tf.GradientTape.gradient, []
+
+        def magnified(source: Any, gradient: Any) -> Any:
+            is_weight = isinstance(source, keras.Variable | tf.Variable)
+            if gradient is None or not is_weight or self._magnification == 1:
+                return gradient
+            return tf.scalar_mul(self._magnification, gradient)
+
+        def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = usual(tape, target, sources, *args, **kwargs)
+            flat = list(map(magnified, tf.nest.flatten(sources), tf.nest.flatten(plain)))
+            found.extend(flat)
+            return tf.nest.pack_sequence_as(plain, flat)
+
+        with patched(tf.GradientTape, "gradient", gradient):
+            yield found
 
 
 class ObjectiveSums:

@@ -9,16 +9,13 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
-from orchestrator.errors import listed
 from workers.backend import keras_private, tf_private
-from workers.checks.coupling import Coupling
 from workers.data.binding.binding import overrides
 from workers.data.encoding import mask_of
 from workers.data.feed import Batch
 from workers.programs.forward import BoundModel
 
 GLOBAL_DRAWS = "the model draws from random, np.random or tf.random. Use keras.random."
-_FEW_ROWS = 8  # with fewer, the statistics of batch norm are mostly noise
 
 
 def draws_globally(act: Callable[[], object]) -> bool:
@@ -39,28 +36,6 @@ def is_repeatable(make: Callable[[], Batch]) -> bool:
         return False
     pairs = zip(made[0].arrays, made[1].arrays, strict=True)
     return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs)
-
-
-def split_dependent(found: Coupling, shard_rows: int) -> list[str]:
-    """Warn of metrics and batch norms that depend on the shards. `shard_rows` is the fewest."""
-    fix = "For what `fit` computes, set train.shards and cluster.workers to 1."
-    warnings = []
-    if found.metrics:
-        warnings.append(
-            f"{listed(found.metrics)}: not a mean over rows, and computed on each shard's rows "
-            f"alone. {fix}"
-        )
-    if found.batch_norms and shard_rows < _FEW_ROWS:
-        warnings.append(
-            f"batch norm ({listed(found.batch_norms)}) normalises each shard by itself, and a "
-            f"shard has only {shard_rows} of the batch's rows. {fix}"
-        )
-    if found.failure:
-        warnings.append(
-            "orch could not check that the objective is a mean over rows, as shards need: on a few "
-            f"test rows it raised {found.failure}. {fix}"
-        )
-    return warnings
 
 
 def skipped_by_orch(model: keras.Model, runs_preprocessor: bool) -> list[str]:

@@ -24,6 +24,8 @@ from workers.backend.patches import patched
 
 stateful, stateless, stateless_v2 = tf_private.random_op_modules()
 
+_COARSER = {"float16": 10, "bfloat16": 50}  # how much larger the tolerances are in these types
+
 Outcome = Callable[[dict[str, Any]], Any]  # a random operation's fixed result, from its arguments
 
 # Every element gets the same draw, so a row's draws don't depend on its index or the batch's shape.
@@ -77,7 +79,7 @@ class Conditions:
             return zeros, zeros + scale
 
         with ExitStack() as stack:
-            stack.enter_context(_seed_global_generators(seed))
+            stack.enter_context(seeded_global_generators(seed))
             stack.enter_context(inlined())  # a user's tf.function would keep a trace of this pass
             stack.enter_context(unfused_batch_norm())
             batch_norm = keras.layers.BatchNormalization
@@ -111,6 +113,15 @@ def perturbed_weights(model: keras.Model, seed: int) -> Iterator[None]:
             weight.assign(value)
 
 
+def perturbed_rows(
+    rows: list[Array], is_input: list[bool], generator: np.random.Generator
+) -> list[Array]:
+    return [
+        perturbed_input(array, generator) if each else perturbed_label(array)
+        for array, each in zip(rows, is_input, strict=True)
+    ]
+
+
 def perturbed_input(array: Array, generator: np.random.Generator) -> Array:
     """Make the rows differ from each other. Values only shrink, so ids stay in their range."""
     if array.dtype.kind not in "fiu":
@@ -140,6 +151,28 @@ def perturbed_label(array: Array) -> Array:
 def row_scales(array: Any) -> Array:
     """A factor for each row. The factors decrease, so the first rows differ from the last."""
     return np.geomspace(1, 0.1, array.shape[0]).reshape(-1, *[1] * (len(array.shape) - 1))
+
+
+def differ(first: Any, second: Any, tolerance: float) -> bool:
+    first, second = np.ravel(first), np.ravel(second)
+    is_finite = np.isfinite(first) & np.isfinite(second)  # a scaled loss may overflow
+    first, second = first[is_finite].astype(float), second[is_finite].astype(float)
+    # One number may be near zero by cancellation, while its rounding error is not.
+    least = 1e-2 if first.size == 1 else 1e-5
+    size = max(float(np.linalg.norm(first)), float(np.linalg.norm(second)), least)
+    return bool(np.linalg.norm(first - second) > max(tolerance, 1e-6) * size)
+
+
+def tolerance_factor(model: keras.Model) -> float:
+    """How much coarser than float32 the model computes."""
+    dtypes = {layer.compute_dtype for layer in keras_private.all_layers(model)}
+    if tf.config.get_visible_devices("GPU"):  # TF32 has the precision of float16
+        dtypes.add("float16")
+    return max(_COARSER.get(dtype, 1) for dtype in dtypes)
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def _no_dropout(inputs: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
@@ -174,7 +207,7 @@ def _patch_if_eager(stack: ExitStack, owner: Any, name: str, eager: Callable[...
 
 
 @contextmanager
-def _seed_global_generators(seed: int) -> Iterator[None]:
+def seeded_global_generators(seed: int) -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     random.seed(seed)

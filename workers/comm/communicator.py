@@ -70,6 +70,9 @@ class LocalCommunicator:
         return data
 
 
+ALONE: Communicator = LocalCommunicator(1)
+
+
 class GroupCommunicator:
     """The communicator of several workers. Each holds consecutive shards."""
 

@@ -38,6 +38,7 @@ class Batch:
     looked_up: Sequence[Array] = ()  # rows of tables that are kept elsewhere
     # Copies of `arrays` on the GPU, if the feed has made them in advance.
     on_device: Sequence[Any] = field(default=(), kw_only=True)
+    start: int = field(default=0, kw_only=True)  # the index of its first row in the step's batch
 
 
 class RowFeed:
@@ -105,7 +106,7 @@ class RowFeed:
             stream = Stream.TRANSFORM if self._training else Stream.SCORING
             random = generator(seed, stream, step, shard)
             columns = self._encode(transformed(self._transform, columns, random, self._training))
-        return Batch(list(columns.values()), len(part), len(whole), key)
+        return Batch(list(columns.values()), len(part), len(whole), key, start=part.start)
 
     def _take(self, epoch: int, positions: range) -> Columns:
         parts = [

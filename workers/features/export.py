@@ -51,7 +51,7 @@ def rebuilt(
 ) -> tuple[keras.Model, Binding]:
     """Build a `data` job's model again on that many rows, with every weight that a step makes."""
     keras.backend.clear_session(free_memory=False)
-    bound = BoundModel(*bound_model(spec, load, summary, hparams, rows), 1, ShardThreads(1))
+    bound = BoundModel(*bound_model(spec, load, summary, hparams, rows), 1, 1, ShardThreads(1))
     if overrides(bound.model, "train_step"):
         TracedStep(bound, "train_step")
     elif not spec.train.objective:

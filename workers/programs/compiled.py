@@ -18,15 +18,17 @@ from workers.backend.graphs import Graph, Tensors, tensor_view
 from workers.backend.memory import leading
 from workers.backend.recompute import recompute
 from workers.backend.weights import dtype_of
-from workers.comm.communicator import Communicator, LocalCommunicator, Partial
+from workers.comm.communicator import ALONE, Communicator, Partial
 from workers.comm.layout import Layout
 from workers.data.feed import Batch
 from workers.programs.forward import Finish, Forward, Pass, Passes
 from workers.programs.sharded import ShardFunction, overlap_exchange
 from workers.programs.shared_lookups import SharedLookups
+from workers.programs.split_function import SplitFunction
 from workers.programs.step_graphs import StageGraphs, StepGraphs
 from workers.programs.xla import Compiler
 from workers.protocols import Arrays, Program, Stage, StepResult
+from workers.whole_batch import split
 
 _RANDOM_IN_LOOP = "a layer draws random numbers in a loop, and gets the same at each turn."
 
@@ -64,7 +66,7 @@ class CompiledProgram(Program[Sequence[Batch]]):
             self._shared_lookups = self.passes.shared_lookups()
 
         def compute_first() -> None:
-            self._examples = list(self._compute([first], LocalCommunicator(1)))
+            self._examples = list(self._compute([first], ALONE))
 
         compiler.prepare_shards([self.passes.outputs], compute_first)
         self._update = Graph(self._optimize, self.layout.signature())
@@ -110,7 +112,7 @@ class CompiledProgram(Program[Sequence[Batch]]):
 
     def variables(self) -> list[tf.Variable]:
         forward = self.passes.outputs
-        read = forward.variables() if isinstance(forward, ShardFunction) else []
+        read = forward.variables() if isinstance(forward, ShardFunction | SplitFunction) else []
         return [*read, *self._update.variables]
 
     def warnings(self) -> list[str]:
@@ -129,7 +131,7 @@ class CompiledProgram(Program[Sequence[Batch]]):
 
     def _compute(self, batches: Sequence[Batch], communicator: Communicator) -> Iterator[Partial]:
         overlap_exchange(self.passes.outputs, communicator)
-        outputs = self.passes.map(batches, communicator.all_gather_rows)
+        outputs = self.passes.map(batches, communicator)
         # With run_eagerly, the layout doesn't exist until the first output has been computed.
         return (self.layout.partial(each) for each in outputs)
 
@@ -154,11 +156,8 @@ class CompiledProgram(Program[Sequence[Batch]]):
         sums = done.sums(dtype)
         if not hasattr(self, "layout"):
             self.layout = self._lay_out(done, sums, gradients)
-        changes = [
-            done.scope.change_of(variable, dtype)
-            * (1 if variable.aggregation == "sum" else tf.cast(done.row_share, dtype))
-            for variable in self.layout.changed
-        ]
+        shard, share = split.current(), tf.cast(done.row_share, dtype)
+        changes = [shard.change(done.scope, variable, share) for variable in self.layout.changed]
         return self.layout.pack(sums, changes, gradients)
 
     def _lay_out(self, done: Pass, sums: Tensors, gradients: dict[int, Any]) -> Layout:

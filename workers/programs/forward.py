@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
@@ -18,14 +19,17 @@ from workers.backend.fused import fused_batch_norm
 from workers.backend.graphs import Tensors
 from workers.backend.scope import ShardScope
 from workers.backend.weights import kernels
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import Binding, training_flag
 from workers.data.feed import Batch
 from workers.programs.losses import LossTerms, number_of_terms
 from workers.programs.metrics import MetricSums
 from workers.programs.sharded import ShardFunction, ShardMapper, ShardThreads
 from workers.programs.shared_lookups import SharedLookups, SparseGradients, find_shared_lookups
-
-Gather = Callable[[Array], Array]  # from a row for each shard held, to a row for every shard
+from workers.programs.split_function import SplitFunction
+from workers.whole_batch import split
+from workers.whole_batch.plan import SplitPlan
+from workers.whole_batch.tracing import SplitGraphs
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Passes(Protocol):
 
     outputs: ShardMapper
 
-    def map(self, batches: Sequence[Any], gather: Gather) -> Iterator[Tensors | None]: ...
+    def map(self, batches: Sequence[Any], group: Communicator) -> Iterator[Tensors | None]: ...
 
 
 def summed(done: Pass) -> Tensors:
@@ -87,24 +91,38 @@ class FedModel(Protocol):
     @property
     def example(self) -> Tensors: ...
 
-    def function(self, function: Callable[..., Tensors]) -> ShardMapper: ...
+    def function(
+        self, function: Callable[..., Tensors], plan: SplitPlan | None = None
+    ) -> ShardMapper: ...
 
 
 class BoundModel:
     """The `FedModel` of a job, whose batches are made of columns."""
 
     def __init__(
-        self, model: keras.Model, binding: Binding, rows: int, threads: ShardThreads
+        self, model: keras.Model, binding: Binding, rows: int, shards: int, threads: ShardThreads
     ) -> None:
-        """`rows` is the usual number of rows in a shard."""
-        self.model, self.binding, self._rows, self._threads = model, binding, rows, threads
+        """`rows` is the usual number of rows in a batch."""
+        self.model, self.binding = model, binding
+        self._rows, self._shards, self._threads = rows, shards, threads
+
+    def for_whole_batches(self) -> Self:
+        """The same model, for batches that are not cut into shards."""
+        other = copy.copy(self)
+        vars(other)["_shards"] = 1
+        return other
 
     @cached_property
     def example(self) -> Tensors:
         return list(map(tf.convert_to_tensor, self.binding.encode(self.binding.example).values()))
 
-    def function(self, function: Callable[..., Tensors]) -> ShardMapper:
-        usual = [(self._rows, *tensor.shape[1:]) for tensor in self.example]
+    def function(
+        self, function: Callable[..., Tensors], plan: SplitPlan | None = None
+    ) -> ShardMapper:
+        shard_rows = -(-self._rows // self._shards)
+        usual = [(shard_rows, *tensor.shape[1:]) for tensor in self.example]
+        if plan:
+            return SplitFunction(SplitGraphs(function, plan, usual, self._rows), self._threads)
         return ShardFunction(function, list(usual), self._threads, self.model.run_eagerly)
 
 
@@ -127,6 +145,11 @@ class CompiledModel:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
 
+    def fed_by(self, bound: FedModel) -> Self:
+        other = copy.copy(self)
+        other.function = bound.function
+        return other
+
     def _metrics_take_masks(self, predicted: Any) -> bool:
         """A metric that gives one value for each row can't take a mask for each label position."""
         x, y, weight = self.binding.pack(self.example)
@@ -148,23 +171,25 @@ class Forward:
         weight_noise: float | None,
         finish: Finish,
         is_on_gpu: bool = False,
+        plan: SplitPlan | None = None,
     ) -> None:
+        self._sees_all_rows = bool(plan and plan.sees_all_rows)
         self._is_on_gpu = is_on_gpu
         self._noise = weight_noise
         self._compiled, self._model, self._training = compiled, compiled.model, training
         self.is_eager = self._model.run_eagerly
         self.loss_terms = number_of_terms(self._model)
         self._ones = np.ones(1 + self.loss_terms)
-        self.outputs = compiled.function(lambda *inputs: finish(self.run(*inputs)))
+        self.outputs = compiled.function(lambda *inputs: finish(self.run(*inputs)), plan)
         # TensorFlow prunes this graph to what the masks need, which is usually the ids alone.
-        counts = compiled.function(lambda *inputs: self._count(self.run(*inputs)))
+        counts = compiled.function(lambda *inputs: self._count(self.run(*inputs)), plan)
         probe = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
         goes_by_rows = all(count is None for count in probe.counts)
         self.counts = None if goes_by_rows else counts
 
-    def map(self, batches: Sequence[Batch], gather: Gather) -> Iterator[Tensors | None]:
-        totals = self._totals(batches, gather)
-        return self.outputs.map(batches, lambda batch: self.extras(batch, totals))
+    def map(self, batches: Sequence[Batch], group: Communicator) -> Iterator[Tensors | None]:
+        totals = self._totals(batches, group)
+        return self.outputs.map(batches, lambda batch: self.extras(batch, totals), group)
 
     def extras(self, batch: Batch, totals: Array | None = None) -> list[Array]:
         """The `key` and `shares` of `run`. A loss that has no `counts` needs no `totals`."""
@@ -187,36 +212,43 @@ class Forward:
 
         return find_shared_lookups(gradients_on, self._compiled.example)
 
-    def _totals(self, batches: Sequence[Batch], gather: Gather) -> Array:
+    def _totals(self, batches: Sequence[Batch], group: Communicator) -> Array:
         if self.counts is None:
             return self._ones[1:]
-        results = self.counts.map(batches, lambda batch: [batch.key, self._ones])
+        results = self.counts.map(batches, lambda batch: [batch.key, self._ones], group)
         counts = [0 * self._ones[1:] if result is None else result[0].numpy() for result in results]
-        totals: Array = gather(np.array(counts)).sum(axis=0)
+        totals: Array = group.all_gather_rows(np.array(counts)).sum(axis=0)
         return totals
 
     def run(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
         """`shares` is this shard's share of the rows, then each term's count over all shards."""
-        model, rows = self._model, tf.shape(arrays[0])[0]
-        binding = self._compiled.binding
-        x, y, weight = binding.pack(arrays)
-        terms = LossTerms(model, shares[0], shares[1:])
-        with ShardScope(key, self._compiled.metrics.reset) as scope:
+        model, binding, shard = self._model, self._compiled.binding, split.current()
+        if self._sees_all_rows:
+            terms = LossTerms(model, tf.ones((), tf.float64), None)
+        else:
+            terms = LossTerms(model, shares[0], shares[1:])
+        scope = ShardScope(key, self._compiled.metrics.reset)
+        with scope, shard.step(scope, arrays) as seen:
+            rows = tf.shape(seen[0])[0]
+            x, y, weight = binding.pack(seen)
             with tf.GradientTape(watch_accessed_variables=self._training) as tape:
                 if self._noise:
                     scope.perturb(kernels(model), self._noise)
-                with fused_batch_norm(self._is_on_gpu):
+                with fused_batch_norm(self._is_on_gpu, shard.norm_kernel):
                     predicted = model(x, **training_flag(model, self._training))
-                with terms.weighted(rows), binding.masking(predicted, arrays):
+                with terms.weighted(rows), binding.masking(predicted, seen):
                     loss = keras_private.compute_loss(
                         model, x, y, predicted, weight, self._training
                     )
                 scaled = model.optimizer.scale_loss(loss * tf.cast(shares[0], loss.dtype))
             keras_private.loss_tracker(model).update_state(loss, sample_weight=rows)
             is_masked = self._compiled.masks_metrics
-            with binding.masking(predicted, arrays) if is_masked else nullcontext():
+            with binding.masking(predicted, seen) if is_masked else nullcontext():
                 model.compute_metrics(x, y, predicted, sample_weight=weight)
-        sums = partial(self._compiled.metrics.added_in, scope)
+
+        def sums(dtype: str) -> Tensors:
+            return list(map(shard.once, self._compiled.metrics.added_in(scope, dtype)))
+
         return Pass(scope, shares[0], scaled, tape, sums, terms.counts)
 
     @staticmethod
@@ -231,6 +263,4 @@ class Scoring:
         self._forward = Forward(compiled, False, None, summed)
 
     def score(self, batches: Sequence[Batch]) -> Iterable[Array]:
-        return (
-            each[0].numpy() for each in self._forward.map(batches, lambda counts: counts) if each
-        )
+        return (each[0].numpy() for each in self._forward.map(batches, ALONE) if each)

@@ -23,10 +23,10 @@ class LossTerms:
     """The compiled terms of one shard's loss.
 
     Within `weighted()`, the model's loss times `row_share` is this shard's part of the whole.
-    `totals` has each term's count over the whole batch.
+    `totals` has each term's count over the whole batch. It is None if the loss sees that batch.
     """
 
-    def __init__(self, model: keras.Model, row_share: tf.Tensor, totals: tf.Tensor) -> None:
+    def __init__(self, model: keras.Model, row_share: tf.Tensor, totals: tf.Tensor | None) -> None:
         self._model, self._row_share, self._totals = model, row_share, totals
         self.counts: list[tf.Tensor | None] = [None] * number_of_terms(model)  # None: by rows
         self._values: dict[int, tf.Tensor] = {}
@@ -58,7 +58,10 @@ class LossTerms:
         row_share = tf.cast(self._row_share, value.dtype)
         if loss.reduction in ("sum", "none", None):
             value = value / row_share
-        elif (count := _count(loss, unreduced, predicted, weight)) is not None:
+        elif (
+            self._totals is not None
+            and (count := _count(loss, unreduced, predicted, weight)) is not None
+        ):
             self.counts[index] = count
             share = tf.math.divide_no_nan(count, self._totals[index])
             value = value * (tf.cast(share, value.dtype) / row_share)

@@ -22,7 +22,7 @@ from orchestrator.formats.arrays import Array
 from workers.backend import gpu
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.memory import leading
-from workers.comm.communicator import Communicator, LocalCommunicator, Partial
+from workers.comm.communicator import ALONE, Communicator, Partial
 from workers.comm.layout import Layout
 from workers.data.feed import Batch
 from workers.programs.compiled import add_to, can_lower_loss_scale, keep_copy_on_write
@@ -32,6 +32,7 @@ from workers.programs.step_graphs import StageGraphs, StepGraphs
 from workers.programs.traced_step import StepOutputs, TracedStep, flattened, shard_arguments
 from workers.programs.xla import Compiler
 from workers.protocols import Program, Stage, StepResult
+from workers.whole_batch.plan import SplitPlan
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class OwnStepProgram(Program[Sequence[Batch]]):
     _shadows: Shadows
     _stage_of_output: list[int]
 
-    def __init__(self, step: TracedStep, shards: int, compiler: Compiler) -> None:
+    def __init__(
+        self, step: TracedStep, shards: int, compiler: Compiler, plan: SplitPlan | None = None
+    ) -> None:
         self._shards = shards
         self._compiler = compiler
         self._step, self._updates = step, step.updates
@@ -83,7 +86,7 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         self._computes: list[ShardMapper] = []
         self._applies: list[Graph] = []
         for stage, buffer in enumerate(self._buffers):
-            self._computes.append(step.bound.function(partial(self._pack, stage)))
+            self._computes.append(step.bound.function(partial(self._pack, stage), plan))
             self._applies.append(Graph(partial(self._optimize, stage), buffer.layout.signature()))
         self._begin = Graph(self._save_early_variables, []) if self._shadows else None
         dense_specs = [buffer.layout.signature()[0] for buffer in self._buffers]
@@ -95,7 +98,7 @@ class OwnStepProgram(Program[Sequence[Batch]]):
 
         def compute_first() -> None:
             for stage in range(len(self._buffers)):
-                list(self._compute(stage, [first], LocalCommunicator(1)))
+                list(self._compute(stage, [first], ALONE))
 
         self._compiler.prepare_shards(self._computes, compute_first)
         self._applies = list(map(self._compiler.prepare_update, self._applies))
@@ -157,7 +160,7 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         self, stage: int, batches: Sequence[Batch], group: Communicator
     ) -> Iterable[Partial]:
         overlap_exchange(self._computes[stage], group)
-        outputs = self._computes[stage].map(batches, shard_arguments)
+        outputs = self._computes[stage].map(batches, shard_arguments, group)
         return map(self._buffers[stage].layout.partial, outputs)
 
     @staticmethod

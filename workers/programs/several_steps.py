@@ -40,6 +40,7 @@ def can_take_several(spec: Spec, program: CompiledProgram) -> bool:
         or spec.tensorboard
         or program.is_scaled
         or not isinstance(passes, Forward)
+        or not isinstance(passes.outputs, ShardFunction)
         or passes.counts is not None
         or passes.is_eager
     )

@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, Self
 
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Setup
-from workers.backend.graphs import CalledGraph, Graph, Tensors
-from workers.comm.communicator import Communicator
+from workers.backend.graphs import CalledGraph, Graph, Shape, Tensors, relaxed_shape, spec_of
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.feed import Batch
 from workers.programs.overlap import Overlap
 
-Shape = tuple[int | None, ...]
 Extras = Callable[[Batch], list[Array]]  # a shard's inputs besides its batch, such as its seed
 Rework = Callable[[Graph], Graph]  # makes a replacement for a graph, such as an XLA version
 
@@ -50,8 +48,10 @@ class ShardThreads:
 
 
 class ShardMapper(Protocol):
-    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
-        """The outputs for each batch, or None for one with no rows."""
+    def map(
+        self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
+    ) -> Iterator[Tensors | None]:
+        """The outputs for each batch, or None for one with no rows. `group` has the others."""
 
     def caveats(self) -> list[str]: ...
 
@@ -85,7 +85,9 @@ class ShardFunction:
         self._rework = how
         self._reworked = {}
 
-    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
+    def map(
+        self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
+    ) -> Iterator[Tensors | None]:
         calls = [self._bind(extras(batch), batch) for batch in batches if batch.rows]
         results = (call() for call in calls) if self._eager else self._threads.run(calls)
         return (next(results) if batch.rows else None for batch in batches)
@@ -116,11 +118,7 @@ class ShardFunction:
         shapes = [*looked_up, *(extra.shape for extra in extras), *shapes]
         key = tuple(zip(shapes, (array.dtype for array in inputs), strict=True))
         if key not in self._graphs:
-            signature = [
-                tf.TensorSpec(shape, tf.string if dtype == np.object_ else dtype)
-                for shape, dtype in key
-            ]
-            self._graphs[key] = Graph(self._function, signature)
+            self._graphs[key] = Graph(self._function, list(map(spec_of, inputs, shapes)))
         graph = self._graphs[key]
         if self._rework:
             if key not in self._reworked:
@@ -133,10 +131,3 @@ def overlap_exchange(shards: ShardMapper, group: Communicator) -> None:
     """Let those shards' gradients leave for that group while they are computed, if they can."""
     if isinstance(shards, ShardFunction):
         shards.overlap.follow(group)
-
-
-def relaxed_shape(shape: Shape, usual: Shape) -> Shape:
-    """The shape, with None for the batch axis and for each axis that differs from `usual`."""
-    if len(shape) != len(usual):
-        return (None, *shape[1:])
-    return (None, *(a if a == b else None for a, b in zip(shape[1:], usual[1:], strict=True)))

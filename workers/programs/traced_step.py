@@ -22,6 +22,7 @@ from workers.programs.forward import FedModel
 from workers.programs.intercept import Shadows, ShadowScope, Update, call_step, is_remote_table
 from workers.programs.metrics import MetricSums
 from workers.programs.shared_lookups import SharedLookups, SparseGradients, find_shared_lookups
+from workers.whole_batch import split
 
 _PROBE_BUCKETS = 61  # a probe folds a table's gradient into this many rows
 
@@ -43,6 +44,7 @@ class ProbeOutputs:
     sums: Array  # of the metrics
     changes: list[tuple[keras.Variable, tf.Tensor]]
     gradients: list[Tensors]  # of each call to an optimizer
+    updates: list[Update]  # those calls, with the very tensors that the step gave
 
 
 class TracedStep:
@@ -107,10 +109,11 @@ class TracedStep:
         self, shadows: Shadows, key: tf.Tensor, share: tf.Tensor, arrays: Sequence[tf.Tensor]
     ) -> StepOutputs:
         """`share` is the shard's share of the batch's rows."""
-        dtype = self.dtype
-        with ShadowScope(key, self.metrics.reset, shadows) as scope:
+        dtype, shard = self.dtype, split.current()
+        scope = ShadowScope(key, self.metrics.reset, shadows)
+        with scope, shard.step(scope, arrays) as seen:
             logs = self._call(
-                self.bound.binding.as_data(arrays),
+                self.bound.binding.as_data(seen),
                 scope.updates,
                 lambda variable, _: (len(scope.updates), id(variable)) in self._sparse,
             )
@@ -124,18 +127,18 @@ class TracedStep:
         parts = [rows, *(rows * tf.cast(value, dtype) for value in logs.values())]
         added = self.metrics.added_in(scope, dtype)
         for (variable, _), part in zip(self.metrics.reset, added, strict=True):
-            parts.append(share * part if id(variable) in self._per_batch_means else part)
+            parts.append(
+                share * part if id(variable) in self._per_batch_means else shard.once(part)
+            )
         changed = list(scope.changed.values())
-        for variable in changed:
-            weight = 1 if variable.aggregation == "sum" else share
-            parts.append(scope.change_of(variable, dtype) * weight)
+        parts += [shard.change(scope, variable, share) for variable in changed]
         table_gradients: list[Tensors] = []
         for update in scope.updates:
-            parts += [share * tf.cast(tensor, dtype) for tensor in update.tensors]
+            parts += [shard.weighted(tensor, share) for tensor in update.tensors]
             table_gradients.append([])
-            for slices in update.table_gradients:
-                ids = tf.cast(slices.indices, tf.int64)
-                table_gradients[-1] += [ids, share * tf.cast(slices.values, dtype)]
+            for gradient in update.table_gradients:
+                slices = shard.weighted(gradient, share)
+                table_gradients[-1] += [tf.cast(slices.indices, tf.int64), slices.values]
         return StepOutputs(scope.updates, changed, parts, table_gradients)
 
     def probe(self, key: tf.Tensor, share: float, arrays: Tensors) -> ProbeOutputs:
@@ -150,7 +153,7 @@ class TracedStep:
                 [tf.math.unsorted_segment_sum(rows, ids % _PROBE_BUCKETS, _PROBE_BUCKETS)]
             )
         sums = flattened(done.parts[: self.metric_parts], "float64").numpy()
-        return ProbeOutputs(sums, changes, gradients)
+        return ProbeOutputs(sums, changes, gradients, done.updates)
 
     def _run_eagerly(
         self, arrays: Tensors, keeps_sparse: bool

@@ -16,6 +16,7 @@ from workers.backend.determinism import refuse_nondeterministic
 from workers.backend.fused import without_scatters
 from workers.backend.graphs import CalledGraph, Graph, Tensors
 from workers.programs.sharded import ShardFunction, ShardMapper
+from workers.programs.split_function import SplitFunction
 from workers.programs.xla_on_cpu import gains_from_xla, with_index_checks
 
 COMPILE_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -28,9 +29,11 @@ class Compiler:
     of format 1 began with XLA only for its shards under NCCL, and must keep that rounding.
     """
 
-    def __init__(self, spec: Spec, run_format: int, is_eager: bool = False) -> None:
+    def __init__(
+        self, spec: Spec, run_format: int, is_eager: bool = False, has_meetings: bool = False
+    ) -> None:
         self._spec = spec
-        self._obstacle = _obstacle(spec, is_eager)
+        self._obstacle = _obstacle(spec, is_eager, has_meetings)
         is_format_1 = run_format == 1
         self.is_on_gpu = spec.cluster.gpus_per_worker > 0 and not is_format_1
         self._runs_as_calls = not (is_format_1 or spec.ps or self.is_on_gpu)  # see `_as_run`
@@ -99,6 +102,9 @@ class Compiler:
             rework(self._check)
             run()  # if the batch is at fault, this gives the true error
             self.warnings.append(warning_or_refusal(self._spec, "step", cause_of(error)))
+        for mapper in mappers:
+            for graph in mapper.traced() if isinstance(mapper, SplitFunction) else []:
+                self._check(graph)
 
     def prepare_update(self, graph: Graph) -> Graph:
         compiled = self.update(graph)
@@ -156,7 +162,9 @@ def warning_or_refusal(spec: Spec, part: str, reason: str) -> str:
     return f"the {part} runs without XLA: {reason}."
 
 
-def _obstacle(spec: Spec, is_eager: bool) -> str:
+def _obstacle(spec: Spec, is_eager: bool, has_meetings: bool) -> str:
+    if has_meetings:
+        return "its shards meet in the middle of it, unless train.whole_batch is false"
     if is_eager:
         return "the model has run_eagerly"
     if spec.train.recompute:

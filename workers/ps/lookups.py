@@ -16,6 +16,7 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from workers.backend.graphs import Tensors
 from workers.backend.memory import on_host
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.feed import Batch
 from workers.programs.sharded import Extras, ShardMapper
 from workers.ps.remote_embedding import Lookups, RemoteEmbedding, refusal
@@ -41,8 +42,11 @@ class TwoPasses:
         self._second = traced(self._outputs)
         self._tables: list[int] = []  # the table that each lookup reads, in the order of lookups
 
-    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
-        found = [[on_host(ids) for ids in each or []] for each in self._first.map(batches, extras)]
+    def map(
+        self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
+    ) -> Iterator[Tensors | None]:
+        first_pass = self._first.map(batches, extras, group)
+        found = [[on_host(ids) for ids in each or []] for each in first_pass]
         by_table = [[np.zeros(0, np.int64)] for _ in self._layers]
         for batch, lookups in zip(batches, found, strict=True):
             for table, ids in zip(self._tables, lookups, strict=False):
@@ -57,7 +61,7 @@ class TwoPasses:
             ]
             return replace(batch, looked_up=looked_up)
 
-        outputs = self._second.map(list(map(with_rows, batches, found)), extras)
+        outputs = self._second.map(list(map(with_rows, batches, found)), extras, group)
         return map(self._confirmed, outputs, found)
 
     def caveats(self) -> list[str]:

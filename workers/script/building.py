@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.errors import JobError, listed
+from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Metrics
 from orchestrator.spec.job import Spec
@@ -19,7 +19,7 @@ from workers.backend import keras_private, tf_private
 from workers.backend.changes import changes_to_variables
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.patches import patched
-from workers.checks import coupling
+from workers.checks import coupling, whole_batch
 from workers.data.binding.binding import overrides, training_flag
 from workers.data.feed import Batch
 from workers.data.summary import EXAMPLE_ROWS
@@ -32,6 +32,7 @@ from workers.programs.xla import Compiler
 from workers.script import randomness
 from workers.script.batches import BatchStructure, WholeBatch
 from workers.script.shipping import ShardTracer
+from workers.whole_batch.plan import SplitPlan
 
 
 def check_distributable(model: keras.Model) -> None:
@@ -61,10 +62,12 @@ class ScriptModel:
         self.model = model
         self.binding = binding
         self.example = [tf.convert_to_tensor(array) for array in example]
-        self.usual: list[Array] = []  # the first shard of the first batch
+        self.usual = Batch([], 0, 0, np.zeros(2, np.int64))  # the first shard of the first batch
 
-    def function(self, function: Callable[..., Tensors]) -> ShardTracer:
-        return ShardTracer(function, self.usual)
+    def function(
+        self, function: Callable[..., Tensors], plan: SplitPlan | None = None
+    ) -> ShardTracer:
+        return ShardTracer(function, self.usual, plan)
 
 
 class BuiltStep:
@@ -73,56 +76,56 @@ class BuiltStep:
     def __init__(self, model: keras.Model, structure: BatchStructure, first: WholeBatch) -> None:
         self._model = model
         self._structure = structure
-        self.unsplittable_reason = _why_unsplittable(
-            structure, first
-        )  # why it can't be split, or ""
-        if self.unsplittable_reason or first.rows <= EXAMPLE_ROWS:
+        self._obstacle = _why_unsplittable(structure, first)
+        self._needs_whole_batch = False
+        if self._obstacle or first.rows <= EXAMPLE_ROWS:
             self._build(first.arrays)
             return
         try:
             self._build([array[:EXAMPLE_ROWS] for array in first.arrays])
             return
         except Exception:  # if the whole batch fails too, that error is the script's to see
-            self.unsplittable_reason = "the step fails on fewer rows than a whole batch"
+            self._needs_whole_batch = True
         self._build(first.arrays)
 
-    def probe(self, seed: int) -> list[str]:
-        """Set `unsplittable_reason` if the step couples rows, or return how shards differ."""
+    def choose(self, spec: Spec, shard_rows: int) -> whole_batch.Choice:
+        """How shards of that many rows can compute the step. This changes no variable."""
+        if self._obstacle:
+            return whole_batch.Choice(unresolved=self._obstacle)
+        model = self._model
         rows = {str(index): tensor.numpy() for index, tensor in enumerate(self._fed.example)}
-        objective: coupling.ProbedObjective
-        with randomness.isolated(seed), changes_to_variables(undo=True) as written:
+        step: coupling.TrainStep | coupling.CompiledLoss
+        with randomness.isolated(spec.seed), changes_to_variables(undo=True) as written:
             if isinstance(self._step, TracedStep):
-                objective = coupling.TrainStep(self._step, self._structure, rows)
+                step = coupling.TrainStep(self._step, self._structure, rows)
             else:
-                objective = coupling.CompiledLoss(self._step, rows)
-            found = coupling.probe(objective, self._model)
+                step = coupling.CompiledLoss(self._step, rows)
+            if self._needs_whole_batch:
+                found = coupling.needing_whole_batch(model)
+            else:
+                found = coupling.probe(step, model)
         if found.failure:
-            self.unsplittable_reason = f"on a few test rows, the step raised {found.failure}"
-        elif written:  # a stateless scope catches the writes to Keras's variables
-            self.unsplittable_reason = f"the step writes to the tf.Variable {written[0].name!r}"
-        else:
-            self.unsplittable_reason = found.cause
-        differences = []
-        if found.batch_norms:
-            differences.append(
-                f"batch norm ({listed(found.batch_norms, 3)}) takes its statistics from each "
-                "shard's rows, and not from the whole batch"
+            return whole_batch.Choice(
+                unresolved=f"on a few test rows, the step raised {found.failure}"
             )
-        if found.metrics:
-            differences.append(f"{listed(found.metrics)} is computed on each shard's rows alone")
-        return [] if self.unsplittable_reason else differences
+        if written:  # a stateless scope catches the writes to Keras's variables
+            cause = f"the step writes to the tf.Variable {written[0].name!r}"
+            return whole_batch.Choice(unresolved=cause)
+        if spec.train.whole_batch is False:
+            return whole_batch.without_whole_batch(found, shard_rows)
+        with randomness.isolated(spec.seed), changes_to_variables(undo=True):
+            return whole_batch.choose(found, spec, shard_rows, model, step)
 
     def trace(
-        self, spec: Spec, shard: list[Array], compiler: Compiler
+        self, spec: Spec, first: Batch, compiler: Compiler, plan: SplitPlan | None
     ) -> CompiledProgram | OwnStepProgram:
-        """`shard` has the shapes that most shards will have."""
-        self._fed.usual[:] = shard
+        """`first` has the shapes that most shards will have."""
+        self._fed.usual = first
         step = self._step
         if isinstance(step, TracedStep):
-            return OwnStepProgram(step, spec.train.shards or 1, compiler)
-        first = Batch(shard, len(shard[0]), len(shard[0]), np.zeros(2, np.int64))
+            return OwnStepProgram(step, spec.train.shards or 1, compiler, plan)
         with changes_to_variables(undo=True):  # `Forward` begins with an eager pass
-            passes = partial(Forward, step, True, None, is_on_gpu=compiler.is_on_gpu)
+            passes = partial(Forward, step, True, None, is_on_gpu=compiler.is_on_gpu, plan=plan)
             return CompiledProgram(
                 self._model, spec, passes, first, compiler, finds_shared_lookups=True
             )

@@ -17,13 +17,27 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.spec.job import Spec
 from workers.backend import tf_private
-from workers.backend.graphs import Graph, Tensors, is_repeatable, nodes_of, random_caveats
+from workers.backend.graphs import (
+    Graph,
+    Shape,
+    Tensors,
+    is_repeatable,
+    nodes_of,
+    random_caveats,
+    relaxed_shape,
+    spec_of,
+)
+from workers.backend.stateless import drawing_from
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.feed import Batch
-from workers.programs.sharded import Extras, Rework, Shape, relaxed_shape
+from workers.programs.sharded import Extras, Rework
 from workers.programs.step_graphs import StepGraphs
 from workers.programs.xla import Compiler
 from workers.script import randomness
 from workers.shipped.messages import ShippedGraph, ShippedStage, ShippedStep
+from workers.whole_batch.plan import SplitPlan
+from workers.whole_batch.segments import cut
+from workers.whole_batch.tracing import SplitGraphs
 
 _OP_LIBRARIES = ("tensorflow_text",)  # workers import these too, if the script has
 
@@ -31,43 +45,51 @@ _OP_LIBRARIES = ("tensorflow_text",)  # workers import these too, if the script 
 class ShardTracer:
     """A `ShardMapper` that traces a graph for a shard's shapes, and runs none."""
 
-    def __init__(self, function: Callable[..., Tensors], usual: list[Array]) -> None:
-        self._function = function
-        self._usual = usual
+    def __init__(
+        self, function: Callable[..., Tensors], usual: Batch, plan: SplitPlan | None
+    ) -> None:
+        def seeded(key: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
+            with drawing_from(lambda: key):
+                return function(key, *inputs)
+
+        self.has_meetings = plan is not None
+        self._function = seeded
+        self._usual: list[Shape] = [array.shape for array in usual.arrays]
+        self._split = SplitGraphs(seeded, plan, self._usual, usual.step_rows) if plan else None
         self._graphs: dict[Any, Graph] = {}
 
-    def map(self, batches: Sequence[Batch], extras: Extras) -> Iterator[Tensors | None]:
+    def map(
+        self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
+    ) -> Iterator[Tensors | None]:
         for batch in batches:
             _, weight = extras(batch)
-            self.graph(weight.shape, batch.arrays)
+            self.graph(weight.shape, batch.arrays, batch.step_rows)
         return iter([None] * len(batches))
 
     def caveats(self) -> list[str]:
         return []
 
-    def graph(self, weight: Shape, arrays: list[Array]) -> Graph:
+    def graph(self, weight: Shape, arrays: list[Array], step_rows: int) -> Graph:
         """As in a job, the usual shapes get a static graph, and the others share looser ones."""
+        extras = [tf.TensorSpec([2], tf.int64), tf.TensorSpec(weight, tf.float64)]
+        if self._split:
+            return self._split.graph_for(extras, arrays, step_rows)
         shapes: list[Shape] = [array.shape for array in arrays]
-        usual: list[Shape] = [array.shape for array in self._usual]
-        if shapes != usual:
+        if shapes != self._usual:
             relaxed = [
                 shape and relaxed_shape(shape, each)
-                for shape, each in zip(shapes, usual, strict=True)
+                for shape, each in zip(shapes, self._usual, strict=True)
             ]
             with suppress(Exception):  # the model may need static shapes, which `fit` gives it
-                return self._traced(weight, relaxed, arrays)
-        return self._traced(weight, shapes, arrays)
+                return self._traced(extras, relaxed, arrays)
+        return self._traced(extras, shapes, arrays)
 
-    def _traced(self, weight: Shape, shapes: list[Shape], arrays: list[Array]) -> Graph:
-        def seeded(key: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
-            with randomness.drawing_from(key):
-                return self._function(key, *inputs)
-
-        dtypes = [tf.string if each.dtype == object else each.dtype for each in arrays]
-        specs = tuple(map(tf.TensorSpec, shapes, dtypes))
+    def _traced(
+        self, extras: list[tf.TensorSpec], shapes: list[Shape], arrays: list[Array]
+    ) -> Graph:
+        specs = tuple(map(spec_of, arrays, shapes))
         if specs not in self._graphs:
-            extras = [tf.TensorSpec([2], tf.int64), tf.TensorSpec(weight, tf.float64)]
-            self._graphs[specs] = Graph(seeded, [*extras, *specs])
+            self._graphs[specs] = Graph(self._function, [*extras, *specs])
         return self._graphs[specs]
 
 
@@ -75,7 +97,7 @@ class Shipper:
     """`step` and `shard_graphs` are all that a worker needs, besides the variables' values."""
 
     def __init__(
-        self, trace: Callable[[], StepGraphs], shard: list[Array], spec: Spec, compiler: Compiler
+        self, trace: Callable[[], StepGraphs], first: Batch, spec: Spec, compiler: Compiler
     ) -> None:
         self.shard_graphs: list[ShippedGraph] = []  # it grows as shards of new shapes come
         self.caveats: list[str] = []
@@ -96,7 +118,7 @@ class Shipper:
 
         with self._tracing(), tf_private.watching_resources(on_use):
             self._graphs = graphs = trace()
-            computes = self._trace_shard(shard)
+            computes = self._trace_shard(first.arrays, first.step_rows)
         updates = [graphs.begin, *(stage.apply for stage in graphs.stages), graphs.end]
         every = [*computes, *filter(None, updates)]
         used |= {id(variable.handle): variable for each in every for variable in each.variables}
@@ -115,20 +137,20 @@ class Shipper:
                 "orch computes this step in several passes. Make that a keras.Variable."
             )
         self.step = self._describe(_static_tables(others))
-        self.graphs_for(shard)
+        self.graphs_for(first.arrays, first.step_rows)
         # It changes with the model's operations and constants, and not with their names.
         self.fingerprint = hashlib.sha256(b"".join(sorted(self._operations))).hexdigest()
 
-    def graphs_for(self, shard: list[Array]) -> tuple[int, ...]:
+    def graphs_for(self, shard: list[Array], step_rows: int) -> tuple[int, ...]:
         """The indices of the graphs that compute that shard. New shapes may need tracing."""
-        key = tuple((array.shape, array.dtype) for array in shard)
+        key = step_rows, *((array.shape, array.dtype) for array in shard)
         if key not in self._by_shapes:
             with self._tracing():
-                graphs = self._trace_shard(shard)
+                graphs = self._trace_shard(shard, step_rows)
             for graph in graphs:
                 if graph not in self._indices:
                     self._indices[graph] = len(self.shard_graphs)
-                    self.shard_graphs.append(self._ship_with_xla(graph, self._compiler.shard))
+                    self.shard_graphs.append(self._ship_shard(graph))
             self._by_shapes[key] = tuple(self._indices[graph] for graph in graphs)
         return self._by_shapes[key]
 
@@ -140,11 +162,15 @@ class Shipper:
         with randomness.isolated(self._spec.seed), determinism:
             yield
 
-    def _trace_shard(self, shard: list[Array]) -> list[Graph]:
+    def _trace_shard(self, shard: list[Array], step_rows: int) -> list[Graph]:
         graphs = self._graphs
         weight = () if graphs.loss_terms is None else (1 + graphs.loss_terms,)
         tracers = [*(stage.compute for stage in graphs.stages), graphs.counts]
-        return [each.graph(weight, shard) for each in tracers if isinstance(each, ShardTracer)]
+        return [
+            each.graph(weight, shard, step_rows)
+            for each in tracers
+            if isinstance(each, ShardTracer)
+        ]
 
     def _written_by(self, graphs: list[Graph]) -> set[int]:
         handles = (h for graph in graphs for h in tf_private.written_resources(graph.traced))
@@ -168,10 +194,22 @@ class Shipper:
             stages=stages,
             loss_terms=graphs.loss_terms,
             needs_counts=graphs.counts is not None,
+            has_meetings=self._has_meetings,
             begin=self._ship(graphs.begin) if graphs.begin else None,
             early_variables=[self._resources[id(v.value.handle)] for v in graphs.early_variables],
             end=self._ship(graphs.end) if graphs.end else None,
             metric_order=graphs.metric_order,
+        )
+
+    @property
+    def _has_meetings(self) -> bool:
+        tracer = self._graphs.stages[0].compute
+        return isinstance(tracer, ShardTracer) and tracer.has_meetings
+
+    def _ship_shard(self, graph: Graph) -> ShippedGraph:
+        shipped = self._ship_with_xla(graph, self._compiler.shard)
+        return (
+            replace(shipped, functions=[], segments=cut(graph)) if self._has_meetings else shipped
         )
 
     def _ship_with_xla(self, graph: Graph, compile_: Rework) -> ShippedGraph:

@@ -102,10 +102,9 @@ class RemoteSteps:
             for index, variable in enumerate(shipper.variables)
             if index not in shipper.scratch
         }
-        first = self._order(self._batches.coming[0], 0).shards[0]
-        self._journal.open(
-            shipper.step, shipper.shard_graphs, snapshot, Step(0, first.rows, [first])
-        )
+        first = self._order(self._batches.coming[0], 0)
+        rehearsal = Step(0, first.rows, first.shards[:1])
+        self._journal.open(shipper.step, shipper.shard_graphs, snapshot, rehearsal)
         self._run.start(self._journal.serve)
         self._lookahead = Lookahead(self._run.step)
         return self._lookahead
@@ -120,12 +119,12 @@ class RemoteSteps:
         self._in_flight += zip(self._journal.append([*orders]), orders, strict=True)
 
     def _order(self, batch: WholeBatch, ahead: int) -> Step:
-        shards = [
-            Shard(arrays, len(arrays[0]), self._shipper.graphs_for(arrays))
-            if arrays
-            else Shard([], 0, ())
-            for arrays in batch.split(self._run.shards, self._usual_rows)
-        ]
+        shards, start = [], 0
+        for arrays in batch.split(self._run.shards, self._usual_rows):
+            rows = len(arrays[0]) if arrays else 0
+            graphs = self._shipper.graphs_for(arrays, batch.rows) if arrays else ()
+            shards.append(Shard(arrays, rows, graphs, start))
+            start += rows
         # Each fit of a script draws numbers of its own.
         number = ((self._run.number - 1) << 32) + self._run.step + ahead
         return Step(number, batch.rows, shards, {} if ahead else self._edits)

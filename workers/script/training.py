@@ -11,11 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.protocols import Metrics
+from orchestrator.protocols import Metrics, coupling_warning
 from orchestrator.runs.fits import FitRun
 from workers.backend import keras_private
 from workers.backend.graphs import to_tensor
 from workers.backend.weights import parameters
+from workers.checks.whole_batch import Choice
+from workers.data.feed import Batch
 from workers.programs.step_graphs import StepGraphs
 from workers.programs.variables import storable
 from workers.programs.xla import Compiler
@@ -26,6 +28,7 @@ from workers.script.journal import Journal
 from workers.script.shipping import Shipper
 from workers.script.steps import RemoteSteps
 from workers.script.variables import MetricState, VariableWatch
+from workers.whole_batch.plan import SplitPlan
 
 _SLOW_INPUT_AFTER = 5.0  # seconds of training, before the input can be called the bottleneck
 _SLOW_INPUT_SHARE = 0.8
@@ -42,17 +45,18 @@ class RemoteTraining:
         journal = Journal()
         cleanup.callback(journal.close)
         self._step = BuiltStep(model, batches.structure, first)
+        plan = self._choose_shards(first.rows) if run.is_new else self._choose(first.rows).plan
         if run.is_new:
-            self._choose_shards(first.rows)
             run.start(journal.serve)  # the workers load TensorFlow while the step is traced
 
-        shard = first.split(run.shards, first.rows)[0]
+        arrays = first.split(run.shards, first.rows)[0]
+        shard = Batch(arrays, len(arrays[0]), first.rows, np.zeros(2, np.int64))
         self._warnings: list[str] = []
 
-        compiler = Compiler(run.spec, run.folder.format)
+        compiler = Compiler(run.spec, run.folder.format, has_meetings=plan is not None)
 
         def trace() -> StepGraphs:
-            program = self._step.trace(run.spec, shard, compiler)
+            program = self._step.trace(run.spec, shard, compiler, plan)
             self._warnings = program.warnings()
             return program.graphs()
 
@@ -128,20 +132,32 @@ class RemoteTraining:
         self._metrics.sums = arrays["metrics"].copy()
         self._logged = arrays["logged"].copy()
 
-    def _choose_shards(self, rows: int) -> None:
-        run, step = self._run, self._step
-        wants_split = run.spec.train.shards != 1
-        differences = (
-            step.probe(run.spec.seed) if wants_split and not step.unsplittable_reason else []
-        )
-        run.create(1 if step.unsplittable_reason else rows)
-        if step.unsplittable_reason and wants_split:
+    def _choose(self, rows: int) -> Choice:
+        """A fit that resumes makes the same choice again. The step's fingerprint confirms that."""
+        run = self._run
+        shards = run.shards_for(rows)
+        if shards == 1:
+            return Choice()
+        return self._step.choose(run.spec, rows // shards)
+
+    def _choose_shards(self, rows: int) -> SplitPlan | None:
+        run, choice = self._run, self._choose(rows)
+        train = run.spec.train
+        keeps_shards = choice.is_by_request and train.shards is not None
+        run.create(1 if choice.unresolved and not keeps_shards else rows)
+        if keeps_shards and choice.unresolved:
+            run.warn(coupling_warning(choice.unresolved))
+        elif choice.unresolved:
             run.warn(
-                f"{step.unsplittable_reason}. So that the step sees the whole batch, as in `fit`, "
-                "this fit has one shard and one worker."
+                f"{choice.unresolved}. So that the step sees the whole batch, as in `fit`, this "
+                "fit has one shard and one worker."
             )
-        for difference in differences:
-            run.warn(f"{difference}. For what `fit` computes, set train.shards=1, on one worker.")
+        if choice.note:
+            run.note(choice.note)
+        if run.shards > 1:
+            for difference in filter(None, [*choice.warnings, choice.own_norms]):
+                run.warn(difference)
+        return choice.plan
 
     def _saved_variables(self, model: keras.Model) -> list[tf.Variable]:
         owners = [model, *self._step.optimizers, *model.metrics]

@@ -9,16 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
-from workers.backend.graphs import Tensors
+from workers.backend.graphs import Shape, Tensors
 from workers.backend.scope import ShardScope
 from workers.backend.weights import kernels
+from workers.comm.communicator import Communicator
 from workers.data.feed import Batch
-from workers.programs.forward import Finish, Gather, Pass
+from workers.programs.forward import Finish, Pass
 from workers.programs.sharded import ShardFunction, ShardMapper, ShardThreads
+from workers.programs.split_function import SplitFunction
 from workers.seq.feed import TokenBatch
 from workers.seq.metrics import SUMS
 from workers.seq.model import SequenceModel
 from workers.seq.vocabulary import PAD
+from workers.whole_batch.plan import SplitPlan
+from workers.whole_batch.tracing import SplitGraphs
 
 
 def token_losses(
@@ -46,18 +50,23 @@ class TokenPasses:
         training: bool,
         weight_noise: float | None,
         finish: Finish,
+        plan: SplitPlan | None = None,
     ) -> None:
         self._model, self._smoothing = model, smoothing
         self._training, self._noise = training, weight_noise
-        self.outputs: ShardMapper = ShardFunction(
-            lambda *inputs: finish(self._run(*inputs)),
-            [(0, 0)] * 3,
-            threads,
-            model.keras.run_eagerly,
-        )
 
-    def map(self, batches: Sequence[TokenBatch], gather: Gather) -> Iterator[Tensors | None]:
-        return self.outputs.map(batches, self._extras)
+        def function(*inputs: tf.Tensor) -> Tensors:
+            return finish(self._run(*inputs))
+
+        usual: list[Shape] = [(0, 0)] * 3  # no batch has these shapes
+        self.outputs: ShardMapper
+        if plan:
+            self.outputs = SplitFunction(SplitGraphs(function, plan, usual, 0), threads)
+        else:
+            self.outputs = ShardFunction(function, usual, threads, model.keras.run_eagerly)
+
+    def map(self, batches: Sequence[TokenBatch], group: Communicator) -> Iterator[Tensors | None]:
+        return self.outputs.map(batches, self._extras, group)
 
     def _extras(self, batch: Batch) -> list[Array]:
         tokens = cast(TokenBatch, batch)

@@ -18,6 +18,7 @@ from workers.backend.graphs import Tensors, caller_of, to_tensor
 from workers.programs.variables import copy_on_write, storable
 from workers.protocols import Arrays, SavedArrays
 from workers.shipped.messages import ShippedGraph, ShippedStep, Values
+from workers.whole_batch.exchange import LoadedSegments
 
 
 class Resources:
@@ -29,6 +30,12 @@ class Resources:
         self.variables = [tf.Variable(tf.zeros(shape, dtype)) for shape, dtype in step.variables]
         self.handles = [variable.handle for variable in self.variables]
         self.handles += [_lookup_table(keys, values) for keys, values in step.tables]
+
+    def captured_by(self, shipped: ShippedGraph) -> Tensors:
+        return [
+            self.handles[each] if isinstance(each, int) else tf.convert_to_tensor(each)
+            for each in shipped.captured
+        ]
 
     def assign(self, values: Values) -> None:
         for index, value in values.items():
@@ -49,21 +56,10 @@ class Resources:
 
 class LoadedGraph:
     def __init__(self, shipped: ShippedGraph, resources: Resources) -> None:
-        try:
-            for function in shipped.functions:
-                tf_private.add_function(function)
-        except tf.errors.NotFoundError as error:
-            cause = error.message.partition(" in binary")[0]
-            raise JobError(
-                f"the step uses an operation that the workers lack: {cause}. Move the layer that "
-                "needs it into the input pipeline."
-            ) from None
+        _add_functions(shipped.functions)
         self._shipped = shipped
         self._output_types = list(map(tf.as_dtype, shipped.output_types))
-        self.captured = [
-            resources.handles[each] if isinstance(each, int) else tf.convert_to_tensor(each)
-            for each in shipped.captured
-        ]
+        self.captured = resources.captured_by(shipped)
         signature = [tf.TensorSpec(None, dtype) for dtype in shipped.input_types]
         self._run = caller_of(self.call, signature)
 
@@ -80,6 +76,24 @@ class LoadedGraph:
         shipped = self._shipped
         is_pure = shipped.is_repeatable and not shipped.writes_variables
         return tf_private.parse_function(shipped.functions[-1]) if is_pure else None
+
+
+def load_segments(shipped: ShippedGraph, resources: Resources) -> LoadedSegments:
+    assert shipped.segments
+    _add_functions(shipped.segments.functions)
+    return LoadedSegments(shipped.segments, resources.captured_by(shipped))
+
+
+def _add_functions(functions: list[bytes]) -> None:
+    try:
+        for function in functions:
+            tf_private.add_function(function)
+    except tf.errors.NotFoundError as error:
+        cause = error.message.partition(" in binary")[0]
+        raise JobError(
+            f"the step uses an operation that the workers lack: {cause}. Move the layer that "
+            "needs it into the input pipeline."
+        ) from None
 
 
 def _lookup_table(keys: Any, values: Any) -> tf.Tensor:

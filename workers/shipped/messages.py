@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from orchestrator.formats.arrays import Array
+from workers.whole_batch.segments import Segments
 
 Values = dict[int, Array]  # of variables, by their indices
 TensorType = tuple[tuple[int, ...], str]  # a shape and a dtype
@@ -27,6 +28,7 @@ class ShippedGraph:
     # Each captured input is a constant, or the index of a resource. Tables follow the variables.
     captured: list[Array | int]
     compiled: ShippedGraph | None = None  # the same under XLA
+    segments: Segments | None = None  # if its shards meet, these take the place of `functions`
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class ShippedStep:
     stages: list[ShippedStage]
     loss_terms: int | None
     needs_counts: bool
+    has_meetings: bool  # every worker then takes part in each graph, even one that has no rows
     begin: ShippedGraph | None
     early_variables: list[int]
     end: ShippedGraph | None
@@ -57,6 +60,7 @@ class Shard:
     arrays: list[Array]
     rows: int
     graphs: tuple[int, ...]  # for its shapes: one for each stage, and then any for the counts
+    start: int = 0  # the index of its first row in the batch
 
 
 @dataclass(frozen=True)

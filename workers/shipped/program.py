@@ -21,16 +21,18 @@ from workers.programs.sharded import ShardThreads
 from workers.programs.step_loop import StepLoop
 from workers.protocols import Program, Stage, StepResult, digest
 from workers.shipped.feed import Turn
-from workers.shipped.graphs import LoadedGraph, Resources
+from workers.shipped.graphs import LoadedGraph, Resources, load_segments
 from workers.shipped.messages import (
     Answers,
     Load,
     Read,
+    Shard,
     ShippedGraph,
     ShippedStep,
     Step,
     Values,
 )
+from workers.whole_batch.exchange import LoadedSegments, ShardRun, place_of, run_together
 
 _NO_SUMS = np.zeros(0)
 
@@ -49,6 +51,7 @@ class ShippedProgram(Program[Turn]):
         self._seed = seed
         self._threads = threads
         self._overlap = Overlap(threads.width)
+        self._segments: dict[int, LoadedSegments] = {}
         self.use_xla(True)
         self._begin = LoadedGraph(step.begin, self.resources) if step.begin else None
         self._end = LoadedGraph(step.end, self.resources) if step.end else None
@@ -141,7 +144,7 @@ class ShippedProgram(Program[Turn]):
 
     def _loop(self, order: Step, example: Inputs) -> StepLoop | None:
         step, (stage, *later) = self._step, self._step.stages
-        if later or step.needs_counts or step.begin or step.end:
+        if later or step.needs_counts or step.has_meetings or step.begin or step.end:
             return None
         if not all(shard.rows for shard in order.shards) or tf.config.get_visible_devices("GPU"):
             return None
@@ -171,7 +174,7 @@ class ShippedProgram(Program[Turn]):
         shares = [shard.rows / order.rows for shard in order.shards]
         weights = [np.array(share if totals is None else [share, *totals]) for share in shares]
         self._overlap.follow(communicator)
-        for outputs in self._run(stage, order, weights, communicator.held):
+        for outputs in self._run(stage, order, weights, communicator):
             dense, *sparse = outputs or [
                 np.zeros(*each) for each in self._step.stages[stage].outputs
             ]
@@ -184,26 +187,44 @@ class ShippedProgram(Program[Turn]):
         ones = np.ones(1 + self._step.loss_terms)
         if not self._step.needs_counts:
             return ones[1:]
-        results = self._run(-1, order, [ones] * len(order.shards), communicator.held)
+        results = self._run(-1, order, [ones] * len(order.shards), communicator)
         counts = [result[0].numpy() if result else 0 * ones[1:] for result in results]
         totals: Array = communicator.all_gather_rows(np.array(counts)).sum(axis=0)
         return totals
 
     def _run(
-        self, graph: int, order: Step, weights: list[Array], held: range
+        self, graph: int, order: Step, weights: list[Array], group: Communicator
     ) -> Iterator[Tensors | None]:
         """The outputs of that graph of each shard, or None for a shard with no rows."""
+        inputs = [
+            [layer_key(self._seed, order.number, index), weight, *shard.arrays]
+            for index, shard, weight in zip(group.held, order.shards, weights, strict=True)
+        ]
+        if self._step.has_meetings:
+            runs = list(map(partial(self._shard_run, graph, order), order.shards, inputs))
+            return iter(run_together(runs, group, self._threads.run))
         calls = []
-        for index, shard, weight in zip(held, order.shards, weights, strict=True):
+        for shard, its_inputs in zip(order.shards, inputs, strict=True):
             if shard.rows:
                 loaded = self._loaded(shard.graphs[graph])
-                inputs = [layer_key(self._seed, order.number, index), weight, *shard.arrays]
                 is_stage = graph >= 0  # the last graph, -1, only counts the terms of the loss
                 calls.append(
-                    self._overlap.bind(loaded, inputs) if is_stage else partial(loaded, *inputs)
+                    self._overlap.bind(loaded, its_inputs)
+                    if is_stage
+                    else partial(loaded, *its_inputs)
                 )
         results = self._threads.run(calls)
         return (next(results) if shard.rows else None for shard in order.shards)
+
+    def _shard_run(
+        self, graph: int, order: Step, shard: Shard, inputs: list[Array]
+    ) -> ShardRun | None:
+        if not shard.rows:
+            return None
+        if (index := shard.graphs[graph]) not in self._segments:
+            self._segments[index] = load_segments(self._shipped_graphs[index], self.resources)
+        place = place_of(shard.start, shard.rows, order.rows)
+        return ShardRun(self._segments[index], place, inputs)
 
     def _loaded(self, index: int) -> LoadedGraph:
         if index not in self._graphs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import keras
@@ -18,7 +19,7 @@ from orchestrator.protocols import Setup, TaskInfo
 from orchestrator.text import gib
 from workers.backend import keras_private
 from workers.backend.graphs import Tensors
-from workers.checks.coupling import Coupling
+from workers.checks import whole_batch
 from workers.comm.communicator import Partial
 from workers.comm.layout import Layout
 from workers.data.binding.binding import overrides
@@ -47,6 +48,7 @@ from workers.tasks.supervised import SupervisedTask
 from workers.updaters.noise import GradientNoise
 from workers.updaters.ps_async import AsyncUpdate, ClaimedBatches
 from workers.updaters.ps_sync import SyncUpdate
+from workers.whole_batch.plan import SplitPlan
 
 _COPIES = 4  # of the tables, at the peak of an export
 
@@ -56,9 +58,11 @@ class _BoundToTables(BoundModel):
 
     tables: Tables
 
-    def function(self, function: Callable[..., Tensors]) -> ShardMapper:
-        tables = self.tables
-        return TwoPasses(function, super().function, tables.layers, tables.pull, self._blame)
+    def function(
+        self, function: Callable[..., Tensors], plan: SplitPlan | None = None
+    ) -> ShardMapper:
+        traced = partial(super().function, plan=plan)
+        return TwoPasses(function, traced, self.tables.layers, self.tables.pull, self._blame)
 
     def _blame(self, batch: Batch, value: int) -> str:
         columns = self.binding.holding(batch.arrays, value)
@@ -190,13 +194,13 @@ class RemoteTablesTask(SupervisedTask):
 
     # What to tell the user
 
-    def _probe_coupling(self) -> Coupling:
+    def _choose_whole_batch(self) -> whole_batch.Choice:
         with MadeUpLookups():
-            found = super()._probe_coupling()
-        if self._ps.mode == "sync":
-            return found
-        # In async mode a worker trains on whole batches, and only evaluation cuts them.
-        return Coupling(metrics=["loss", *found.metrics] if found.cause else found.metrics)
+            if self._ps.mode == "sync":
+                return super()._choose_whole_batch()
+            # In async mode a worker trains on whole batches, and only evaluation would cut them.
+            found, _ = self._probe_step()
+        return whole_batch.for_scoring_only(found, self._spec, self._setup.run_format)
 
     def _initial_caveats(self) -> list[str]:
         caveats = super()._initial_caveats()

@@ -19,11 +19,10 @@ from orchestrator.protocols import Decoded, Files, Metrics, Score, Search, Setup
 from orchestrator.spec import problems
 from orchestrator.spec.problems import ProblemView
 from orchestrator.spec.sections import Values
-from workers.backend import keras_private
 from workers.backend.memory import on_host
 from workers.backend.weights import parameters
-from workers.checks import coupling, probes
-from workers.comm.communicator import Communicator
+from workers.checks import coupling, probes, whole_batch
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.order import layer_key
 from workers.data.prepare import Preparer
 from workers.features.evaluation import Evaluation
@@ -94,8 +93,6 @@ class SequenceTask(Task):
         # Sums of 1 for each problem that has evaluation rows give the names of the scores.
         scored = np.zeros((len(self._views), (self.metric_count - 1) // len(self._views)))
         scored[list(self._held_out)] = 1
-        layers = keras_private.all_layers(self._model.keras)
-        is_sharded = (self._spec.train.shards or 1) > 1
         return TaskInfo(
             steps_per_epoch=self.feed.steps_per_epoch,
             rows=sum(len(corpus.rows) for corpus in self._corpora),
@@ -105,7 +102,9 @@ class SequenceTask(Task):
             caveats=[probes.GLOBAL_DRAWS] if draws_globally else [],
             warnings=[*warnings, *unsavable(self._model.keras).values()],
             parameters=parameters(self._model.keras),
-            couples_rows=coupling.synchronized(layers) if is_sharded else "",
+            couples_rows=self._choice.unresolved,
+            notes=[self._choice.note] if self._choice.note else [],
+            platform=self._choice.platform(),
         )
 
     # Training
@@ -118,7 +117,7 @@ class SequenceTask(Task):
     def program(self) -> CompiledProgram:
         """Both of its graphs have run once, so that the first real step is as quick as any."""
         (first,) = self.feed.batches(0, [(self._spec.train.shards or 1) - 1])
-        passes = partial(self._passes, True, self._spec.train.weight_noise)
+        passes = partial(self._passes, True, self._spec.train.weight_noise, plan=self._choice.plan)
         compiler = Compiler(self._spec, self._setup.run_format)
         program = CompiledProgram(self._model.keras, self._spec, passes, first, compiler)
         self.schedules.check_read()
@@ -126,6 +125,20 @@ class SequenceTask(Task):
         program.update(program.take_example())
         self._variables.set(before)
         return program
+
+    @cached_property
+    def _choice(self) -> whole_batch.Choice:
+        """The loss is a mean over tokens, so only batch norm may couple rows."""
+        spec, model = self._spec, self._model.keras
+        if (spec.train.shards or 1) == 1:
+            return whole_batch.Choice()
+        found = coupling.Coupling(batch_norms=coupling.batch_norms_of(model))
+        shard_rows = (
+            whole_batch.FEW_ROWS
+        )  # it differs from batch to batch, and each has many tokens
+        if not whole_batch.is_wanted(spec, self._setup.run_format):
+            return whole_batch.without_whole_batch(found, shard_rows)
+        return whole_batch.choose(found, spec, shard_rows, model, None)
 
     def untracked_variables(self) -> list[Any]:
         return self._variables.untracked(self.program.variables())
@@ -164,7 +177,7 @@ class SequenceTask(Task):
             return TokenBatch(arrays, len(rows), len(rows), key, (), problem, 1)
 
         def sums_of(indices: range) -> Iterator[Array]:
-            outputs = self._scoring.map(list(map(batch, indices)), lambda counts: counts)
+            outputs = self._scoring.map(list(map(batch, indices)), ALONE)
             yield from (on_host(each[0]) for each in outputs if each)
 
         def score(indices: range) -> Generator[tuple[int, Iterable[Array]], None, None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -18,13 +17,13 @@ from orchestrator.errors import JobError
 from orchestrator.formats import pretrained
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
-from orchestrator.protocols import Metrics, Score, Setup, TaskInfo
+from orchestrator.protocols import Files, Metrics, Score, Setup, TaskInfo
 from orchestrator.spec import capabilities
 from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
 from workers.backend.weights import parameters
-from workers.checks import coupling, probes
-from workers.comm.communicator import Communicator, LocalCommunicator, Partial
+from workers.checks import coupling, probes, whole_batch
+from workers.comm.communicator import ALONE, Communicator, Partial
 from workers.comm.layout import Layout
 from workers.data.binding.binding import overrides
 from workers.data.blocks import Columns
@@ -48,6 +47,8 @@ from workers.protocols import ExportedModel, Feed, Program, Updater
 from workers.state_file import StateFile
 from workers.tasks.base import Task
 from workers.tasks.supervised_data import SupervisedData
+
+_WHOLE_SCORES = "scores_whole_batches.json"  # a run's summary has it, if rows are coupled
 
 
 class Scorer(Protocol):
@@ -87,7 +88,7 @@ class SupervisedTask(Task):
             return TaskInfo(rows=self._unlabelled.rows)
         if self._setup.purpose != "train":
             return TaskInfo()
-        scored = {}
+        choice, scored = self._choice, {}
         if self._spec.data.has_eval:
             self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
             scored = self._scorer.results(np.zeros(self._scorer.size))
@@ -98,10 +99,12 @@ class SupervisedTask(Task):
             rows=self.feed.rows,
             metrics=[name for name, value in scored.items() if not isinstance(value, list)],
             sources=self._data.stamps,
-            summary=self._data.summary.to_files(),
+            summary=self._data.summary.to_files() | self._about_scoring(),
             caveats=self._initial_caveats(),
             warnings=self._warnings(),
-            couples_rows=self._coupling.cause,
+            couples_rows=choice.unresolved,
+            notes=list(filter(None, [choice.note, choice.own_norms])),
+            platform=choice.platform(),
             parameters=parameters(self._model),
         )
 
@@ -118,18 +121,20 @@ class SupervisedTask(Task):
             return self._objective
         first, before = self._first_batch(), StateFile.of(self._variables.get())
         program: OwnStepProgram | CompiledProgram
-        compiler = Compiler(self._spec, self._setup.run_format, self._model.run_eagerly)
+        plan, is_eager = self._choice.plan, self._model.run_eagerly
+        compiler = Compiler(self._spec, self._setup.run_format, is_eager, plan is not None)
         if compiler.is_on_gpu:
             self.feed.copy_to_device = gpu.copied
         if self._own_step:
-            program = OwnStepProgram(self._own_step, len(self._shards), compiler)
-            alone, whole = LocalCommunicator(1), replace(first, step_rows=first.rows)
-            program.prepare(whole)
-            for stage in program.stages(0, [whole], alone):
-                stage.apply(self._as_applied(stage.layout, alone.reduce(stage.compute(alone))))
+            program = OwnStepProgram(self._own_step, len(self._shards), compiler, plan)
+            program.prepare(first)
+            for stage in program.stages(0, [first], ALONE):
+                stage.apply(self._as_applied(stage.layout, ALONE.reduce(stage.compute(ALONE))))
         else:
             noise = self._spec.train.weight_noise
-            passes = partial(Forward, self._compiled, True, noise, is_on_gpu=compiler.is_on_gpu)
+            passes = partial(
+                Forward, self._compiled, True, noise, is_on_gpu=compiler.is_on_gpu, plan=plan
+            )
             program = CompiledProgram(
                 self._model, self._spec, passes, first, compiler, self._has_fits_slices
             )
@@ -241,15 +246,16 @@ class SupervisedTask(Task):
             if not self._objective.scoring:
                 raise JobError("the objective has no method evaluate.", "train.objective")
             return self._objective.scoring
+        bound = self._bound.for_whole_batches() if self._scores_whole_batches else self._bound
         if overrides(model, "test_step"):
-            return OwnStepScorer(self._bound)
+            return OwnStepScorer(bound)
         if not self._own_step:
-            return Scoring(self._compiled)
+            return Scoring(self._compiled.fed_by(bound))
         if not (self._binding.output_names and (model.loss or overrides(model, "compute_loss"))):
             raise JobError(
                 "to be evaluated, the model needs its own test_step, or a compiled loss.", "model"
             )
-        return OwnStepScorer(self._bound)
+        return OwnStepScorer(bound)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -259,7 +265,10 @@ class SupervisedTask(Task):
 
     @cached_property
     def _held_out(self) -> RowFeed:
-        return self._data.held_out(self._binding.encoding, partial(self._encode, training=False))
+        feed = self._data.held_out(self._binding.encoding, partial(self._encode, training=False))
+        if self._scores_whole_batches:
+            feed.shards = 1
+        return feed
 
     @cached_property
     def _unlabelled(self) -> RowFeed:
@@ -276,7 +285,7 @@ class SupervisedTask(Task):
         }
 
     def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
-        return [feed.batch(step, shard) for shard in self._shards]
+        return [feed.batch(step, shard) for shard in range(feed.shards)]
 
     # Building
 
@@ -308,8 +317,8 @@ class SupervisedTask(Task):
         model, binding = bound_model(
             spec, self._load, summary, self.schedules.hparams, self._example_rows
         )
-        rows = -(-min(spec.train.batch_size, summary.rows) // len(self._shards))
-        return kind(model, binding, rows, ShardThreads.of(self._setup))
+        rows = min(spec.train.batch_size, summary.rows)
+        return kind(model, binding, rows, len(self._shards), ShardThreads.of(self._setup))
 
     @cached_property
     def _compiled(self) -> CompiledModel:
@@ -367,34 +376,66 @@ class SupervisedTask(Task):
         return [probes.GLOBAL_DRAWS] if draws_globally else []
 
     def _warnings(self) -> list[str]:
-        shard_rows = min(self._spec.train.batch_size, self.feed.rows) // len(self._shards)
         return [
             *self._data.warnings(),
             *unsavable(self._model).values(),
             *probes.unmasked(self._bound),
             *probes.skipped_by_orch(self._model, self._binding.preprocessing is not None),
-            *probes.split_dependent(self._coupling, max(1, shard_rows)),
+            *self._choice.warnings,
         ]
 
-    @cached_property
-    def _coupling(self) -> coupling.Coupling:
-        return self._probe_coupling() if len(self._shards) > 1 else coupling.Coupling()
+    # Rows that are coupled
 
-    def _probe_coupling(self) -> coupling.Coupling:
-        model = self._model
-        if self._example_rows != EXAMPLE_ROWS:
-            return coupling.Coupling("the step fails on fewer rows than a whole batch")
-        with self._data.locating():
-            rows = self._encode(self._data.varied(self._binding.encoding), training=True)
+    @cached_property
+    def _choice(self) -> whole_batch.Choice:
+        return self._choose_whole_batch() if len(self._shards) > 1 else whole_batch.Choice()
+
+    def _choose_whole_batch(self) -> whole_batch.Choice:
+        spec = self._spec
+        rows = min(spec.train.batch_size, self._data.summary.rows)
+        shard_rows = max(1, rows // len(self._shards))
+        if self._objective:
+            return whole_batch.without_whole_batch(self._probe_objective(), shard_rows)
+        found, step = self._probe_step()
+        if not whole_batch.is_wanted(spec, self._setup.run_format):
+            return whole_batch.without_whole_batch(found, shard_rows)
+        return whole_batch.choose(found, spec, shard_rows, self._model, step)
+
+    def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
+        rows = self._probed_rows()
+        step: coupling.TrainStep | coupling.CompiledLoss
         if self._own_step:
-            found = coupling.probe(coupling.TrainStep(self._own_step, self._binding, rows), model)
-            return replace(found, metrics=[]) if found.cause else found  # it logs that very loss
-        if not self._objective:
-            return coupling.probe(coupling.CompiledLoss(self._compiled, rows), model)
+            step = coupling.TrainStep(self._own_step, self._binding, rows)
+        else:
+            step = coupling.CompiledLoss(self._compiled, rows)
+        if self._example_rows != EXAMPLE_ROWS:
+            return coupling.needing_whole_batch(self._model), step
+        return coupling.probe(step, self._model), step
+
+    def _probe_objective(self) -> coupling.Coupling:
+        assert self._objective
+        if self._example_rows != EXAMPLE_ROWS:
+            return coupling.needing_whole_batch(self._model)
         # No scope keeps an objective's `compute` from moving the model's seeds.
         before = self._variables.get() | self._objective.get()
-        sums = coupling.ObjectiveSums(self._objective, rows, self._spec.data.targets)
-        found = coupling.probe(sums, model)
+        sums = coupling.ObjectiveSums(self._objective, self._probed_rows(), self._spec.data.targets)
+        found = coupling.probe(sums, self._model)
         self._variables.set(before)
         self._objective.set(before)
         return found
+
+    def _probed_rows(self) -> Columns:
+        if self._example_rows != EXAMPLE_ROWS:
+            return self._encode(self._binding.example, training=True)
+        with self._data.locating():
+            return self._encode(self._data.varied(self._binding.encoding), training=True)
+
+    @property
+    def _scores_whole_batches(self) -> bool:
+        """A worker that only uses a checkpoint has no training rows to probe, so the run tells."""
+        if self._setup.summary is not None:
+            return _WHOLE_SCORES in self._setup.summary
+        return self._choice.scores_whole_batches
+
+    def _about_scoring(self) -> Files:
+        return {_WHOLE_SCORES: b"true\n"} if self._scores_whole_batches else {}

@@ -1,0 +1,206 @@
+"""Cutting a shard's graph at its meetings, into functions that run one after another.
+
+So no thread ever waits inside a graph, and a lost worker is an ordinary exception between two
+calls. Meetings that don't depend on each other, as in a model's two branches, end the same segment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from workers.backend import tf_private
+from workers.backend.graphs import Graph
+from workers.whole_batch.meetings import Kind, meeting_kind
+
+_READS = ("ReadVariableOp", "ResourceGather")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    kind: Kind
+    dtype: str
+    length: int | None  # of the result's first axis
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tensors are named by numbers. The graph's arguments come first, with the captured ones."""
+
+    name: str  # of its function
+    inputs: list[int]
+    outputs: list[int]
+    meetings: list[Meeting]  # each replaces one of the first outputs with its result
+    freed: list[int]  # no later segment needs these
+
+
+@dataclass(frozen=True)
+class Segments:
+    functions: list[bytes]  # `FunctionDef`s: those that the segments call, and then their own
+    segments: list[Segment]
+    outputs: list[int]
+
+
+def cut(graph: Graph) -> Segments:
+    return _Cutter(graph).segments()
+
+
+class _Cutter:
+    """An operation goes into the earliest segment that has its inputs.
+
+    Constants and reads of variables are instead repeated in each segment that uses them, so that
+    TensorFlow can still fold them.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = traced = graph.traced.graph
+        self._definition = graph.traced.function_def
+        arguments = {tensor.op for tensor in traced.inputs}
+        body = [op for op in traced.get_operations() if op not in arguments]
+        self._nodes = dict(zip(body, self._definition.node_def, strict=True))
+        self._names = self._tensor_names()
+        self._effects = [op for op in traced.control_outputs if op.type not in _READS]
+        needed = _ancestors([*(tensor.op for tensor in traced.outputs), *self._effects])
+        self._operations = [op for op in body if op in needed]
+        self._repeated: set[tf.Operation] = set()
+        self._segment_of: dict[tf.Operation, int] = {}
+        for op in self._operations:
+            self._place(op)
+        self._numbers = {tensor.name: index for index, tensor in enumerate(traced.inputs)}
+
+    def segments(self) -> Segments:
+        members: list[list[tf.Operation]] = [[] for _ in range(max(self._segment_of.values()) + 1)]
+        for op, index in self._segment_of.items():
+            members[index].append(op)
+        # Work backwards, since a segment's outputs are what the later ones take.
+        wanted = {tensor.name for tensor in self._graph.outputs}
+        segments: list[Segment] = []
+        functions = []
+        for index, operations in reversed(list(enumerate(members))):
+            body = self._with_repeated(operations)
+            inputs = self._inputs_of(body)
+            meetings = [op for op in operations if meeting_kind(op)]
+            others = (t for op in operations if not meeting_kind(op) for t in op.outputs)
+            outputs = [op.outputs[0] for op in meetings] + [t for t in others if t.name in wanted]
+            function = self._function(index, body, inputs, outputs)
+            segment = Segment(
+                name=function.signature.name,
+                inputs=self._numbered(inputs),
+                outputs=self._numbered(outputs),
+                meetings=list(map(_meeting, meetings)),
+                freed=self._numbered(tensor for tensor in inputs if tensor.name not in wanted),
+            )
+            wanted.update(tensor.name for tensor in inputs)
+            segments.insert(0, segment)
+            functions.append(function)
+        called = self._graph.as_graph_def().library.function
+        serialised = [each.SerializeToString() for each in (*called, *functions)]
+        return Segments(serialised, segments, self._numbered(self._graph.outputs))
+
+    def _tensor_names(self) -> dict[str, str]:
+        """From each used tensor's name in the graph, to its name in the function's definition."""
+        names: dict[str, str] = {}
+        for op, node in self._nodes.items():
+            names |= {
+                tensor.name: name for tensor, name in zip(op.inputs, node.input, strict=False)
+            }
+        for tensor, output in zip(
+            self._graph.outputs, self._definition.signature.output_arg, strict=True
+        ):
+            names[tensor.name] = self._definition.ret[output.name]
+        return names
+
+    def _place(self, op: tf.Operation) -> None:
+        sources = [tensor.op for tensor in op.inputs]
+        is_from_constants = all(s in self._repeated and s.type not in _READS for s in sources)
+        is_constant = is_from_constants and not tf_private.is_stateful(op) and not meeting_kind(op)
+        is_output = any(op is tensor.op for tensor in self._graph.outputs)
+        if op.outputs and not is_output and (is_constant or op.type == "ReadVariableOp"):
+            self._repeated.add(op)
+            return
+        earlier = (each for each in (*sources, *op.control_inputs) if each in self._segment_of)
+        ready = (self._segment_of[each] + bool(meeting_kind(each)) for each in earlier)
+        self._segment_of[op] = max(ready, default=0)
+
+    def _with_repeated(self, operations: list[tf.Operation]) -> list[tf.Operation]:
+        body = dict.fromkeys(operations)
+        pending = list(operations)
+        while pending:
+            for tensor in pending.pop().inputs:
+                if tensor.op in self._repeated and tensor.op not in body:
+                    body[tensor.op] = None
+                    pending.append(tensor.op)
+        return list(body)
+
+    @staticmethod
+    def _inputs_of(body: list[tf.Operation]) -> list[tf.Tensor]:
+        inside = set(body)
+        used = {tensor.name: tensor for op in body for tensor in op.inputs}
+        return [tensor for tensor in used.values() if tensor.op not in inside]
+
+    def _numbered(self, tensors: Iterable[tf.Tensor]) -> list[int]:
+        return [self._numbers.setdefault(each.name, len(self._numbers)) for each in tensors]
+
+    def _function(
+        self,
+        index: int,
+        body: list[tf.Operation],
+        inputs: list[tf.Tensor],
+        outputs: list[tf.Tensor],
+    ) -> Any:
+        function = type(self._definition)()
+        signature = function.signature
+        signature.name = f"{self._definition.signature.name}_segment_{index}"
+        signature.is_stateful = True
+        arguments = {tensor.name: f"orch_input_{place}" for place, tensor in enumerate(inputs)}
+        for place, tensor in enumerate(inputs):
+            signature.input_arg.add(name=arguments[tensor.name], type=tensor.dtype.as_datatype_enum)
+            if tensor.dtype.is_numpy_compatible:
+                shapes = function.arg_attr[place].attr["_output_shapes"].list.shape
+                shapes.append(tensor.shape.as_proto())
+
+        inside = set(body)
+        for op in body:
+            node = function.node_def.add()
+            node.CopyFrom(self._nodes[op])
+            node.input[:] = [arguments.get(t.name) or self._names[t.name] for t in op.inputs]
+            node.input.extend(f"^{self._nodes[c].name}" for c in op.control_inputs if c in inside)
+            if meeting_kind(op):
+                node.op = "Identity"
+                node.ClearField("attr")
+                node.attr["T"].type = op.outputs[0].dtype.as_datatype_enum
+
+        for place, tensor in enumerate(outputs):
+            name = f"orch_output_{place}"
+            signature.output_arg.add(name=name, type=tensor.dtype.as_datatype_enum)
+            function.ret[name] = self._names[tensor.name]
+        for name in (self._nodes[op].name for op in self._effects if op in inside):
+            signature.control_output.append(name)
+            function.control_ret[name] = name
+        return function
+
+
+def _meeting(op: tf.Operation) -> Meeting:
+    kind, result = meeting_kind(op), op.outputs[0]
+    assert kind
+    return Meeting(kind, result.dtype.name, result.shape[0])
+
+
+def _ancestors(roots: list[tf.Operation]) -> set[tf.Operation]:
+    found: set[tf.Operation] = set()
+    pending = list(roots)
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found.add(op)
+            pending += _prerequisites(op)
+    return found
+
+
+def _prerequisites(op: tf.Operation) -> Iterator[tf.Operation]:
+    """TensorFlow makes a function's results wait for all of its reads, even those of no use."""
+    yield from (tensor.op for tensor in op.inputs)
+    yield from (each for each in op.control_inputs if each.type not in _READS)
