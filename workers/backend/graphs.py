@@ -74,10 +74,10 @@ class CalledGraph(Graph):
 
 
 def caller_of(
-    call: Callable[..., Tensors], signature: list[tf.TensorSpec]
+    call: Callable[..., Tensors], signature: list[tf.TensorSpec], orders_effects: bool = True
 ) -> Callable[..., Tensors]:
     """Trace a graph that only makes that call. See `CalledGraph`."""
-    caller = Graph(lambda *inputs: call(*inputs), signature)
+    caller = Graph(lambda *inputs: call(*inputs), signature, orders_effects)
 
     def run(*arrays: Any) -> Tensors:
         tensors = [to_tensor(array) for array in arrays]

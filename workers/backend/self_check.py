@@ -124,8 +124,6 @@ def _shipping() -> None:
         experimental_attributes={tf_private.NO_AUTOMATIC_ORDER: True},
     )()
     _expect(float(result) == 3, "a graph calls the eager context's `FunctionDef` by its name")
-    (result,) = tf_private.run_by_name(definition.signature.name, traced.captured_inputs, 1)
-    _expect(float(result) > 0, "the eager context runs a `FunctionDef` by its name")
 
     used: list[Any] = []
     with tf_private.watching_resources(lambda handle, _: used.append(handle)):

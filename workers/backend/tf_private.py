@@ -149,11 +149,6 @@ def call_by_name(name: str, tensors: list[Any], output_types: list[Any]) -> list
     )
 
 
-def run_by_name(name: str, tensors: list[Any], output_count: int) -> list[Any]:
-    """Run a function that `add_function` has been given."""
-    return list(_context().call_function(name.encode(), tensors, output_count) or [])
-
-
 def written_resources(concrete_function: Any) -> list[Any]:
     """The captured handles, of variables and tables, that the function may change."""
     from tensorflow.python.framework import auto_control_deps_utils

@@ -122,7 +122,7 @@ class BoundModel:
         shard_rows = -(-self._rows // self._shards)
         usual = [(shard_rows, *tensor.shape[1:]) for tensor in self.example]
         if plan:
-            return SplitFunction(SplitGraphs(function, plan, usual, self._rows), self._threads)
+            return SplitFunction(SplitGraphs(function, plan, usual, self._rows))
         return ShardFunction(function, list(usual), self._threads, self.model.run_eagerly)
 
 

@@ -61,7 +61,7 @@ class TokenPasses:
         usual: list[Shape] = [(0, 0)] * 3  # no batch has these shapes
         self.outputs: ShardMapper
         if plan:
-            self.outputs = SplitFunction(SplitGraphs(function, plan, usual, 0), threads)
+            self.outputs = SplitFunction(SplitGraphs(function, plan, usual, 0))
         else:
             self.outputs = ShardFunction(function, usual, threads, model.keras.run_eagerly)
 

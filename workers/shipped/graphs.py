@@ -18,7 +18,7 @@ from workers.backend.graphs import Tensors, caller_of, to_tensor
 from workers.programs.variables import copy_on_write, storable
 from workers.protocols import Arrays, SavedArrays
 from workers.shipped.messages import ShippedGraph, ShippedStep, Values
-from workers.whole_batch.exchange import LoadedSegments
+from workers.whole_batch.running import LoadedSegments
 
 
 class Resources:

@@ -32,7 +32,7 @@ from workers.shipped.messages import (
     Step,
     Values,
 )
-from workers.whole_batch.exchange import LoadedSegments, ShardRun, place_of, run_together
+from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
 
 _NO_SUMS = np.zeros(0)
 
@@ -52,6 +52,7 @@ class ShippedProgram(Program[Turn]):
         self._threads = threads
         self._overlap = Overlap(threads.width)
         self._segments: dict[int, LoadedSegments] = {}
+        self._runner = SegmentRunner()
         self.use_xla(True)
         self._begin = LoadedGraph(step.begin, self.resources) if step.begin else None
         self._end = LoadedGraph(step.end, self.resources) if step.end else None
@@ -201,8 +202,8 @@ class ShippedProgram(Program[Turn]):
             for index, shard, weight in zip(group.held, order.shards, weights, strict=True)
         ]
         if self._step.has_meetings:
-            runs = list(map(partial(self._shard_run, graph, order), order.shards, inputs))
-            return iter(run_together(runs, group, self._threads.run))
+            shards = list(map(partial(self._shard_call, graph, order), order.shards, inputs))
+            return iter(self._runner.run(shards, group))
         calls = []
         for shard, its_inputs in zip(order.shards, inputs, strict=True):
             if shard.rows:
@@ -216,15 +217,14 @@ class ShippedProgram(Program[Turn]):
         results = self._threads.run(calls)
         return (next(results) if shard.rows else None for shard in order.shards)
 
-    def _shard_run(
+    def _shard_call(
         self, graph: int, order: Step, shard: Shard, inputs: list[Array]
-    ) -> ShardRun | None:
+    ) -> ShardCall | None:
         if not shard.rows:
             return None
         if (index := shard.graphs[graph]) not in self._segments:
             self._segments[index] = load_segments(self._shipped_graphs[index], self.resources)
-        place = place_of(shard.start, shard.rows, order.rows)
-        return ShardRun(self._segments[index], place, inputs)
+        return ShardCall(self._segments[index], inputs, shard.start, shard.rows, order.rows)
 
     def _loaded(self, index: int) -> LoadedGraph:
         if index not in self._graphs:

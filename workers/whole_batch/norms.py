@@ -40,30 +40,30 @@ def pooled(count: tf.Tensor, moments: Moments, summed: Sum) -> tuple[tf.Tensor, 
 def fused(
     images: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float, summed: Sum
 ) -> tuple[tf.Tensor, Moments]:
-    """Normalise channels-last images with TensorFlow's kernels, which take given moments."""
-    own_count = counted(images, None, -1)
-    _, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(images, scale, offset, epsilon=epsilon)
-    values = tf.cast(own_count, tf.float32)
-    own = tf.stop_gradient(mean), tf.stop_gradient(unbiased * (values - 1) / values)
-    count, (mean, variance) = pooled(own_count, own, summed)
+    """Normalise channels-last images, with a gradient that passes over them as seldom as it can.
 
-    def affine(x: tf.Tensor, factor: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
-        return tf.compat.v1.nn.fused_batch_norm(
-            x, factor, shift, mean, variance, epsilon, is_training=False
-        )[0]
+    TensorFlow's own kernels would be slower, since each must be called twice.
+    """
+    axes = [0, 1, 2]
+    inputs = tf.cast(images, tf.float32)
+    own_count = counted(inputs, None, -1)
+    count, (mean, variance) = pooled(own_count, tf.nn.moments(inputs, axes), summed)
+    inverse = tf.math.rsqrt(variance + epsilon)
 
     @tf.custom_gradient
     def normalised(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, object]:
+        factor = scale * inverse
+
         def gradients(upstream: tf.Tensor) -> Tensors:
-            direct, of_scale, of_offset, _, _ = tf.raw_ops.FusedBatchNormGradV3(
-                y_backprop=upstream, x=x, scale=scale, epsilon=epsilon, is_training=False,
-                reserve_space_1=mean, reserve_space_2=variance, reserve_space_3=tf.zeros(0),
-            )  # fmt: skip
+            of_offset = tf.reduce_sum(upstream, axes)
+            of_scale = (tf.reduce_sum(upstream * x, axes) - mean * of_offset) * inverse
+            totals = summed(tf.cast(tf.stack([of_scale, of_offset]), tf.float64))
             # What reaches an input through the moments is an affine function of that input.
-            factor = -scale * tf.math.rsqrt(variance + epsilon) / count
-            slope, shift = tf.unstack(factor * summed(tf.stack([of_scale, of_offset])))
-            return [direct + affine(x, slope, shift), of_scale, of_offset]
+            by_variance, by_mean = tf.unstack(tf.cast(totals, tf.float32) * (factor / count))
+            slope = by_variance * inverse
+            of_x = tf.nn.bias_add(upstream * factor - x * slope, mean * slope - by_mean)
+            return [of_x, of_scale, of_offset]
 
-        return affine(x, scale, offset), gradients
+        return tf.nn.bias_add(x * factor, offset - mean * factor), gradients
 
-    return normalised(images, scale, offset), (mean, variance)
+    return tf.cast(normalised(inputs, scale, offset), images.dtype), (mean, variance)

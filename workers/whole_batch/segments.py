@@ -33,14 +33,21 @@ class Segment:
     name: str  # of its function
     inputs: list[int]
     outputs: list[int]
-    meetings: list[Meeting]  # each replaces one of the first outputs with its result
+    output_types: list[str]
+    meetings: list[Meeting]
     freed: list[int]  # no later segment needs these
+
+    @property
+    def parts(self) -> list[int]:
+        """The outputs that go to the meetings, whose results then replace them."""
+        return self.outputs[: len(self.meetings)]
 
 
 @dataclass(frozen=True)
 class Segments:
     functions: list[bytes]  # `FunctionDef`s: those that the segments call, and then their own
     segments: list[Segment]
+    arguments: int  # how many the graph has
     outputs: list[int]
 
 
@@ -69,6 +76,11 @@ class _Cutter:
         self._segment_of: dict[tf.Operation, int] = {}
         for op in self._operations:
             self._place(op)
+        # With the results in the last segment, no segment can be pruned from its caller.
+        last = max(self._segment_of.values(), default=0)
+        for tensor in traced.outputs:
+            self._repeated.discard(tensor.op)
+            self._segment_of[tensor.op] = last
         self._numbers = {tensor.name: index for index, tensor in enumerate(traced.inputs)}
 
     def segments(self) -> Segments:
@@ -90,6 +102,7 @@ class _Cutter:
                 name=function.signature.name,
                 inputs=self._numbered(inputs),
                 outputs=self._numbered(outputs),
+                output_types=[tensor.dtype.name for tensor in outputs],
                 meetings=list(map(_meeting, meetings)),
                 freed=self._numbered(tensor for tensor in inputs if tensor.name not in wanted),
             )
@@ -98,7 +111,9 @@ class _Cutter:
             functions.append(function)
         called = self._graph.as_graph_def().library.function
         serialised = [each.SerializeToString() for each in (*called, *functions)]
-        return Segments(serialised, segments, self._numbered(self._graph.outputs))
+        return Segments(
+            serialised, segments, len(self._graph.inputs), self._numbered(self._graph.outputs)
+        )
 
     def _tensor_names(self) -> dict[str, str]:
         """From each used tensor's name in the graph, to its name in the function's definition."""
@@ -117,8 +132,7 @@ class _Cutter:
         sources = [tensor.op for tensor in op.inputs]
         is_from_constants = all(s in self._repeated and s.type not in _READS for s in sources)
         is_constant = is_from_constants and not tf_private.is_stateful(op) and not meeting_kind(op)
-        is_output = any(op is tensor.op for tensor in self._graph.outputs)
-        if op.outputs and not is_output and (is_constant or op.type == "ReadVariableOp"):
+        if op.outputs and (is_constant or op.type == "ReadVariableOp"):
             self._repeated.add(op)
             return
         earlier = (each for each in (*sources, *op.control_inputs) if each in self._segment_of)
@@ -155,6 +169,7 @@ class _Cutter:
         signature = function.signature
         signature.name = f"{self._definition.signature.name}_segment_{index}"
         signature.is_stateful = True
+        function.attr[tf_private.NO_INLINE].b = True  # so that it has the same bits in any caller
         arguments = {tensor.name: f"orch_input_{place}" for place, tensor in enumerate(inputs)}
         for place, tensor in enumerate(inputs):
             signature.input_arg.add(name=arguments[tensor.name], type=tensor.dtype.as_datatype_enum)

@@ -1,0 +1,171 @@
+"""Running a worker's shards from meeting to meeting.
+
+The shards' segments are called from one graph, so TensorFlow runs them side by side. A lone worker
+does batch norm's sums in that graph too, since a return to Python costs more than a small layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from workers.backend import tf_private
+from workers.backend.graphs import Tensors, caller_of, to_tensor
+from workers.comm.communicator import Communicator
+from workers.comm.tree import tree_sum
+from workers.whole_batch import exchange
+from workers.whole_batch.segments import Meeting, Segments
+
+Live = dict[int, tf.Tensor]  # by their numbers, a shard's tensors that are still needed
+
+
+class LoadedSegments:
+    def __init__(self, segments: Segments, captured: Tensors) -> None:
+        for function in segments.functions:
+            tf_private.add_function(function)
+        self.segments = segments.segments
+        self.outputs = segments.outputs
+        self.captured: Live = dict(enumerate(captured, segments.arguments - len(captured)))
+        self.agenda: exchange.Agenda = [segment.meetings for segment in self.segments]
+
+
+Graphs = tuple[LoadedSegments | None, ...]  # of each shard; one with no rows has none
+
+
+@dataclass(frozen=True)
+class ShardCall:
+    graph: LoadedSegments
+    inputs: Sequence[Any]
+    start: int  # the index of its first row in the batch
+    rows: int
+    step_rows: int
+
+    def arguments(self) -> Live:
+        place = np.array([self.start, self.rows, self.step_rows], np.int64)
+        return dict(enumerate(map(to_tensor, [place, *self.inputs])))
+
+
+class SegmentRunner:
+    def __init__(self) -> None:
+        self._stretches: dict[tuple[Graphs, range], _Stretch] = {}
+
+    def run(self, calls: Sequence[ShardCall | None], group: Communicator) -> list[Tensors | None]:
+        """The outputs of each shard that this worker holds. Every worker must call this together.
+
+        One shard of a larger batch, with no group, is a rehearsal: its copies stand in for others.
+        """
+        graphs = tuple(call.graph if call else None for call in calls)
+        live = [call.arguments() if call else {} for call in calls]
+        agenda = exchange.common_agenda([graph.agenda for graph in graphs if graph], group)
+        is_alone = group.size == 1
+        is_rehearsal = (
+            is_alone and len(calls) == 1 and all(c and c.rows < c.step_rows for c in calls)
+        )
+        first = 0
+        for index, meetings in enumerate(agenda):
+            if is_alone and meetings and all(map(_can_be_in_graph, meetings)):
+                continue
+            if any(graphs):
+                self._stretch(graphs, range(first, index + 1), live)(live)
+            first = index + 1
+            results = exchange.meet(meetings, _parts(graphs, index, live), group)
+            if is_rehearsal:
+                results = list(map(_repeated, meetings, results))
+            _hand_out(results, graphs, index, live)
+        return [
+            [tensors[number] for number in graph.outputs] if graph else None
+            for graph, tensors in zip(graphs, live, strict=True)
+        ]
+
+    def _stretch(self, graphs: Graphs, segments: range, live: list[Live]) -> _Stretch:
+        if (graphs, segments) not in self._stretches:
+            self._stretches[graphs, segments] = _Stretch(graphs, segments, live)
+        return self._stretches[graphs, segments]
+
+
+class _Stretch:
+    """One graph, which calls some consecutive segments of every shard, and sums between them."""
+
+    def __init__(self, graphs: Graphs, segments: range, live: list[Live]) -> None:
+        self._graphs, self._segments = graphs, segments
+        self._inputs = self._numbers(lambda segment: segment.inputs, lambda s, n: n in live[s])
+        freed = set(self._numbers(lambda segment: segment.freed))
+        self._outputs = self._numbers(lambda segment: segment.outputs, lambda *at: at not in freed)
+        self._freed = [each for each in self._inputs if each in freed]
+        signature = [tf.TensorSpec(None, live[shard][n].dtype) for shard, n in self._inputs]
+        # Shards only read variables, so none needs to wait for another.
+        self._call = caller_of(self._trace, signature, orders_effects=False)
+
+    def __call__(self, live: list[Live]) -> None:
+        outputs = self._call(*(live[shard][number] for shard, number in self._inputs))
+        for shard, number in self._freed:
+            del live[shard][number]
+        for (shard, number), tensor in zip(self._outputs, outputs, strict=True):
+            live[shard][number] = tensor
+
+    def _numbers(
+        self, of: Callable[[Any], list[int]], is_kept: Callable[[int, int], bool] = lambda *_: True
+    ) -> list[tuple[int, int]]:
+        """Those tensors of this stretch's segments, each as its shard and its number."""
+        found = (
+            (shard, number)
+            for shard, graph in enumerate(self._graphs)
+            if graph
+            for index in self._segments
+            for number in of(graph.segments[index])
+        )
+        return [each for each in dict.fromkeys(found) if is_kept(*each)]
+
+    def _trace(self, *inputs: tf.Tensor) -> Tensors:
+        graphs = self._graphs
+        live = [dict(graph.captured) if graph else {} for graph in graphs]
+        for (shard, number), tensor in zip(self._inputs, inputs, strict=True):
+            live[shard][number] = tensor
+        for index in self._segments:
+            for graph, tensors in zip(graphs, live, strict=True):
+                if graph:
+                    segment = graph.segments[index]
+                    arguments = [tensors[number] for number in segment.inputs]
+                    types = list(map(tf.as_dtype, segment.output_types))
+                    outputs = tf_private.call_by_name(segment.name, arguments, types)
+                    tensors.update(zip(segment.outputs, outputs, strict=True))
+            if index != self._segments[-1]:
+                meetings = next(filter(None, graphs)).agenda[index]
+                _hand_out(_sums(meetings, _parts(graphs, index, live)), graphs, index, live)
+        return [live[shard][number] for shard, number in self._outputs]
+
+
+def _can_be_in_graph(meeting: Meeting) -> bool:
+    """TensorFlow flushes denormal numbers, and NumPy doesn't. Float64 moments have none."""
+    return meeting.kind == "sum" and meeting.dtype == "float64"
+
+
+def _sums(meetings: list[Meeting], parts: list[Tensors | None]) -> Tensors:
+    def total(index: int) -> tf.Tensor:
+        return tree_sum(range(len(parts)), exchange.terms(meetings, parts, index), add=tf.add)
+
+    return list(map(total, range(len(meetings))))
+
+
+def _parts(graphs: Graphs, index: int, live: list[Live]) -> list[Tensors | None]:
+    """What each shard brings to the meetings that follow that segment."""
+    return [
+        [tensors[number] for number in graph.segments[index].parts] if graph else None
+        for graph, tensors in zip(graphs, live, strict=True)
+    ]
+
+
+def _hand_out(results: Tensors, graphs: Graphs, index: int, live: list[Live]) -> None:
+    for graph, tensors in zip(graphs, live, strict=True):
+        if graph:
+            tensors.update(zip(graph.segments[index].parts, results, strict=True))
+
+
+def _repeated(meeting: Meeting, part: tf.Tensor) -> tf.Tensor:
+    if meeting.kind == "sum" or meeting.length is None:
+        return part
+    return tf.gather(part, np.arange(meeting.length) % len(part))
