@@ -48,7 +48,8 @@ def compare(title: str, make: Callable[[int, bool], orch.Job], steps: int) -> No
         processor[workers] = statistics.median(each[1][1] for each in rounds)
         print(
             f"{title} on {workers}: {own:.1f} ms with a shard's own rows, {whole:.1f} with the "
-            f"whole batch: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"whole batch: {statistics.median(ratios):.2f}x "
+            f"({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
     print(

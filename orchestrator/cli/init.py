@@ -23,7 +23,8 @@ def init(template: str, folder: Path) -> None:
     """Write a job that is ready to run, or the files that start a cluster.
 
     A job's TEMPLATE is digits, fashion_mnist, fine_tune, tabular, gan, mixture, movielens,
-    pronounce, cartpole or atari. A cluster's is own-machines, aws, gcp or kuberay.
+    retrieval, simclr, pronounce, cartpole or atari. A cluster's is own-machines, aws, gcp or
+    kuberay.
     """
     jobs = {
         path.parent.name: path.parent

@@ -1,4 +1,7 @@
-"""Finding objectives that couple the rows of a batch, and no others."""
+"""Finding objectives that couple the rows of a batch, and no others.
+
+These jobs turn `train.whole_batch` off, so that all that is found is reported.
+"""
 
 import math
 from pathlib import Path
@@ -14,7 +17,7 @@ from tests.support import cases, learners, spelling
 from tests.support.commands import events_of
 from tests.support.inline import ROWS, X, assert_close, fitted, linear, weights_of
 from tests.support.pool import setup_of
-from workers.checks.coupling import Coupling
+from workers.checks.whole_batch import Choice
 from workers.tasks.supervised import SupervisedTask
 from workers.worker import Worker
 
@@ -24,7 +27,7 @@ IDS = {"x": np.random.default_rng(0).integers(0, 9, (40, 3)), "y": ROWS["y"]}
 
 def task_info_of(model, rows=ROWS, train=None, **sections):
     data = {"train": lambda: rows, "label": "y" if "y" in rows else None}
-    train = {"steps": 1, "batch_size": 20, "shards": 2} | (train or {})
+    train = {"steps": 1, "batch_size": 20, "shards": 2, "whole_batch": False} | (train or {})
     return prepared(orch.Job(model=model, data=data, train=train, **sections))
 
 
@@ -256,7 +259,12 @@ def test_a_mean_over_rows_keeps_its_shards(name):
 @pytest.mark.parametrize("name", ["digits", "gan", "mixture", "tabular"])
 def test_the_examples_keep_their_shards(name):
     folder = Path(__file__).parents[2] / "examples" / name
-    assert prepared(orch.Job.from_yaml(folder, {"train.shards": 2})).couples_rows == ""
+    assert (
+        prepared(
+            orch.Job.from_yaml(folder, {"train.shards": 2, "train.whole_batch": False})
+        ).couples_rows
+        == ""
+    )
 
 
 @pytest.mark.slow
@@ -275,7 +283,8 @@ def test_synchronized_batch_norm_is_found_in_a_sequence_model():
         context = layers.BatchNormalization(synchronized=True)(context)
         return keras.Model(inputs, layers.Dense(data.vocab_size)(target + context))
 
-    assert "synchronized=True" in prepared(orch.Job(**spelling.settings(model=build))).couples_rows
+    (note,) = prepared(orch.Job(**spelling.settings(model=build))).notes
+    assert "synchronized=True. So batch norm takes its statistics from the whole batch" in note
 
 
 class Centring:
@@ -369,7 +378,7 @@ def test_one_shard_gives_fits_loss_for_in_batch_negatives(train):
 @pytest.mark.parametrize("name", ["noise and batch norm", "a step with noise"])
 def test_the_probe_changes_no_bit_of_a_run(train, monkeypatch, name):
     build, rows = NOT_COUPLED[name]
-    probed = train(build, {"train": rows}).wait()
-    monkeypatch.setattr(SupervisedTask, "_probe_coupling", lambda _: Coupling())
-    unprobed = train(build, {"train": rows}).wait()
+    probed = train(build, {"train": rows}, {"whole_batch": False}).wait()
+    monkeypatch.setattr(SupervisedTask, "_choose_whole_batch", lambda _: Choice())
+    unprobed = train(build, {"train": rows}, {"whole_batch": False}).wait()
     assert (probed.weights_sha256, probed.metrics) == (unprobed.weights_sha256, unprobed.metrics)

@@ -15,6 +15,8 @@ from tensorflow.python.framework import kernels
 import orchestrator as orch
 from orchestrator.api.dry_run import dry_run
 from workers.backend import determinism, graphs, tf_private
+from workers.programs import split_function
+from workers.whole_batch.segments import cut
 from workers.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -49,6 +51,7 @@ def pictures(side):
 ROWS = {
     "clothes": pictures(28),
     "digits": pictures(16),
+    "viewings": dict.fromkeys(["user", "movie"], LABELS) | {"log_share": np.zeros(160)},
     "ratings": dict.fromkeys(["user", "movie", "rating"], LABELS)
     | {"genres": np.ones((160, 10), int)},
 }
@@ -79,6 +82,8 @@ EXAMPLES = {
     "gan": {},
     "movielens": {"data.train": "ratings", "data.eval": "ratings"},
     "pronounce": {"problems": [SPELLING | {"tokens": "characters"}], "eval": None},
+    "retrieval": {"data.train": "viewings", "data.eval": "viewings"},
+    "simclr": {"data.train": "clothes"},
     "tabular": {},
 }
 
@@ -114,7 +119,12 @@ def test_every_operation_of_an_examples_step_has_a_deterministic_gpu_kernel(
         with mock.patch.object(ConcreteFunction, "_call_flat", noted):
             return run(*arguments)
 
+    def noted_cut(graph):
+        called.add(graph.traced)
+        return cut(graph)
+
     monkeypatch.setattr(Worker, "run", watched)
+    monkeypatch.setattr(split_function, "cut", noted_cut)
     tf.zeros(1)  # a worker looks for a GPU only if TensorFlow has yet to start
     settings = {"cluster.gpus_per_worker": 1, "train.xla": False} | EXAMPLES[example]
     for key in "data.train", "data.eval":

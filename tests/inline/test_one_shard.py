@@ -1,4 +1,4 @@
-"""Coupled rows, or a large gradient, mean fewer shards, unless the job sets their number."""
+"""Coupled rows that can't be given the whole batch, or a large gradient, mean fewer shards."""
 
 from unittest import mock
 
@@ -18,13 +18,13 @@ import keras
 
 def build():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-    model.compile("sgd", "dice")
+    model.compile("sgd", "dice", run_eagerly=True)
     return model
 """
 JOB = """
 model: model.py:build
 data: {train: rows.npz, label: y, shuffle: false}
-train: {batch_size: 128, epochs: 2}
+train: {batch_size: 128, epochs: 2, shards: 2}
 cluster: {workers: 2}
 """
 
@@ -37,9 +37,9 @@ def fits_weights():
     return fitted(dice, ROWS["x"], ROWS["y"], batch_size=128, epochs=2).get_weights()
 
 
-def trained(train, model, shards):
+def trained(train, model, shards, whole_batch=False):
     with mock.patch.object(machine, "cores", return_value=4):
-        settings = {"batch_size": 128, "epochs": 2, "shards": shards}
+        settings = {"batch_size": 128, "epochs": 2, "shards": shards, "whole_batch": whole_batch}
         run = train(model, {"train": ROWS, "shuffle": False}, settings)
     return run, [event["message"] for event in events_of(run, "warning")]
 
@@ -57,6 +57,13 @@ def test_with_the_shards_set_it_keeps_them_and_is_told_how_it_differs(train):
     assert run.folder.spec().train.shards == 4
     with pytest.raises(AssertionError):
         assert_close(weights_of(run), fits_weights(), 1e-6)
+
+
+def test_a_step_that_cannot_be_split_gets_one_shard_even_if_the_job_sets_more(train):
+    run, (warning,) = trained(train, lambda: linear(loss="dice", run_eagerly=True), 4, "auto")
+    assert "the loss dice" in warning and "run_eagerly" in warning and "has one shard" in warning
+    assert run.folder.spec().train.shards == 1
+    assert_close(weights_of(run), fits_weights(), 1e-6)
 
 
 def test_a_mean_over_rows_keeps_the_shards_that_suit_the_machine(train):

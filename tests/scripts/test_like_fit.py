@@ -394,17 +394,6 @@ def test_a_nan_reaches_the_callbacks_as_in_fit(execute):
 
 
 @pytest.mark.slow
-def test_batch_norm_on_shards_is_stated_in_one_line_and_one_shard_is_fit(execute, capsys):
-    def script():
-        return classifier(layers.BatchNormalization()).fit(X, Y, 16, **QUIET).history["loss"]
-
-    execute(script)
-    assert sum("batch norm" in line for line in capsys.readouterr().err.splitlines()) == 1
-    assert execute(script, train__shards=1) == pytest.approx(execute(script, plain=True), abs=1e-5)
-    assert "batch norm" not in capsys.readouterr().err
-
-
-@pytest.mark.slow
 def test_a_shared_lookup_that_repeats_an_id_is_stated_and_one_shard_is_fit(execute, capsys):
     def script():
         model = classifier(Positions(np.arange(8) % 2), optimizer=keras.optimizers.Adam(0.1))

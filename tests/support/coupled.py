@@ -160,7 +160,7 @@ def in_batch_negatives():
 
 
 @case(LOSS, features=["images"], label="pixels")
-def dice():
+def dice_loss():
     model = convnet(layers.Conv2D(1, 1, activation="sigmoid"))
     return compiled(model, "dice", metrics=["binary_accuracy"])
 

@@ -40,6 +40,7 @@ class Pool:
 
     def seat(self, group):
         self.group, generation, address = group, next(self._numbers), self.cluster.rendezvous()
+        self.generation = generation
         seats = [
             RankAssignment(generation, rank, len(group), address, "127.0.0.1", True, self.services)
             for rank in range(len(group))

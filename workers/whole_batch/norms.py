@@ -42,28 +42,41 @@ def fused(
 ) -> tuple[tf.Tensor, Moments]:
     """Normalise channels-last images, with a gradient that passes over them as seldom as it can.
 
-    TensorFlow's own kernels would be slower, since each must be called twice.
+    TensorFlow's own kernels would be slower, since each must be called twice. The images are seen
+    as lines of pixels, since a broadcast over a few channels is slow.
     """
-    axes = [0, 1, 2]
-    inputs = tf.cast(images, tf.float32)
-    own_count = counted(inputs, None, -1)
-    count, (mean, variance) = pooled(own_count, tf.nn.moments(inputs, axes), summed)
+    channels, width = images.shape[-1], images.shape[-2] or 1
+    lines = tf.reshape(tf.cast(images, tf.float32), [-1, width * channels])
+
+    def per_channel(values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.reshape(tf.reduce_sum(values, 0), [width, channels]), 0)
+
+    def per_pixel(values: tf.Tensor) -> tf.Tensor:
+        return tf.tile(values, [width])
+
+    own_count = tf.cast(tf.size(images, tf.int64) // channels, tf.float32)
+    own_mean = per_channel(lines) / own_count
+    own_variance = per_channel(tf.math.squared_difference(lines, per_pixel(own_mean))) / own_count
+    counts = tf.fill([channels], own_count)
+    count, (mean, variance) = pooled(counts, (own_mean, own_variance), summed)
     inverse = tf.math.rsqrt(variance + epsilon)
 
     @tf.custom_gradient
     def normalised(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, object]:
         factor = scale * inverse
+        factors = per_pixel(factor)
 
         def gradients(upstream: tf.Tensor) -> Tensors:
-            of_offset = tf.reduce_sum(upstream, axes)
-            of_scale = (tf.reduce_sum(upstream * x, axes) - mean * of_offset) * inverse
+            of_offset = per_channel(upstream)
+            of_scale = (per_channel(upstream * x) - mean * of_offset) * inverse
             totals = summed(tf.cast(tf.stack([of_scale, of_offset]), tf.float64))
             # What reaches an input through the moments is an affine function of that input.
             by_variance, by_mean = tf.unstack(tf.cast(totals, tf.float32) * (factor / count))
             slope = by_variance * inverse
-            of_x = tf.nn.bias_add(upstream * factor - x * slope, mean * slope - by_mean)
-            return [of_x, of_scale, of_offset]
+            indirect = x * per_pixel(slope) + per_pixel(by_mean - mean * slope)
+            return [upstream * factors - indirect, of_scale, of_offset]
 
-        return tf.nn.bias_add(x * factor, offset - mean * factor), gradients
+        return x * factors + per_pixel(offset - mean * factor), gradients
 
-    return tf.cast(normalised(inputs, scale, offset), images.dtype), (mean, variance)
+    outputs = tf.reshape(normalised(lines, scale, offset), tf.shape(images))
+    return tf.cast(tf.ensure_shape(outputs, images.shape), images.dtype), (mean, variance)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 import tensorflow as tf
@@ -71,11 +72,11 @@ class _Cutter:
         self._names = self._tensor_names()
         self._effects = [op for op in traced.control_outputs if op.type not in _READS]
         needed = _ancestors([*(tensor.op for tensor in traced.outputs), *self._effects])
-        self._operations = [op for op in body if op in needed]
         self._repeated: set[tf.Operation] = set()
         self._segment_of: dict[tf.Operation, int] = {}
-        for op in self._operations:
-            self._place(op)
+        for op in TopologicalSorter(needed).static_order():
+            if op not in arguments:
+                self._place(op)
         # With the results in the last segment, no segment can be pruned from its caller.
         last = max(self._segment_of.values(), default=0)
         for tensor in traced.outputs:
@@ -85,8 +86,9 @@ class _Cutter:
 
     def segments(self) -> Segments:
         members: list[list[tf.Operation]] = [[] for _ in range(max(self._segment_of.values()) + 1)]
-        for op, index in self._segment_of.items():
-            members[index].append(op)
+        for op in self._nodes:  # as they were traced, which is an order that all shards share
+            if op in self._segment_of:
+                members[self._segment_of[op]].append(op)
         # Work backwards, since a segment's outputs are what the later ones take.
         wanted = {tensor.name for tensor in self._graph.outputs}
         segments: list[Segment] = []
@@ -204,14 +206,14 @@ def _meeting(op: tf.Operation) -> Meeting:
     return Meeting(kind, result.dtype.name, result.shape[0])
 
 
-def _ancestors(roots: list[tf.Operation]) -> set[tf.Operation]:
-    found: set[tf.Operation] = set()
+def _ancestors(roots: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """The roots and all that they need, each with its prerequisites."""
+    found: dict[tf.Operation, list[tf.Operation]] = {}
     pending = list(roots)
     while pending:
-        op = pending.pop()
-        if op not in found:
-            found.add(op)
-            pending += _prerequisites(op)
+        if (op := pending.pop()) not in found:
+            found[op] = list(_prerequisites(op))
+            pending += found[op]
     return found
 
 
