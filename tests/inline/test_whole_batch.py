@@ -119,7 +119,7 @@ def test_a_paused_run_goes_on_to_the_same_bits(train):
 def test_a_later_evaluation_scores_whole_batches_too(tmp_path):
     run = run_inline(job_of("dice_loss", 4, data={"eval": f"{FILE}:rows"}), str(tmp_path))
     expected, _ = run.wait().load_model().evaluate(*CASES["dice_loss"].arrays(), BATCH, verbose=0)
-    assert run.evaluate().metrics["loss"] == pytest.approx(expected, 1e-5)
+    assert run.evaluate()["metrics"]["loss"] == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.slow
@@ -196,7 +196,7 @@ UNSPLITTABLE = {
     "looks up rows of a weight": lambda: LookingUp(encoder=layers.Dense(2)),
     "writes to a tf.Variable": lambda: Counting(encoder=layers.Dense(2), count=tf.Variable(0)),
     "run_eagerly": lambda: linear(loss="dice", run_eagerly=True),
-    "inside a graph's loop or branch": lambda: Differentiating(encoder=layers.Dense(2, "tanh")),
+    "takes a Jacobian": lambda: Differentiating(encoder=layers.Dense(2, "tanh")),
 }
 
 

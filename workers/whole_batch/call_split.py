@@ -65,6 +65,8 @@ class CallSplit(NormSplit):
             (keras.Layer, "__call__", self._call),
             (tf.GradientTape, "gradient", self._gradient),
             (tf.GradientTape, "watch", self._watch),
+            (tf.GradientTape, "jacobian", self._jacobian),
+            (tf.GradientTape, "batch_jacobian", self._jacobian),
         ]
         with ExitStack() as stack:
             for owner, name, method in replacements:
@@ -184,6 +186,11 @@ class CallSplit(NormSplit):
             if mean is not None:
                 self._before_mean[_identity_of(mean)] = gradient
         return tf.nest.pack_sequence_as(gradients, means)
+
+    def _jacobian(self, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._phase is _Phase.WHOLE:
+            raise Unsplittable("the step takes a Jacobian")
+        return usual(*args, **kwargs)
 
     def _means(self, gradients: list[Any]) -> list[Any]:
         """Dense float32 gradients, which most are, share one sum."""

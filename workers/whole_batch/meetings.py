@@ -18,6 +18,7 @@ Kind = Literal["sum", "gather"]
 
 _OPERATION = "PlaceholderWithDefault"  # an identity whose result may have another shape
 _NAME = re.compile(r"orch_meeting_(sum|gather)")
+_NESTED = "the shards would have to meet inside a graph's loop or branch"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Place:
 
     def _meet(self, kind: Kind, part: tf.Tensor, shape: list[int | None]) -> tf.Tensor:
         if not self.is_current_graph():
-            raise Unsplittable("the shards would have to meet inside a graph's loop or branch")
+            raise Unsplittable(_NESTED)
         return tf.raw_ops.PlaceholderWithDefault(
             input=part, shape=shape, name=f"orch_meeting_{kind}"
         )
@@ -75,3 +76,11 @@ class Place:
 def meeting_kind(operation: tf.Operation) -> Kind | None:
     found = _NAME.search(operation.name) if operation.type == _OPERATION else None
     return cast(Kind, found[1]) if found else None
+
+
+def refuse_nested_meetings(graph: tf.Graph) -> None:
+    """`tf.vectorized_map` copies operations into a loop, where a meeting would be an identity."""
+    functions = graph.as_graph_def().library.function
+    nodes = (node for function in functions for node in function.node_def)
+    if any(node.op == _OPERATION and _NAME.search(node.name) for node in nodes):
+        raise Unsplittable(_NESTED)

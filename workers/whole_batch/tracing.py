@@ -10,7 +10,7 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from workers.backend.graphs import Graph, Shape, Tensors, relaxed_shape, spec_of
 from workers.whole_batch.call_split import CallSplit
-from workers.whole_batch.meetings import Place
+from workers.whole_batch.meetings import Place, refuse_nested_meetings
 from workers.whole_batch.plan import SplitPlan
 from workers.whole_batch.split import NormSplit
 
@@ -92,4 +92,5 @@ def traced_with_meetings(
 
     graph = Graph(with_place, [tf.TensorSpec([3], tf.int64), *signature])
     splits.pop().check()
+    refuse_nested_meetings(graph.traced.graph)
     return graph

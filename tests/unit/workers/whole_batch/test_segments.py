@@ -8,7 +8,8 @@ from orchestrator.errors import JobError
 from workers.backend.graphs import Graph
 from workers.comm.communicator import LocalCommunicator
 from workers.whole_batch import norms
-from workers.whole_batch.meetings import Place
+from workers.whole_batch.meetings import Place, refuse_nested_meetings
+from workers.whole_batch.plan import Unsplittable
 from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
 from workers.whole_batch.segments import cut
 
@@ -75,6 +76,13 @@ def test_an_assertion_on_the_whole_batch_is_kept():
     assert run(graph, np.float32([1]), np.float32([2])) == [[[1]], [[2]]]
     with pytest.raises(tf.errors.InvalidArgumentError, match="too much"):
         run(graph, np.float32([3]), np.float32([4]))
+
+
+@pytest.mark.parametrize("mapping", [tf.map_fn, tf.vectorized_map])
+def test_a_meeting_inside_a_loop_is_refused(mapping):
+    with pytest.raises(Unsplittable, match="inside a graph's loop"):
+        graph = loaded(lambda place, x: [mapping(place.sum, x)], tf.TensorSpec([2, 3]))
+        refuse_nested_meetings(graph.graph.traced.graph)
 
 
 def test_text_is_gathered_and_rows_of_unlike_shapes_are_refused():
