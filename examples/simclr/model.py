@@ -37,7 +37,7 @@ class SimCLR(keras.Model):
 
     def __init__(self, width, temperature, **settings):
         super().__init__(**settings)
-        self.temperature = temperature
+        self.width, self.temperature = width, temperature
         self.view = RandomView()
         convolutions = [
             layers.Conv2D(n * width, 3, 2, "same", activation="relu") for n in (1, 2, 2)
@@ -49,6 +49,9 @@ class SimCLR(keras.Model):
         self.head = keras.Sequential(
             [keras.Input((128,)), layers.Dense(128, "relu"), layers.Dense(64)]
         )
+
+    def get_config(self):
+        return super().get_config() | {"width": self.width, "temperature": self.temperature}
 
     def call(self, images):
         return self.encoder(images)

@@ -18,7 +18,8 @@ def on_device(job):
     return job
 
 
-def test_any_number_of_workers_gets_the_bits_of_one(pool):
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_any_number_of_workers_gets_the_bits_of_one(pool, whole_batch):
     """The third step has an empty shard."""
 
     def build():
@@ -28,10 +29,11 @@ def test_any_number_of_workers_gets_the_bits_of_one(pool):
         return model
 
     data = {"features": "ids", "label": "tags", "eval": None}
-    pool.start(on_device(job_of(build, hparams={"rows": 44}, shards=5, **data)), 3)
+    job = job_of(build, hparams={"rows": 44}, shards=5, **data)
+    job.spec = job.spec.replace("train", whole_batch=whole_batch)
+    pool.start(on_device(job), 3)
     assert pool.task_info.platform["collectives"] == "nccl"
-    (warning,) = pool.task_info.warnings  # and none from XLA
-    assert "normalises each shard by itself" in warning and not pool.task_info.caveats
+    assert "shards" in pool.task_info.platform["XLA for"] and not pool.task_info.caveats
     initial, outcomes = pool.save(), []
     for workers in 3, 2, 1:
         pool.seat(pool.actors[:workers]).all("load", initial)

@@ -21,6 +21,7 @@ def train(pool, initial, workers):
     [
         ("norm_on_images", 7, {}),
         ("norm_with_a_mask", 4, {}),
+        ("norm", 4, {"train": {"xla": True}}),
         ("tversky_in_float16", 4, {}),
         ("two_towers", 7, {"ps": {"shards": 2}}),
         ("clipping_sparse_gradients", 7, {}),
@@ -34,7 +35,7 @@ def test_the_bits_are_the_same_on_1_2_and_3_workers(pool, name, shards, sections
     assert CASES[name].says in pool.task_info.notes[0]
     initial = pool.save()
     for workers in 3, 2, 1:
-        if sections:  # the servers' tables must start anew too
+        if "ps" in sections:  # the servers' tables must start anew too
             pool.start(job, workers)
         outcomes.append(train(pool, initial, workers))
     assert initial != outcomes[0] == outcomes[1] == outcomes[2]

@@ -256,7 +256,7 @@ class Branching(layers.Layer):
     ],
 )
 def test_a_loss_that_depends_on_the_split_gets_a_warning(train, model, warned):
-    run = train(model, {"train": ROWS | {"y": np.abs(ROWS["y"])}})
+    run = train(model, {"train": ROWS | {"y": np.abs(ROWS["y"])}}, {"whole_batch": False})
     assert run.status()["reproducible"] and run.wait().state == "succeeded"
     assert [
         event["message"].partition(" is not a mean")[0] for event in events_of(run, "warning")

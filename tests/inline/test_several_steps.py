@@ -17,7 +17,7 @@ from workers.programs import looping, step_loop
 RANDOM = np.random.default_rng(0)
 NUMBERS = RANDOM.normal(size=(95, 3)).astype("float32")  # the last batch of 10 is short
 IDS = RANDOM.integers(9, size=(95, 3))
-TRAIN = {"steps": 30, "log_every": 7}
+TRAIN = {"steps": 30, "log_every": 7, "whole_batch": False}  # shards that meet have no loop
 
 
 def normalized():

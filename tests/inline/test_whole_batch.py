@@ -231,6 +231,20 @@ def test_a_step_that_counts_on_the_size_of_its_batch_is_split_too():
     assert largest_difference(ours, oracle.get_weights()) < 1e-5
 
 
-def test_xla_is_refused_with_the_way_out():
-    with pytest.raises(orch.JobError, match=r"under XLA.*train.whole_batch is false"):
-        worker_of(job_of("norm", 4, {"xla": True})).__enter__()
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dice_loss", "barlow_twins"])
+def test_xla_compiles_the_segments(name):
+    def trained(xla):
+        with worker_of(job_of(name, 7, {"xla": xla})) as (worker, task_info):
+            assert ("shards" in task_info.platform["XLA for"]) == xla
+            worker.run(STEPS, 1)
+            return model_of(worker).get_weights()
+
+    assert 0 < largest_difference(trained(True), trained(False)) < 1e-5
+
+
+@pytest.mark.slow
+def test_xla_is_refused_for_a_loop_whose_gradient_is_in_another_segment():
+    job = job_of("token_mean_by_hand", 4, {"xla": True})
+    with pytest.raises(orch.JobError, match="can't run under XLA"), worker_of(job):
+        pass

@@ -40,10 +40,10 @@ def test_the_weights_and_each_batchs_logs_are_those_of_single_steps(
         if is_disturbed and batch == 40:
             cluster.kill_worker()
 
-    looped = execute(lambda: script(act), cluster__max_tries=9)
+    looped = execute(lambda: script(act), cluster__max_tries=9, train__whole_batch=False)
     assert sum(turns) > 100 and max(turns) > 1
 
     turns.clear()
     monkeypatch.setattr(looping, "_TRIAL_STEPS", 10**6)
-    assert execute(lambda: script(halve_now_and_then)) == looped
+    assert execute(lambda: script(halve_now_and_then), train__whole_batch=False) == looped
     assert not turns

@@ -69,3 +69,10 @@ def test_without_it_a_coupled_fit_has_one_shard_unless_they_are_set(execute, cap
     weights, _ = execute(script, train__whole_batch=False, train__shards=3)
     assert largest_difference(weights, expected) > 0.01
     assert "each shard sees only its own rows" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_xla_compiles_a_scripts_segments(execute):
+    compiled, _ = execute(script_of("mixup"), train__xla=True)
+    plain, _ = execute(script_of("mixup"), train__xla=False)
+    assert 0 < largest_difference(compiled, plain) < 1e-5

@@ -135,18 +135,21 @@ def add_function(definition: bytes) -> None:
         _context().add_function_def(function)
 
 
-def call_by_name(name: str, tensors: list[Any], output_types: list[Any]) -> list[Any]:
+def call_by_name(
+    name: str, tensors: list[Any], output_types: list[Any], with_xla: bool = False
+) -> list[Any]:
     """Add a call to the current graph, of a function that `add_function` has been given."""
     import tensorflow as tf
 
-    return list(
-        tf.raw_ops.StatefulPartitionedCall(
-            args=tensors,
-            Tout=output_types,
-            f=tf.compat.v1.NameAttrList(name=name),
-            config_proto=_context().function_call_options.config_proto_serialized,
-        )
+    outputs = tf.raw_ops.StatefulPartitionedCall(
+        args=tensors,
+        Tout=output_types,
+        f=tf.compat.v1.NameAttrList(name=name),
+        config_proto=_context().function_call_options.config_proto_serialized,
     )
+    if with_xla:
+        outputs[0].op._set_attr("_XlaMustCompile", tf.compat.v1.AttrValue(b=True))
+    return list(outputs)
 
 
 def written_resources(concrete_function: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -11,7 +11,7 @@ from workers.comm.communicator import ALONE, Communicator
 from workers.data.feed import Batch
 from workers.programs.sharded import Extras
 from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
-from workers.whole_batch.segments import cut
+from workers.whole_batch.segments import Segments, cut
 from workers.whole_batch.tracing import SplitGraphs
 
 
@@ -22,15 +22,18 @@ class SplitFunction:
         self._graphs = graphs
         self._runner = SegmentRunner()
         self._loaded: dict[Graph, LoadedSegments] = {}
+        self._cut: Callable[[Graph], Segments] = cut
+
+    def cut_with(self, how: Callable[[Graph], Segments]) -> None:
+        """From now on, run the segments that `how` makes, such as ones for XLA."""
+        self._cut = how
+        self._loaded = {}
 
     def map(
         self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
     ) -> Iterator[Tensors | None]:
         calls = [self._call(batch, extras) if batch.rows else None for batch in batches]
         return iter(self._runner.run(calls, group))
-
-    def traced(self) -> list[Graph]:
-        return list(self._loaded)
 
     def variables(self) -> list[tf.Variable]:
         return next((graph.variables for graph in self._loaded), [])
@@ -44,6 +47,6 @@ class SplitFunction:
         leading += [spec_of(each, each.shape) for each in arguments]
         graph = self._graphs.graph_for(leading, batch.arrays, batch.step_rows)
         if graph not in self._loaded:
-            self._loaded[graph] = LoadedSegments(cut(graph), graph.captured)
+            self._loaded[graph] = LoadedSegments(self._cut(graph), graph.captured)
         inputs = [*batch.looked_up, *arguments, *(batch.on_device or batch.arrays)]
         return ShardCall(self._loaded[graph], inputs, batch.start, batch.rows, batch.step_rows)

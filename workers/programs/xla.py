@@ -18,6 +18,7 @@ from workers.backend.graphs import CalledGraph, Graph, Tensors
 from workers.programs.sharded import ShardFunction, ShardMapper
 from workers.programs.split_function import SplitFunction
 from workers.programs.xla_on_cpu import gains_from_xla, with_index_checks
+from workers.whole_batch.segments import Segments, cut
 
 COMPILE_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
@@ -29,11 +30,9 @@ class Compiler:
     of format 1 began with XLA only for its shards under NCCL, and must keep that rounding.
     """
 
-    def __init__(
-        self, spec: Spec, run_format: int, is_eager: bool = False, has_meetings: bool = False
-    ) -> None:
+    def __init__(self, spec: Spec, run_format: int, is_eager: bool = False) -> None:
         self._spec = spec
-        self._obstacle = _obstacle(spec, is_eager, has_meetings)
+        self._obstacle = _obstacle(spec, is_eager)
         is_format_1 = run_format == 1
         self.is_on_gpu = spec.cluster.gpus_per_worker > 0 and not is_format_1
         self._runs_as_calls = not (is_format_1 or spec.ps or self.is_on_gpu)  # see `_as_run`
@@ -57,10 +56,8 @@ class Compiler:
     # One graph at a time. Each method returns the same graph if XLA is not to be used for it.
 
     def shard(self, graph: Graph) -> Graph:
-        """XLA compiles once per shape. Batch sizes are few, so no other axis may be unknown."""
         self._check(graph)
-        is_fixed = all(spec.shape[1:].is_fully_defined() for spec in graph.signature)
-        if self._obstacle or not is_fixed:
+        if self._obstacle or not _has_fixed_rows(graph):
             return graph
         if not (self._compiles_all or self._gains(graph)):
             return graph
@@ -71,6 +68,14 @@ class Compiler:
         # XLA's own version of the usual operation is deterministic.
         with tf_private.op_determinism(False):
             return _compile(graph)
+
+    def compiles_segments(self, graph: Graph) -> bool:
+        """For a shard's graph that is cut at its meetings. `auto` leaves those alone on a CPU."""
+        self._check(graph)
+        if self._obstacle or not (self._compiles_all and _has_fixed_rows(graph)):
+            return False
+        self._compiled.add("shards")
+        return True
 
     def update(self, graph: Graph) -> Graph:
         """Sparse gradients rule XLA out. Its deterministic scatter takes one row at a time."""
@@ -86,25 +91,29 @@ class Compiler:
 
     def prepare_shards(self, mappers: Sequence[ShardMapper], run: Callable[[], object]) -> None:
         """`run` computes the first batch. Every worker has that, so all make the same choice."""
-        functions = [each for each in mappers if isinstance(each, ShardFunction)]
 
-        def rework(how: Callable[[Graph], Graph]) -> None:
-            for function in functions:
-                function.rework(lambda graph: self._as_run(how(graph)))
+        def rework(with_xla: bool) -> None:
+            how = self.shard if with_xla else self._check
 
-        rework(self.shard)
+            def segments(graph: Graph) -> Segments:
+                return cut(self._check(graph), with_xla and self.compiles_segments(graph))
+
+            for mapper in mappers:
+                if isinstance(mapper, ShardFunction):
+                    mapper.rework(lambda graph: self._as_run(how(graph)))
+                elif isinstance(mapper, SplitFunction):
+                    mapper.cut_with(segments)
+
+        rework(with_xla=True)
         try:
             run()
         except COMPILE_ERRORS as error:
             if "shards" not in self._compiled:
                 raise
             self._compiled.remove("shards")
-            rework(self._check)
+            rework(with_xla=False)
             run()  # if the batch is at fault, this gives the true error
             self.warnings.append(warning_or_refusal(self._spec, "step", cause_of(error)))
-        for mapper in mappers:
-            for graph in mapper.traced() if isinstance(mapper, SplitFunction) else []:
-                self._check(graph)
 
     def prepare_update(self, graph: Graph) -> Graph:
         compiled = self.update(graph)
@@ -162,9 +171,7 @@ def warning_or_refusal(spec: Spec, part: str, reason: str) -> str:
     return f"the {part} runs without XLA: {reason}."
 
 
-def _obstacle(spec: Spec, is_eager: bool, has_meetings: bool) -> str:
-    if has_meetings:
-        return "its shards meet in the middle of it, unless train.whole_batch is false"
+def _obstacle(spec: Spec, is_eager: bool) -> str:
     if is_eager:
         return "the model has run_eagerly"
     if spec.train.recompute:
@@ -174,6 +181,11 @@ def _obstacle(spec: Spec, is_eager: bool, has_meetings: bool) -> str:
     if spec.ps:
         return "it would be compiled anew for each number of looked-up rows"
     return ""
+
+
+def _has_fixed_rows(graph: Graph) -> bool:
+    """XLA compiles once per shape. Batch sizes are few, so no other axis may be unknown."""
+    return all(spec.shape[1:].is_fully_defined() for spec in graph.signature)
 
 
 def _compile(graph: Graph) -> Graph:

@@ -207,9 +207,14 @@ class Shipper:
         return isinstance(tracer, ShardTracer) and tracer.has_meetings
 
     def _ship_shard(self, graph: Graph) -> ShippedGraph:
-        shipped = self._ship_with_xla(graph, self._compiler.shard)
-        return (
-            replace(shipped, functions=[], segments=cut(graph)) if self._has_meetings else shipped
+        if not self._has_meetings:
+            return self._ship_with_xla(graph, self._compiler.shard)
+        segments = cut(graph)
+        shipped = replace(self._ship(graph), functions=[], segments=segments)
+        if not self._compiler.compiles_segments(graph):
+            return shipped
+        return replace(
+            shipped, compiled=replace(shipped, segments=replace(segments, with_xla=True))
         )
 
     def _ship_with_xla(self, graph: Graph, compile_: Rework) -> ShippedGraph:

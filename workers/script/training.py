@@ -53,7 +53,7 @@ class RemoteTraining:
         shard = Batch(arrays, len(arrays[0]), first.rows, np.zeros(2, np.int64))
         self._warnings: list[str] = []
 
-        compiler = Compiler(run.spec, run.folder.format, has_meetings=plan is not None)
+        compiler = Compiler(run.spec, run.folder.format)
 
         def trace() -> StepGraphs:
             program = self._step.trace(run.spec, shard, compiler, plan)

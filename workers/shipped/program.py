@@ -51,7 +51,6 @@ class ShippedProgram(Program[Turn]):
         self._seed = seed
         self._threads = threads
         self._overlap = Overlap(threads.width)
-        self._segments: dict[int, LoadedSegments] = {}
         self._runner = SegmentRunner()
         self.use_xla(True)
         self._begin = LoadedGraph(step.begin, self.resources) if step.begin else None
@@ -64,6 +63,7 @@ class ShippedProgram(Program[Turn]):
         """Run the XLA version of each graph that has one, or only the plain ones."""
         self._uses_xla = is_used
         self._graphs: dict[int, LoadedGraph] = {}
+        self._segments: dict[int, LoadedSegments] = {}
         self._applies = [self._load(stage.apply) for stage in self._step.stages]
 
     def compiled_parts(self) -> list[str]:
@@ -223,7 +223,8 @@ class ShippedProgram(Program[Turn]):
         if not shard.rows:
             return None
         if (index := shard.graphs[graph]) not in self._segments:
-            self._segments[index] = load_segments(self._shipped_graphs[index], self.resources)
+            shipped = self._chosen(self._shipped_graphs[index])
+            self._segments[index] = load_segments(shipped, self.resources)
         return ShardCall(self._segments[index], inputs, shard.start, shard.rows, order.rows)
 
     def _loaded(self, index: int) -> LoadedGraph:
@@ -232,9 +233,10 @@ class ShippedProgram(Program[Turn]):
         return self._graphs[index]
 
     def _load(self, graph: ShippedGraph) -> LoadedGraph:
-        return LoadedGraph(
-            graph.compiled if self._uses_xla and graph.compiled else graph, self.resources
-        )
+        return LoadedGraph(self._chosen(graph), self.resources)
+
+    def _chosen(self, graph: ShippedGraph) -> ShippedGraph:
+        return graph.compiled if self._uses_xla and graph.compiled else graph
 
     def _apply(self, stage: int, total: Partial) -> None:
         dense = tensor_view(total.dense)

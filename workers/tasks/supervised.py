@@ -121,8 +121,8 @@ class SupervisedTask(Task):
             return self._objective
         first, before = self._first_batch(), StateFile.of(self._variables.get())
         program: OwnStepProgram | CompiledProgram
-        plan, is_eager = self._choice.plan, self._model.run_eagerly
-        compiler = Compiler(self._spec, self._setup.run_format, is_eager, plan is not None)
+        plan = self._choice.plan
+        compiler = Compiler(self._spec, self._setup.run_format, self._model.run_eagerly)
         if compiler.is_on_gpu:
             self.feed.copy_to_device = gpu.copied
         if self._own_step:

@@ -29,6 +29,7 @@ class LoadedSegments:
             tf_private.add_function(function)
         self.segments = segments.segments
         self.outputs = segments.outputs
+        self.with_xla = segments.with_xla
         self.captured: Live = dict(enumerate(captured, segments.arguments - len(captured)))
         self.agenda: exchange.Agenda = [segment.meetings for segment in self.segments]
 
@@ -131,7 +132,9 @@ class _Stretch:
                     segment = graph.segments[index]
                     arguments = [tensors[number] for number in segment.inputs]
                     types = list(map(tf.as_dtype, segment.output_types))
-                    outputs = tf_private.call_by_name(segment.name, arguments, types)
+                    outputs = tf_private.call_by_name(
+                        segment.name, arguments, types, graph.with_xla
+                    )
                     tensors.update(zip(segment.outputs, outputs, strict=True))
             if index != self._segments[-1]:
                 meetings = next(filter(None, graphs)).agenda[index]

@@ -7,7 +7,7 @@ calls. Meetings that don't depend on each other, as in a model's two branches, e
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -50,10 +50,11 @@ class Segments:
     segments: list[Segment]
     arguments: int  # how many the graph has
     outputs: list[int]
+    with_xla: bool = False
 
 
-def cut(graph: Graph) -> Segments:
-    return _Cutter(graph).segments()
+def cut(graph: Graph, with_xla: bool = False) -> Segments:
+    return replace(_Cutter(graph).segments(), with_xla=with_xla)
 
 
 class _Cutter:

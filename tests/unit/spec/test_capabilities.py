@@ -29,6 +29,7 @@ ASKING = {
     "plateaus": {"train": {"reduce_lr_on_plateau": {}}},
     "mixed precision": {"train": {"precision": "mixed_bfloat16"}},
     "a cap on evaluation rows": {"eval": {"max_rows": 5}},
+    "the whole batch": {"train": {"whole_batch": True}},
     capabilities.NCCL: {"cluster": {"collectives": "nccl", "gpus_per_worker": 1}},
     capabilities.XLA: {"train": {"xla": True}},
 }
