@@ -49,6 +49,7 @@ class SimCLR(keras.Model):
         self.head = keras.Sequential(
             [keras.Input((128,)), layers.Dense(128, "relu"), layers.Dense(64)]
         )
+        self.built = True
 
     def get_config(self):
         return super().get_config() | {"width": self.width, "temperature": self.temperature}

@@ -9,9 +9,10 @@ from model import labelled
 def accuracy(encoder):
     (images, labels), (test_images, test_labels) = labelled("train"), labelled("t10k")
     features, test_features = (encoder.predict(x, 1000, verbose=0) for x in (images, test_images))
+    mean, deviation = features.mean(0), features.std(0) + 1e-6
+    features, test_features = (features - mean) / deviation, (test_features - mean) / deviation
     keras.utils.set_random_seed(0)
-    scaling = keras.layers.Normalization(mean=features.mean(0), variance=features.var(0) + 1e-9)
-    probe = keras.Sequential([scaling, keras.layers.Dense(10, "softmax")])
+    probe = keras.Sequential([keras.layers.Dense(10, "softmax")])
     rate = keras.optimizers.schedules.CosineDecay(0.02, 20 * len(labels) // 500)
     probe.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["acc"])
     probe.fit(features, labels, 500, epochs=20, verbose=0)

@@ -58,7 +58,7 @@ class Train(Section):
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = None
     recompute: Flag | None = None
     xla: Literal["auto"] | Flag | None = None
-    whole_batch: Literal["auto"] | Flag | None = None
+    whole_batch: Literal["auto", "always"] | Flag | None = None
     deterministic: Flag | None = None
     log_every: Count = 50
     callbacks: Text | None = None

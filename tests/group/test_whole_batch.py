@@ -41,7 +41,7 @@ def test_the_bits_are_the_same_on_1_2_and_3_workers(pool, name, shards, sections
     assert initial != outcomes[0] == outcomes[1] == outcomes[2]
 
 
-def test_a_peer_that_never_comes_to_a_meeting_costs_only_that_step(pool):
+def test_a_peer_that_never_comes_to_a_collective_costs_only_that_step(pool):
     pool.start(job_of("simclr", 7), 3)
     initial = pool.save()
     undisturbed = train(pool, initial, 3)

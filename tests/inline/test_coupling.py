@@ -66,6 +66,11 @@ class Counting(layers.Layer):
         return x
 
 
+class Mixing(layers.Layer):
+    def call(self, x):
+        return ops.where(keras.random.uniform(()) < 0.5, (x + ops.flip(x, 0)) / 2, x)
+
+
 class OwnLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         return ops.sqrt(ops.mean(ops.square(y_pred[:, 0] - y)))
@@ -170,6 +175,7 @@ COUPLED = {
         CONSTANT,
         "add_loss",
     ),
+    "mixing now and then": (lambda: linear(Mixing()), ROWS, "loss"),
     "compute_loss": (own_loss, CONSTANT, "the model's loss"),
     "state": (lambda: linear(Counting()), ROWS, "seen"),
     "synchronized": (

@@ -105,6 +105,22 @@ def test_batch_norm_on_enough_rows_sees_the_whole_batch_if_it_is_asked_to(
 
 
 @pytest.mark.slow
+def test_always_covers_coupling_that_no_probe_finds(train):
+    def of_large_batches(y, z):
+        spread = ops.var(z) * ops.cast(ops.shape(z)[0] > 100, "float32")
+        return ops.mean(ops.square(ops.ravel(y) - ops.ravel(z))) + spread
+
+    def build():
+        return linear(loss=of_large_batches)
+
+    rows = {name: np.concatenate([array] * 3) for name, array in ROWS.items()}
+    settings = {"batch_size": 120, "epochs": 3, "whole_batch": "always"}
+    run = train(build, {"train": rows, "shuffle": False}, settings)
+    expected = fitted(build, *rows.values(), batch_size=120, epochs=3).get_weights()
+    assert largest_difference(weights_of(run), expected) < 1e-5
+
+
+@pytest.mark.slow
 def test_a_paused_run_goes_on_to_the_same_bits(train):
     def build():
         return linear(layers.Dropout(0.2), layers.BatchNormalization(), loss="dice")

@@ -1,6 +1,7 @@
 """Scripts whose steps need the whole batch give what plain Keras gives."""
 
 import keras
+import numpy as np
 import pytest
 
 from tests.support import coupled
@@ -16,6 +17,8 @@ SHARDS = {
     "norm_with_a_mask": 7,
     "dice_loss": 7,
     "metric": 4,
+    "mean_over_rare_rows": 4,
+    "selected_rows_and_prototypes": 7,
     "clip": 7,
     "clipping_sparse_gradients": 4,
     "gan_with_a_gradient_penalty": 7,
@@ -76,3 +79,16 @@ def test_xla_compiles_a_scripts_segments(execute):
     compiled, _ = execute(script_of("mixup"), train__xla=True)
     plain, _ = execute(script_of("mixup"), train__xla=False)
     assert 0 < largest_difference(compiled, plain) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_token_mean_is_found_though_the_first_batch_has_no_padding(execute):
+    ids = np.random.default_rng(0).integers(1, 4, (32, 6))
+    ids[20:24, 2:] = 0
+
+    def script():
+        model = keras.Sequential([keras.layers.Embedding(4, 4), keras.layers.Softmax()])
+        model.compile("sgd", coupled.token_mean)
+        return model.fit(ids, ids, 16, epochs=2, shuffle=False, verbose=0).history["loss"]
+
+    assert execute(script) == pytest.approx(execute(script, plain=True), abs=1e-6)

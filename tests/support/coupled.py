@@ -225,6 +225,28 @@ def metric():
     return compiled(mlp(), metrics=[correlation, "mae"])
 
 
+@case(LOSS, label="other")
+def mean_over_rare_rows():
+    """Some parts of a batch have none of them, and would give 0 / 0."""
+
+    def of_rare_rows(y, z):
+        is_rare = ops.cast(y[:, 0] < -1, "float32")
+        return ops.sum(is_rare * ops.mean(ops.square(y - z), 1)) / ops.sum(is_rare)
+
+    return compiled(mlp(units=4), of_rare_rows)
+
+
+@case(LOSS)
+def hardest_rows():
+    """On a few rows, it is a mean over all of them."""
+
+    def hardest(y, z):
+        errors = ops.ravel(ops.square(y - z))
+        return ops.mean(tf.math.top_k(errors, tf.minimum(12, tf.size(errors))).values)
+
+    return compiled(mlp(), hardest)
+
+
 class Softmaxed(layers.Layer):
     def call(self, users, items):
         self.add_loss(matched(ops.matmul(users, ops.transpose(items))))
@@ -382,13 +404,44 @@ class ClippingLater(Clipping):
     """Its gradients start small, and grow past the bound."""
 
     def cost(self, x, y, training=True):
-        ramp = 1e-3 + ops.cast(self.optimizer.iterations, "float32") / 4
+        ramp = ops.minimum(1e-3 + ops.cast(self.optimizer.iterations, "float32") / 4, 5)
         return ramp * super().cost(x, y)
 
 
 @case("clips")
 def clipping_later():
     return ClippingLater(encoder=mlp(), bound=1.0)
+
+
+class WarmingUp(Stepping):
+    """Its coupled term has no weight at the first step."""
+
+    def cost(self, x, y, training=True):
+        z = self.encoder(x)
+        ramp = ops.minimum(ops.cast(self.optimizer.iterations, "float32") / 10, 1)
+        return ops.mean(ops.square(z - y)) + ramp * matched(ops.matmul(z, ops.transpose(z)))
+
+
+@case(STEP)
+def warming_up():
+    return WarmingUp(encoder=mlp(units=3))
+
+
+class Selecting(Stepping):
+    """It calls one layer on some of the rows, and another on 7 rows that are not the batch's."""
+
+    def cost(self, x, y, training=True):
+        is_kept = x[:, 0] < 0.5
+        z = self.head(tf.boolean_mask(self.encoder(x), is_kept), training=training)
+        logits = ops.matmul(z, ops.transpose(self.classes(ops.eye(7), training=training)))
+        labels = tf.boolean_mask(ops.ravel(y), is_kept)
+        return ops.mean(losses.sparse_categorical_crossentropy(labels, logits, from_logits=True))
+
+
+@case(STEP, label="label")
+def selected_rows_and_prototypes():
+    head, classes = (mlp(layers.BatchNormalization(), units=3, width=width) for width in (4, 7))
+    return Selecting(encoder=mlp(units=4), head=head, classes=classes)
 
 
 class PenalisedGan(keras.Model):

@@ -144,8 +144,8 @@ def _can_recompute(op: tf.Operation) -> bool:
     """Loops and branches are not recomputed: they keep their own activations."""
     calls = any(attribute.HasField("func") for attribute in op.node_def.attr.values())
     is_large = any(t.dtype.is_floating or t.dtype.is_bool for t in op.outputs)
-    is_meeting = op.type == "PlaceholderWithDefault"  # see `whole_batch/meetings.py`
-    return is_large and not (calls or is_meeting) and not tf_private.is_stateful(op)
+    is_collective = op.type == "PlaceholderWithDefault"  # see `whole_batch/collectives.py`
+    return is_large and not (calls or is_collective) and not tf_private.is_stateful(op)
 
 
 def _bytes(tensor: tf.Tensor) -> float:

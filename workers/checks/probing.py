@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import inspect
 import random
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -28,9 +29,12 @@ _COARSER = {"float16": 10, "bfloat16": 50}  # how much larger the tolerances are
 
 Outcome = Callable[[dict[str, Any]], Any]  # a random operation's fixed result, from its arguments
 
+_UNIFORM = [(stateless_v2, "stateless_random_uniform_v2"), (stateful, "random_uniform")]
+HIGH_DRAW = 0.9  # most masks keep an element that draws this
+LOW_DRAW = 0.02  # most layers that act with some probability do so on this
+
 # Every element gets the same draw, so a row's draws don't depend on its index or the batch's shape.
 _OUTCOMES: list[tuple[Any, str, Outcome]] = [
-    (stateless_v2, "stateless_random_uniform_v2", lambda _: 0.9),  # high, so most masks keep it
     (stateless_v2, "stateless_random_normal_v2", lambda _: 0.5),
     (stateless_v2, "stateless_truncated_normal_v2", lambda _: 0.5),
     (stateless_v2, "stateless_random_gamma_v3", lambda _: 1),
@@ -39,7 +43,6 @@ _OUTCOMES: list[tuple[Any, str, Outcome]] = [
     (stateless, "stateless_random_binomial", lambda _: 1),
     (stateless, "stateless_random_poisson", lambda _: 1),
     (stateless, "stateless_multinomial", lambda given: tf.argmax(given["logits"], 1)[:, None]),
-    (stateful, "random_uniform", lambda _: 0.9),
     (stateful, "random_standard_normal", lambda _: 0.5),
     (stateful, "truncated_normal", lambda _: 0.5),
     (stateful, "random_gamma", lambda _: 1),
@@ -60,7 +63,9 @@ class Conditions:
     Run the whole batch first: that pass records the moments that the later ones reuse.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, uniform: float = HIGH_DRAW) -> None:
+        self.has_uniform_draws = False
+        self._uniform = uniform
         self.batch_norms: list[keras.layers.BatchNormalization] = []  # those that train
         self._scales: list[tf.Tensor] = []
 
@@ -78,6 +83,11 @@ class Conditions:
             zeros = tf.zeros(layer.moving_mean.shape, inputs.dtype)
             return zeros, zeros + scale
 
+        def uniform(_: dict[str, Any]) -> float:
+            self.has_uniform_draws = True
+            return self._uniform
+
+        outcomes = [*_OUTCOMES, *((module, name, uniform) for module, name in _UNIFORM)]
         with ExitStack() as stack:
             stack.enter_context(seeded_global_generators(seed))
             stack.enter_context(inlined())  # a user's tf.function would keep a trace of this pass
@@ -85,7 +95,7 @@ class Conditions:
             batch_norm = keras.layers.BatchNormalization
             _patch_if_eager(stack, batch_norm, keras_private.BATCH_NORM_MOMENTS, moments)
             _patch_if_eager(stack, keras_private.backend_random, "dropout", _no_dropout)
-            for module, name, outcome in _OUTCOMES:
+            for module, name, outcome in outcomes:
                 _patch_if_eager(
                     stack, module, name, _with_fixed_outcome(getattr(module, name), outcome)
                 )
@@ -111,6 +121,67 @@ def perturbed_weights(model: keras.Model, seed: int) -> Iterator[None]:
     finally:
         for weight, value in before:
             weight.assign(value)
+
+
+@contextmanager
+def zero_scalars_read(model: keras.Model) -> Iterator[list[tf.Variable]]:
+    """After the block, the list has the scalar variables that it read, and that are zero."""
+    read: dict[int, tf.Variable] = {}
+    zeros: list[tf.Variable] = []
+    thread = threading.get_ident()
+
+    def on_use(handle: tf.Tensor, variable: tf.Variable | None) -> None:
+        if variable is not None and threading.get_ident() == thread:
+            read[id(variable)] = variable
+
+    with tf_private.watching_resources(on_use):
+        yield zeros
+    for metric in model.metrics:
+        for variable in metric.variables:
+            read.pop(id(keras_private.stored_value(variable)), None)
+    zeros += [each for each in read.values() if each.shape == () and each.numpy() == 0]
+
+
+@contextmanager
+def raised(zeros: Iterable[tf.Variable]) -> Iterator[None]:
+    """Temporarily give these scalars what a loss's weight, or a count of steps, may later be."""
+    with ExitStack() as stack:
+        for variable in zeros:
+            stack.callback(variable.assign, tf.zeros((), variable.dtype))
+            variable.assign(tf.cast(0.5 if variable.dtype.is_floating else 100, variable.dtype))
+        yield
+
+
+@contextmanager
+def magnified_gradients() -> Iterator[None]:
+    """Inside, tapes give the gradients of weights a million times as large."""
+    usual = tf.GradientTape.gradient
+
+    def magnified(source: Any, gradient: Any) -> Any:
+        is_weight = isinstance(source, keras.Variable | tf.Variable)
+        return tf.scalar_mul(1e6, gradient) if is_weight and gradient is not None else gradient
+
+    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = usual(tape, target, sources, *args, **kwargs)
+        flat = map(magnified, tf.nest.flatten(sources), tf.nest.flatten(plain))
+        return tf.nest.pack_sequence_as(plain, list(flat))
+
+    with patched(tf.GradientTape, "gradient", gradient):
+        yield
+
+
+def may_be_padded(array: Array) -> bool:
+    is_ids = array.dtype.kind in "iu" and array.ndim == 2 and array.shape[1] > 1
+    return is_ids and bool(array.all())
+
+
+def padded(array: Array) -> Array:
+    """Sequences of ids that have no zero yet, with the later rows cut to half their length."""
+    if not may_be_padded(array):
+        return array
+    shorter = array.copy()
+    shorter[len(array) // 2 :, array.shape[1] // 2 :] = 0
+    return shorter
 
 
 def perturbed_rows(
@@ -155,6 +226,8 @@ def row_scales(array: Any) -> Array:
 
 def differ(first: Any, second: Any, tolerance: float) -> bool:
     first, second = np.ravel(first), np.ravel(second)
+    if np.isnan(second.astype(float)).any() and np.isfinite(first.astype(float)).all():
+        return True  # a ratio is 0 / 0 on a part that has none of the rows that it counts
     is_finite = np.isfinite(first) & np.isfinite(second)  # a scaled loss may overflow
     first, second = first[is_finite].astype(float), second[is_finite].astype(float)
     # One number may be near zero by cancellation, while its rounding error is not.

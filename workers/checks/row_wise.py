@@ -54,7 +54,10 @@ class RowWiseCalls:
             self._is_testing = True
 
     def _verdict(self, call: LayerCall) -> tuple[bool, ...] | None:
-        """A call may have several rows for each of the batch's, as with two views of an image."""
+        """Any multiple of the batch's rows may be rows, as with two views of each image.
+
+        That may be a coincidence. The traced step looks at the length again, for its own batch.
+        """
         tensors = [each for each in call.arguments if tf.is_tensor(each)]
         lengths = [_length(each) for each in call.arguments]
         length = next((each for each in lengths if each and each % self._rows == 0), 0)

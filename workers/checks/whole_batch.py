@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import keras
@@ -19,7 +19,7 @@ from workers.checks.coupling import Coupling
 from workers.checks.row_wise import RowWiseCalls
 from workers.whole_batch.calls import CallKind
 from workers.whole_batch.plan import SplitPlan, Unsplittable
-from workers.whole_batch.tracing import traced_with_meetings
+from workers.whole_batch.tracing import traced_with_collectives
 
 FEW_ROWS = 16  # on fewer, the statistics of batch norm are too noisy for `auto`
 _MOSTLY_NOISE = 8  # rows, under which a run that has turned `train.whole_batch` off is warned
@@ -45,7 +45,7 @@ class Choice:
     note: str = ""  # what orch does about the coupling
     own_norms: str = ""  # a clause, if batch norm still differs from `fit`'s
     warnings: list[str] = field(default_factory=list)
-    is_by_request: bool = False  # shards could be given the whole batch, but the job has said no
+    is_turned_off: bool = False  # by `train.whole_batch: false`, so shards that are set are kept
 
     def platform(self) -> dict[str, str]:
         """The bits depend on the plan, so the run records it."""
@@ -73,14 +73,14 @@ def without_whole_batch(found: Coupling, shard_rows: int) -> Choice:
         )
     unresolved = found.cause or _synchronized(found.batch_norms)
     own_norms = _own_norms(plain, shard_rows) if shard_rows >= _MOSTLY_NOISE else ""
-    return Choice(unresolved=unresolved, own_norms=own_norms, warnings=warnings, is_by_request=True)
+    return Choice(unresolved=unresolved, own_norms=own_norms, warnings=warnings, is_turned_off=True)
 
 
 def for_scoring_only(found: Coupling, spec: Spec, run_format: int) -> Choice:
     """For a job whose training never cuts a batch."""
     metrics = ["loss", *found.metrics] if found.cause else found.metrics
     if is_wanted(spec, run_format):
-        return Choice(scores_whole_batches=bool(metrics))
+        return Choice(scores_whole_batches=bool(metrics) or spec.train.whole_batch == "always")
     return Choice(warnings=_metric_warnings(Coupling(metrics=metrics)))
 
 
@@ -88,32 +88,33 @@ def choose(
     found: Coupling, spec: Spec, shard_rows: int, model: keras.Model, step: SplittableStep | None
 ) -> Choice:
     """With no `step`, only batch norm can be given the whole batch."""
-    has_all_norms = spec.train.whole_batch is True or shard_rows < FEW_ROWS
-    plan = SplitPlan(has_all_norms)
+    setting = spec.train.whole_batch
+    plan = SplitPlan(has_all_norms=setting in (True, "always") or shard_rows < FEW_ROWS)
     pooled = [norm for norm in found.batch_norms if plan.covers(norm)]
-    own_norms = _own_norms([each for each in found.batch_norms if each not in pooled], shard_rows)
-    of_weights = found.cause or _why_pooled(pooled, spec, shard_rows)
-    of_metrics = found.metrics and f"the metric {found.metrics[0]} is not a mean over rows"
-    warnings = _unchecked(found)
-    if not (of_weights or of_metrics):
-        return Choice(own_norms=own_norms, warnings=warnings)
+    unpooled = [norm for norm in found.batch_norms if not plan.covers(norm)]
+    choice = Choice(own_norms=_own_norms(unpooled, shard_rows), warnings=_unchecked(found))
+    cause = found.cause or ("train.whole_batch is always" if step and setting == "always" else "")
+    is_coupled = bool(cause or found.metrics)
+    cause = cause or _why_pooled(pooled, spec, shard_rows)
+    if not (cause or found.metrics):
+        return choice
 
-    is_coupled = bool(found.cause or found.metrics)
     try:
         if model.run_eagerly:
             raise Unsplittable("the model has run_eagerly")
         # A step's own tapes may have any target, so batch norm alone can't tell what they weigh.
         if step and (is_coupled or step.takes_own_gradients):
-            plan = SplitPlan(has_all_norms, _row_wise_calls(model, step))
+            plan = replace(plan, row_wise_calls=_row_wise_calls(model, step))
         if step:
             _try_tracing(step, plan)
     except Unsplittable as why:
-        if of_weights:
-            return Choice(unresolved=f"{of_weights}, and shards can't share the step, since {why}")
-        warnings += _metric_warnings(found)
-        return Choice(None, "", True, own_norms=own_norms, warnings=warnings)
-    note = f"{of_weights or of_metrics}. {_action(plan, bool(pooled))}"
-    return Choice(plan, "", is_coupled, note, own_norms, warnings)
+        if cause:
+            return Choice(unresolved=f"{cause}, and shards can't share the step, since {why}")
+        warnings = choice.warnings + _metric_warnings(found)
+        return replace(choice, scores_whole_batches=True, warnings=warnings)
+    cause = cause or f"the metric {found.metrics[0]} is not a mean over rows"
+    note = f"{cause}. {_action(plan, bool(pooled))}"
+    return replace(choice, plan=plan, scores_whole_batches=is_coupled, note=note)
 
 
 def _row_wise_calls(model: keras.Model, step: SplittableStep) -> dict[CallKind, tuple[bool, ...]]:
@@ -147,7 +148,7 @@ def _try_tracing(step: SplittableStep, plan: SplitPlan) -> None:
     signature += [tf.TensorSpec.from_tensor(tf.constant(each[:rows])) for each in step.rows]
     try:
         with probing.seeded_global_generators(0):
-            graph = traced_with_meetings(run, signature, plan, rows, step_rows)
+            graph = traced_with_collectives(run, signature, plan, rows, step_rows)
     except Exception as error:  # one shard may still work, since it is traced as `fit` is
         raise Unsplittable(_reason_of(error)) from None
     if plan.sees_all_rows and (caveats := graph.caveats()):
@@ -169,8 +170,8 @@ def _reason_of(error: Exception) -> str:
 def _why_pooled(norms: Sequence[Any], spec: Spec, shard_rows: int) -> str:
     if not norms:
         return ""
-    if spec.train.whole_batch is True:
-        return "train.whole_batch is true"
+    if spec.train.whole_batch in (True, "always"):
+        return f"train.whole_batch is {str(spec.train.whole_batch).lower()}"
     few = f"batch norm ({_names(norms)}) would see only a shard's {shard_rows} rows"
     return few if shard_rows < FEW_ROWS else _synchronized(norms)
 

@@ -247,7 +247,7 @@ class Forward:
                 model.compute_metrics(x, y, predicted, sample_weight=weight)
 
         def sums(dtype: str) -> Tensors:
-            return list(map(shard.once, self._compiled.metrics.added_in(scope, dtype)))
+            return list(map(shard.part_of, self._compiled.metrics.added_in(scope, dtype)))
 
         return Pass(scope, shares[0], scaled, tape, sums, terms.counts)
 

@@ -1,4 +1,4 @@
-"""Running one traced function on a worker's shards, when they meet the others in the middle."""
+"""Running one traced function on a worker's shards, when its graph has collectives."""
 
 from __future__ import annotations
 

@@ -128,7 +128,7 @@ class TracedStep:
         added = self.metrics.added_in(scope, dtype)
         for (variable, _), part in zip(self.metrics.reset, added, strict=True):
             parts.append(
-                share * part if id(variable) in self._per_batch_means else shard.once(part)
+                share * part if id(variable) in self._per_batch_means else shard.part_of(part)
             )
         changed = list(scope.changed.values())
         parts += [shard.change(scope, variable, share) for variable in changed]

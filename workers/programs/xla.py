@@ -70,7 +70,7 @@ class Compiler:
             return _compile(graph)
 
     def compiles_segments(self, graph: Graph) -> bool:
-        """For a shard's graph that is cut at its meetings. `auto` leaves those alone on a CPU."""
+        """For a graph that is cut at its collectives. `auto` leaves those alone on a CPU."""
         self._check(graph)
         if self._obstacle or not (self._compiles_all and _has_fixed_rows(graph)):
             return False

@@ -19,7 +19,7 @@ from workers.backend import keras_private, tf_private
 from workers.backend.changes import changes_to_variables
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.patches import patched
-from workers.checks import coupling, whole_batch
+from workers.checks import coupling, objectives, whole_batch
 from workers.data.binding.binding import overrides, training_flag
 from workers.data.feed import Batch
 from workers.data.summary import EXAMPLE_ROWS
@@ -77,6 +77,7 @@ class BuiltStep:
         self._model = model
         self._structure = structure
         self._obstacle = _why_unsplittable(structure, first)
+        self._first = first
         self._needs_whole_batch = False
         if self._obstacle or first.rows <= EXAMPLE_ROWS:
             self._build(first.arrays)
@@ -93,17 +94,19 @@ class BuiltStep:
         if self._obstacle:
             return whole_batch.Choice(unresolved=self._obstacle)
         model = self._model
-        rows = {str(index): tensor.numpy() for index, tensor in enumerate(self._fed.example)}
-        step: coupling.TrainStep | coupling.CompiledLoss
+        sample = self._varied(len(self._fed.example[0]))
+        rows = {str(index): array for index, array in enumerate(sample)}
+        count = coupling.larger_sample(model, sample, self._first.rows)
+        step: objectives.TrainStep | objectives.CompiledLoss
         with randomness.isolated(spec.seed), changes_to_variables(undo=True) as written:
             if isinstance(self._step, TracedStep):
-                step = coupling.TrainStep(self._step, self._structure, rows)
+                step = objectives.TrainStep(self._step, self._structure, rows)
             else:
-                step = coupling.CompiledLoss(self._step, rows)
+                step = objectives.CompiledLoss(self._step, rows)
             if self._needs_whole_batch:
                 found = coupling.needing_whole_batch(model)
             else:
-                found = coupling.probe(step, model)
+                found = coupling.probe(step, model, lambda: self._varied(count) if count else None)
         if found.failure:
             return whole_batch.Choice(
                 unresolved=f"on a few test rows, the step raised {found.failure}"
@@ -165,6 +168,18 @@ class BuiltStep:
         if isinstance(self._step, TracedStep) and not self._logged_metrics:
             return None
         return Graph(results, [tf.TensorSpec([metrics.size], tf.float64)])
+
+    def _varied(self, count: int) -> list[Array]:
+        """That many rows of the first batch, from those with the largest labels to the smallest."""
+        first = self._first
+        _, labels, _ = self._structure.pack(first.arrays)
+        numeric = [
+            a for a in keras.tree.flatten(labels) if a is not None and a.dtype.kind in "biuf"
+        ]
+        sums = [each.reshape(first.rows, -1).sum(1, float) for each in numeric]
+        order = np.lexsort(sums) if sums else np.arange(first.rows)
+        chosen = order[np.linspace(first.rows - 1, 0, count, dtype=int)]
+        return [array[chosen] for array in first.arrays]
 
     def _build(self, example: list[Array]) -> None:
         model = self._model

@@ -52,7 +52,7 @@ class ShardTracer:
             with drawing_from(lambda: key):
                 return function(key, *inputs)
 
-        self.has_meetings = plan is not None
+        self.has_collectives = plan is not None
         self._function = seeded
         self._usual: list[Shape] = [array.shape for array in usual.arrays]
         self._split = SplitGraphs(seeded, plan, self._usual, usual.step_rows) if plan else None
@@ -194,7 +194,7 @@ class Shipper:
             stages=stages,
             loss_terms=graphs.loss_terms,
             needs_counts=graphs.counts is not None,
-            has_meetings=self._has_meetings,
+            has_collectives=self._has_collectives,
             begin=self._ship(graphs.begin) if graphs.begin else None,
             early_variables=[self._resources[id(v.value.handle)] for v in graphs.early_variables],
             end=self._ship(graphs.end) if graphs.end else None,
@@ -202,12 +202,12 @@ class Shipper:
         )
 
     @property
-    def _has_meetings(self) -> bool:
+    def _has_collectives(self) -> bool:
         tracer = self._graphs.stages[0].compute
-        return isinstance(tracer, ShardTracer) and tracer.has_meetings
+        return isinstance(tracer, ShardTracer) and tracer.has_collectives
 
     def _ship_shard(self, graph: Graph) -> ShippedGraph:
-        if not self._has_meetings:
+        if not self._has_collectives:
             return self._ship_with_xla(graph, self._compiler.shard)
         segments = cut(graph)
         shipped = replace(self._ship(graph), functions=[], segments=segments)

@@ -143,7 +143,7 @@ class RemoteTraining:
     def _choose_shards(self, rows: int) -> SplitPlan | None:
         run, choice = self._run, self._choose(rows)
         train = run.spec.train
-        keeps_shards = choice.is_by_request and train.shards is not None
+        keeps_shards = choice.is_turned_off and train.shards is not None
         run.create(1 if choice.unresolved and not keeps_shards else rows)
         if keeps_shards and choice.unresolved:
             run.warn(coupling_warning(choice.unresolved))

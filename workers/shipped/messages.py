@@ -28,7 +28,7 @@ class ShippedGraph:
     # Each captured input is a constant, or the index of a resource. Tables follow the variables.
     captured: list[Array | int]
     compiled: ShippedGraph | None = None  # the same under XLA
-    segments: Segments | None = None  # if its shards meet, these take the place of `functions`
+    segments: Segments | None = None  # with collectives, these take the place of `functions`
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ShippedStep:
     stages: list[ShippedStage]
     loss_terms: int | None
     needs_counts: bool
-    has_meetings: bool  # every worker then takes part in each graph, even one that has no rows
+    has_collectives: bool  # every worker then takes part in each graph, even one that has no rows
     begin: ShippedGraph | None
     early_variables: list[int]
     end: ShippedGraph | None

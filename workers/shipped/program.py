@@ -145,7 +145,7 @@ class ShippedProgram(Program[Turn]):
 
     def _loop(self, order: Step, example: Inputs) -> StepLoop | None:
         step, (stage, *later) = self._step, self._step.stages
-        if later or step.needs_counts or step.has_meetings or step.begin or step.end:
+        if later or step.needs_counts or step.has_collectives or step.begin or step.end:
             return None
         if not all(shard.rows for shard in order.shards) or tf.config.get_visible_devices("GPU"):
             return None
@@ -201,7 +201,7 @@ class ShippedProgram(Program[Turn]):
             [layer_key(self._seed, order.number, index), weight, *shard.arrays]
             for index, shard, weight in zip(group.held, order.shards, weights, strict=True)
         ]
-        if self._step.has_meetings:
+        if self._step.has_collectives:
             shards = list(map(partial(self._shard_call, graph, order), order.shards, inputs))
             return iter(self._runner.run(shards, group))
         calls = []

@@ -22,7 +22,7 @@ from orchestrator.spec import capabilities
 from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
 from workers.backend.weights import parameters
-from workers.checks import coupling, probes, whole_batch
+from workers.checks import coupling, objectives, probes, whole_batch
 from workers.comm.communicator import ALONE, Communicator, Partial
 from workers.comm.layout import Layout
 from workers.data.binding.binding import overrides
@@ -403,14 +403,14 @@ class SupervisedTask(Task):
 
     def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
         rows = self._probed_rows()
-        step: coupling.TrainStep | coupling.CompiledLoss
+        step: objectives.TrainStep | objectives.CompiledLoss
         if self._own_step:
-            step = coupling.TrainStep(self._own_step, self._binding, rows)
+            step = objectives.TrainStep(self._own_step, self._binding, rows)
         else:
-            step = coupling.CompiledLoss(self._compiled, rows)
+            step = objectives.CompiledLoss(self._compiled, rows)
         if self._example_rows != EXAMPLE_ROWS:
             return coupling.needing_whole_batch(self._model), step
-        return coupling.probe(step, self._model), step
+        return coupling.probe(step, self._model, partial(self._more_rows, step.rows)), step
 
     def _probe_objective(self) -> coupling.Coupling:
         assert self._objective
@@ -418,17 +418,24 @@ class SupervisedTask(Task):
             return coupling.needing_whole_batch(self._model)
         # No scope keeps an objective's `compute` from moving the model's seeds.
         before = self._variables.get() | self._objective.get()
-        sums = coupling.ObjectiveSums(self._objective, self._probed_rows(), self._spec.data.targets)
-        found = coupling.probe(sums, self._model)
+        sums = objectives.ObjectiveSums(
+            self._objective, self._probed_rows(), self._spec.data.targets
+        )
+        found = coupling.probe(sums, self._model, partial(self._more_rows, sums.rows))
         self._variables.set(before)
         self._objective.set(before)
         return found
 
-    def _probed_rows(self) -> Columns:
+    def _probed_rows(self, count: int = EXAMPLE_ROWS) -> Columns:
         if self._example_rows != EXAMPLE_ROWS:
             return self._encode(self._binding.example, training=True)
         with self._data.locating():
-            return self._encode(self._data.varied(self._binding.encoding), training=True)
+            return self._encode(self._data.varied(self._binding.encoding, count), training=True)
+
+    def _more_rows(self, example: list[Array]) -> list[Array] | None:
+        batch_rows = min(self._spec.train.batch_size, self._data.summary.rows)
+        count = coupling.larger_sample(self._model, example, batch_rows)
+        return list(self._probed_rows(count).values()) if count else None
 
     @property
     def _scores_whole_batches(self) -> bool:

@@ -31,7 +31,7 @@ from workers.data.order import Stream, generator
 from workers.data.prepare import Preparer
 from workers.data.sources import Sources, for_job
 from workers.data.statistics import FEW_DISTINCT, MOST_DISTINCT
-from workers.data.summary import EXAMPLE_ROWS, Summary
+from workers.data.summary import Summary
 from workers.models.building import call_with_hparams, example_rows, seeded_call, takes_data
 from workers.programs.forward import BoundModel
 from workers.protocols import Feed
@@ -126,8 +126,8 @@ class SupervisedData:
     def unlabelled(self, encoding: Encoding, encode: Encode) -> RowFeed:
         return self._feed(self._sources.unlabelled(self.summary.sample), encoding, encode, False)
 
-    def varied(self, encoding: Encoding) -> Columns:
-        """As many rows as the example has, from all over the data, with the largest labels first.
+    def varied(self, encoding: Encoding, count: int) -> Columns:
+        """That many rows, from all over the data, with the largest labels first.
 
         The first rows may all be of one kind, as when the unlabelled ones come last. One row comes
         twice, for an objective that pairs rows by an id among their features.
@@ -139,10 +139,10 @@ class SupervisedData:
         order = np.arange(min(rows.rows, _DRAWN))
         if labels:  # a mark for "no label", like -1 or NaN, sorts to one end
             order = np.lexsort([[np.asarray(row, float).sum() for row in drawn[n]] for n in labels])
-        chosen = order[np.linspace(len(order) - 1, 0, EXAMPLE_ROWS, dtype=int)]
+        chosen = order[np.linspace(len(order) - 1, 0, count, dtype=int)]
         chosen[-2] = chosen[1]
         summary = replace(self.summary, sample={name: drawn[name][chosen] for name in drawn})
-        return example_rows(self._spec, self._load, encoding.fitted(summary=summary))
+        return example_rows(self._spec, self._load, encoding.fitted(summary=summary), count)
 
     def warnings(self) -> list[str]:
         found = [*self._sources.warnings(), *self._warnings]

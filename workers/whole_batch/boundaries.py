@@ -14,6 +14,7 @@ from workers.whole_batch.plan import Unsplittable
 _WHOLE = 0  # the region of the code that sees the whole batch
 _CROSSING = -1  # of the operations that move tensors between regions, and of gradients
 _LOOKUPS = ("GatherV2", "ResourceGather", "GatherNd", "ResourceGatherNd")
+_READS_ONLY_SHAPE = ("Shape", "ShapeN", "Size", "Rank")
 _KEEPS_VARIABLE = ("ReadVariableOp", "Identity", "Cast")
 
 
@@ -50,7 +51,7 @@ class Regions:
         trainable = {inner.op for outer, inner in self._graph.captures if id(outer) in handles}
         region = dict(zip(self._graph.get_operations(), self._of_operation, strict=True))
         from_rows = {array.op for array in arrays}
-        for op in region:
+        for op in (each for each in region if each.type not in _READS_ONLY_SHAPE):
             for source in (tensor.op for tensor in op.inputs if tensor.op in from_rows):
                 from_rows.add(op)
                 regions = region[source], region[op]

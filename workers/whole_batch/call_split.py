@@ -4,8 +4,13 @@ Every shard runs the same code on the same *whole* tensors. A call to a row-wise
 shard's *own* rows of its arguments, and its results are gathered. A result that only goes on to
 another such call is never gathered, since the gather has no use and is pruned.
 
-Gradients follow the rule of every other step: each shard's, weighted by its share of the rows, add
-up to the batch's. So the gradient of an own tensor is the true one divided by that share.
+As in every other step, the shards' gradients must add up to the batch's, each weighted by its share
+of the rows. That weight comes in at one of two places, so a backward pass has one of two scales:
+
+| whose tape | the share multiplies | a whole tensor's gradient | an own tensor's gradient |
+| ---------- | -------------------- | ------------------------- | ------------------------ |
+| the step's | the tape's results   | true                      | true / share             |
+| orch's     | the compiled loss    | true * share              | true                     |
 """
 
 from __future__ import annotations
@@ -25,7 +30,7 @@ from workers.backend.scope import ShardScope
 from workers.backend.stateless import drawing_from
 from workers.whole_batch.boundaries import Regions
 from workers.whole_batch.calls import LayerCall, is_dense, moved
-from workers.whole_batch.meetings import Place
+from workers.whole_batch.collectives import ShardPosition
 from workers.whole_batch.plan import SplitPlan, Unsplittable
 from workers.whole_batch.split import NormSplit, with_gradient
 
@@ -46,11 +51,11 @@ class CallSplit(NormSplit):
     _arrays: Sequence[tf.Tensor]
     _shard_key: tf.Tensor
 
-    def __init__(self, plan: SplitPlan, place: Place) -> None:
-        super().__init__(plan, place)
+    def __init__(self, plan: SplitPlan, position: ShardPosition) -> None:
+        super().__init__(plan, position)
         self._row_wise = plan.row_wise_calls or {}
         self._phase = _Phase.AFTER
-        self._regions = Regions(place.start.graph)
+        self._regions = Regions(position.start.graph)
         self._own_of: dict[Any, tf.Tensor] = {}  # what each gathered tensor was gathered from
         self._bypassed: set[Any] = set()  # gathered tensors for which a call got that original
         self._before_mean: dict[Any, Any] = {}  # for each averaged gradient, this shard's
@@ -59,8 +64,8 @@ class CallSplit(NormSplit):
     @contextmanager
     def step(self, scope: ShardScope, arrays: Sequence[Any]) -> Iterator[Sequence[Any]]:
         self._scope, self._shard_key, self._arrays = scope, scope.key, arrays
-        scope.key = self._place.gather(scope.key[None])[0]  # whole tensors get the same draws
-        whole = [self._whole(array, self._place.static_step_rows) for array in arrays]
+        scope.key = self._position.gather(scope.key[None])[0]  # whole tensors get the same draws
+        whole = [self._whole(array, self._position.static_step_rows) for array in arrays]
         replacements: list[tuple[type, str, Callable[..., Any]]] = [
             (keras.Layer, "__call__", self._call),
             (tf.GradientTape, "gradient", self._gradient),
@@ -78,29 +83,30 @@ class CallSplit(NormSplit):
     def check(self) -> None:
         self._regions.check(self._arrays)
 
-    def once(self, total: tf.Tensor) -> tf.Tensor:
+    def part_of(self, total: tf.Tensor) -> tf.Tensor:
         """Every shard has seen all rows, so only the first one counts."""
-        return tf.where(tf.equal(self._place.start, 0), total, tf.zeros_like(total))
+        return tf.where(tf.equal(self._position.start, 0), total, tf.zeros_like(total))
 
     def weighted(self, gradient: Any, share: tf.Tensor) -> Any:
         if (own := self._before_mean.get(_identity_of(gradient))) is not None:
             return super().weighted(own, share)  # the step never needed the mean
         if isinstance(gradient, tf.IndexedSlices):  # each slice must reach the optimizer once
-            values = tf.cast(self._place.own_rows(gradient.values), share.dtype)
-            return tf.IndexedSlices(values, self._place.own_rows(gradient.indices))
-        return self.once(tf.cast(gradient, share.dtype))
+            values = tf.cast(self._position.own_rows(gradient.values), share.dtype)
+            return tf.IndexedSlices(values, self._position.own_rows(gradient.indices))
+        return self.part_of(tf.cast(gradient, share.dtype))
 
     # Calls to layers
 
     def _call(
         self, usual: Callable[..., Any], layer: keras.Layer, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._phase is not _Phase.WHOLE or not self._place.is_current_graph():
+        if self._phase is not _Phase.WHOLE or not self._position.is_current_graph():
             return usual(layer, *args, **kwargs)
         call = LayerCall(layer, args, kwargs)
-        if (has_rows := self._row_wise.get(call.kind)) is None:
+        has_rows = self._row_wise.get(call.kind, ())
+        length = call.arguments[has_rows.index(True)].shape[0] if has_rows else None
+        if not (has_rows and self._position.can_divide(length)):
             return usual(layer, *args, **kwargs)
-        length = call.arguments[has_rows.index(True)].shape[0]
         with self._regions.crossing():
             arguments = list(map(self._argument, call.arguments, has_rows))
             with self._row_wise_call(layer):
@@ -209,8 +215,8 @@ class CallSplit(NormSplit):
 
     def _mean(self, gradient: Any) -> Any:
         if isinstance(gradient, tf.IndexedSlices):
-            values = self._place.gather(self._times_share(gradient.values))
-            indices = self._place.gather(gradient.indices)
+            values = self._position.gather(self._times_share(gradient.values))
+            indices = self._position.gather(gradient.indices)
             return tf.IndexedSlices(values, indices, gradient.dense_shape)
         return None if gradient is None else self._averaged(gradient)
 
@@ -220,13 +226,13 @@ class CallSplit(NormSplit):
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             return self._over_share(self._sliced(gradient))
 
-        return with_gradient(partial(self._place.gather, length=length), backward, own)
+        return with_gradient(partial(self._position.gather, length=length), backward, own)
 
     def _sliced(self, whole: tf.Tensor) -> tf.Tensor:
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             return self._as_whole(partial(self._gathered, length=whole.shape[0]), gradient)
 
-        return with_gradient(self._place.own_rows, backward, whole)
+        return with_gradient(self._position.own_rows, backward, whole)
 
     def _shared(self, whole: tf.Tensor) -> tf.Tensor:
         """A whole tensor that a row-wise call takes as it is, such as a set of prototypes."""
@@ -237,7 +243,7 @@ class CallSplit(NormSplit):
             return self._over_share(self._shared(gradient))
 
         def forward(part: tf.Tensor) -> tf.Tensor:
-            return tf.cast(self._place.sum(_widened(part)), part.dtype)
+            return tf.cast(self._position.sum(_widened(part)), part.dtype)
 
         return with_gradient(forward, backward, own)
 
@@ -246,7 +252,7 @@ class CallSplit(NormSplit):
 
     def _as_whole(self, join: Callable[[tf.Tensor], tf.Tensor], gradient: tf.Tensor) -> tf.Tensor:
         """The gradient of a whole tensor, from the shards' gradients of what they took from it."""
-        if self._phase is _Phase.AFTER:  # here own gradients are true, and whole ones weighted
+        if self._phase is _Phase.AFTER:
             return self._times_share(join(gradient))
         return join(self._times_share(gradient))
 
@@ -256,10 +262,10 @@ class CallSplit(NormSplit):
         return self._over_share(self._summed(self._times_share(gradient)))
 
     def _times_share(self, tensor: tf.Tensor) -> tf.Tensor:
-        return _scaled(tensor, self._place.share)
+        return _scaled(tensor, self._position.share)
 
     def _over_share(self, tensor: tf.Tensor) -> tf.Tensor:
-        return _scaled(tensor, 1 / self._place.share)
+        return _scaled(tensor, 1 / self._position.share)
 
     @contextmanager
     def _in_phase(self, phase: _Phase) -> Iterator[None]:

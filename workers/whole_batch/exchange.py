@@ -1,7 +1,7 @@
-"""Holding the meetings that follow a segment, between the shards of all workers.
+"""Performing the collectives that follow a segment, between the shards of all workers.
 
 A sum goes through the tree that gradients do, and a gather is in the order of the shards. So the
-result of a meeting has the same bits on any number of workers.
+result of a collective has the same bits on any number of workers.
 """
 
 from __future__ import annotations
@@ -19,40 +19,44 @@ from orchestrator.formats.arrays import Array
 from workers.backend.graphs import Tensors, tensor_view, to_tensor
 from workers.backend.memory import on_host
 from workers.comm.communicator import Communicator, Partial
-from workers.whole_batch.segments import Meeting
+from workers.whole_batch.segments import Collective
 
 T = TypeVar("T")
-Agenda = list[list[Meeting]]  # for each segment, the meetings that follow it
+Schedule = list[list[Collective]]  # for each segment, the collectives that follow it
 
 
-def common_agenda(ours: list[Agenda], group: Communicator) -> Agenda:
-    """A worker whose shards have no rows has no graph, and learns of the meetings from others."""
-    agendas = _all_gather(ours, group)
-    kinds = [[[meeting.kind for meeting in each] for each in agenda] for agenda in agendas]
+def common_schedule(ours: list[Schedule], group: Communicator) -> Schedule:
+    """A worker whose shards have no rows has no graph, and takes the schedule of the others."""
+    schedules = _all_gather(ours, group)
+    kinds = [
+        [[collective.kind for collective in each] for each in schedule] for schedule in schedules
+    ]
     if any(each != kinds[0] for each in kinds):
         raise _unlike_shards("their shapes lead to different graphs")
-    return agendas[0]
+    return schedules[0]
 
 
-def meet(meetings: list[Meeting], parts: list[Tensors | None], group: Communicator) -> Tensors:
-    """`parts` has, for each shard that this worker holds, a tensor for each meeting."""
+def perform(
+    collectives: list[Collective], parts: list[Tensors | None], group: Communicator
+) -> Tensors:
+    """`parts` has, for each shard that this worker holds, a tensor for each collective."""
     results = {}
-    for index, meeting in enumerate(meetings):
-        if meeting.kind == "sum":
-            total = group.reduce(map(Partial, terms(meetings, parts, index)))
+    for index, collective in enumerate(collectives):
+        if collective.kind == "sum":
+            total = group.reduce(map(Partial, terms(collectives, parts, index)))
             results[index] = tensor_view(total.dense)
-    if gathers := [index for index in range(len(meetings)) if index not in results]:
+    if gathers := [index for index in range(len(collectives)) if index not in results]:
         ours = [[on_host(each[index]) for index in gathers] for each in parts if each]
-        by_meeting = zip(*_all_gather(ours, group), strict=True)
-        results |= dict(zip(gathers, map(_joined, by_meeting), strict=True))
-    return [results[index] for index in range(len(meetings))]
+        by_collective = zip(*_all_gather(ours, group), strict=True)
+        results |= dict(zip(gathers, map(_joined, by_collective), strict=True))
+    return [results[index] for index in range(len(collectives))]
 
 
-def terms(meetings: list[Meeting], parts: list[Tensors | None], index: int) -> Iterator[Any]:
-    """The terms of one of those meetings' sums. A shard with no rows adds zeros."""
-    meeting = meetings[index]
+def terms(collectives: list[Collective], parts: list[Tensors | None], index: int) -> Iterator[Any]:
+    """The terms of one of those collectives' sums. A shard with no rows adds zeros."""
+    collective = collectives[index]
     for each in parts:
-        yield each[index] if each else np.zeros(meeting.length or 0, meeting.dtype)
+        yield each[index] if each else np.zeros(collective.length or 0, collective.dtype)
 
 
 def _all_gather(ours: list[T], group: Communicator) -> list[T]:

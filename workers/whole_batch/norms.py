@@ -31,6 +31,7 @@ def pooled(count: tf.Tensor, moments: Moments, summed: Sum) -> tuple[tf.Tensor, 
     count = tf.cast(count, tf.float64)
     mean, variance = (tf.reshape(tf.cast(each, tf.float64), [-1]) for each in moments)
     sums = tf.stack([count, count * mean, count * (variance + mean * mean)])
+    sums = tf.where(count > 0, sums, tf.zeros_like(sums))  # the moments of no rows are NaN
     count, total, squares = tf.unstack(summed(sums))
     mean = tf.math.divide_no_nan(total, count)
     variance = tf.math.divide_no_nan(squares, count) - mean * mean

@@ -1,4 +1,4 @@
-"""Running a worker's shards from meeting to meeting.
+"""Running a worker's shards from collective to collective.
 
 The shards' segments are called from one graph, so TensorFlow runs them side by side. A lone worker
 does batch norm's sums in that graph too, since a return to Python costs more than a small layer.
@@ -6,7 +6,7 @@ does batch norm's sums in that graph too, since a return to Python costs more th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from workers.backend.graphs import Tensors, caller_of, to_tensor
 from workers.comm.communicator import Communicator
 from workers.comm.tree import tree_sum
 from workers.whole_batch import exchange
-from workers.whole_batch.segments import Meeting, Segments
+from workers.whole_batch.segments import Collective, Segments
 
 Live = dict[int, tf.Tensor]  # by their numbers, a shard's tensors that are still needed
 
@@ -31,7 +31,7 @@ class LoadedSegments:
         self.outputs = segments.outputs
         self.with_xla = segments.with_xla
         self.captured: Live = dict(enumerate(captured, segments.arguments - len(captured)))
-        self.agenda: exchange.Agenda = [segment.meetings for segment in self.segments]
+        self.schedule: exchange.Schedule = [segment.collectives for segment in self.segments]
 
 
 Graphs = tuple[LoadedSegments | None, ...]  # of each shard; one with no rows has none
@@ -46,8 +46,8 @@ class ShardCall:
     step_rows: int
 
     def arguments(self) -> Live:
-        place = np.array([self.start, self.rows, self.step_rows], np.int64)
-        return dict(enumerate(map(to_tensor, [place, *self.inputs])))
+        position = np.array([self.start, self.rows, self.step_rows], np.int64)
+        return dict(enumerate(map(to_tensor, [position, *self.inputs])))
 
 
 class SegmentRunner:
@@ -57,25 +57,23 @@ class SegmentRunner:
     def run(self, calls: Sequence[ShardCall | None], group: Communicator) -> list[Tensors | None]:
         """The outputs of each shard that this worker holds. Every worker must call this together.
 
-        One shard of a larger batch, with no group, is a rehearsal: its copies stand in for others.
+        One shard of a larger batch, with no group, is a dry run: its copies stand in for others.
         """
         graphs = tuple(call.graph if call else None for call in calls)
         live = [call.arguments() if call else {} for call in calls]
-        agenda = exchange.common_agenda([graph.agenda for graph in graphs if graph], group)
+        schedule = exchange.common_schedule([graph.schedule for graph in graphs if graph], group)
         is_alone = group.size == 1
-        is_rehearsal = (
-            is_alone and len(calls) == 1 and all(c and c.rows < c.step_rows for c in calls)
-        )
+        is_dry_run = is_alone and len(calls) == 1 and all(c and c.rows < c.step_rows for c in calls)
         first = 0
-        for index, meetings in enumerate(agenda):
-            if is_alone and meetings and all(map(_can_be_in_graph, meetings)):
+        for index, collectives in enumerate(schedule):
+            if is_alone and collectives and all(map(_can_be_in_graph, collectives)):
                 continue
             if any(graphs):
                 self._stretch(graphs, range(first, index + 1), live)(live)
             first = index + 1
-            results = exchange.meet(meetings, _parts(graphs, index, live), group)
-            if is_rehearsal:
-                results = list(map(_repeated, meetings, results))
+            results = exchange.perform(collectives, _parts(graphs, index, live), group)
+            if is_dry_run:
+                results = list(map(_repeated, collectives, results))
             _hand_out(results, graphs, index, live)
         return [
             [tensors[number] for number in graph.outputs] if graph else None
@@ -93,9 +91,18 @@ class _Stretch:
 
     def __init__(self, graphs: Graphs, segments: range, live: list[Live]) -> None:
         self._graphs, self._segments = graphs, segments
-        self._inputs = self._numbers(lambda segment: segment.inputs, lambda s, n: n in live[s])
-        freed = set(self._numbers(lambda segment: segment.freed))
-        self._outputs = self._numbers(lambda segment: segment.outputs, lambda *at: at not in freed)
+        run = [
+            (shard, graph.segments[index])
+            for shard, graph in enumerate(graphs)
+            if graph
+            for index in segments
+        ]
+        # Each of these names a tensor by its shard and its number.
+        taken = dict.fromkeys((shard, n) for shard, segment in run for n in segment.inputs)
+        made = [(shard, n) for shard, segment in run for n in segment.outputs]
+        freed = {(shard, n) for shard, segment in run for n in segment.freed}
+        self._inputs = [(shard, n) for shard, n in taken if n in live[shard]]
+        self._outputs = [each for each in made if each not in freed]
         self._freed = [each for each in self._inputs if each in freed]
         signature = [tf.TensorSpec(None, live[shard][n].dtype) for shard, n in self._inputs]
         # Shards only read variables, so none needs to wait for another.
@@ -107,19 +114,6 @@ class _Stretch:
             del live[shard][number]
         for (shard, number), tensor in zip(self._outputs, outputs, strict=True):
             live[shard][number] = tensor
-
-    def _numbers(
-        self, of: Callable[[Any], list[int]], is_kept: Callable[[int, int], bool] = lambda *_: True
-    ) -> list[tuple[int, int]]:
-        """Those tensors of this stretch's segments, each as its shard and its number."""
-        found = (
-            (shard, number)
-            for shard, graph in enumerate(self._graphs)
-            if graph
-            for index in self._segments
-            for number in of(graph.segments[index])
-        )
-        return [each for each in dict.fromkeys(found) if is_kept(*each)]
 
     def _trace(self, *inputs: tf.Tensor) -> Tensors:
         graphs = self._graphs
@@ -137,25 +131,25 @@ class _Stretch:
                     )
                     tensors.update(zip(segment.outputs, outputs, strict=True))
             if index != self._segments[-1]:
-                meetings = next(filter(None, graphs)).agenda[index]
-                _hand_out(_sums(meetings, _parts(graphs, index, live)), graphs, index, live)
+                collectives = next(filter(None, graphs)).schedule[index]
+                _hand_out(_sums(collectives, _parts(graphs, index, live)), graphs, index, live)
         return [live[shard][number] for shard, number in self._outputs]
 
 
-def _can_be_in_graph(meeting: Meeting) -> bool:
+def _can_be_in_graph(collective: Collective) -> bool:
     """TensorFlow flushes denormal numbers, and NumPy doesn't. Float64 moments have none."""
-    return meeting.kind == "sum" and meeting.dtype == "float64"
+    return collective.kind == "sum" and collective.dtype == "float64"
 
 
-def _sums(meetings: list[Meeting], parts: list[Tensors | None]) -> Tensors:
+def _sums(collectives: list[Collective], parts: list[Tensors | None]) -> Tensors:
     def total(index: int) -> tf.Tensor:
-        return tree_sum(range(len(parts)), exchange.terms(meetings, parts, index), add=tf.add)
+        return tree_sum(range(len(parts)), exchange.terms(collectives, parts, index), add=tf.add)
 
-    return list(map(total, range(len(meetings))))
+    return list(map(total, range(len(collectives))))
 
 
 def _parts(graphs: Graphs, index: int, live: list[Live]) -> list[Tensors | None]:
-    """What each shard brings to the meetings that follow that segment."""
+    """What each shard brings to the collectives that follow that segment."""
     return [
         [tensors[number] for number in graph.segments[index].parts] if graph else None
         for graph, tensors in zip(graphs, live, strict=True)
@@ -168,7 +162,7 @@ def _hand_out(results: Tensors, graphs: Graphs, index: int, live: list[Live]) ->
             tensors.update(zip(graph.segments[index].parts, results, strict=True))
 
 
-def _repeated(meeting: Meeting, part: tf.Tensor) -> tf.Tensor:
-    if meeting.kind == "sum" or meeting.length is None:
+def _repeated(collective: Collective, part: tf.Tensor) -> tf.Tensor:
+    if collective.kind == "sum" or collective.length is None:
         return part
-    return tf.gather(part, np.arange(meeting.length) % len(part))
+    return tf.gather(part, np.arange(collective.length) % len(part))

@@ -1,7 +1,7 @@
-"""Cutting a shard's graph at its meetings, into functions that run one after another.
+"""Cutting a shard's graph at its collectives, into functions that run one after another.
 
 So no thread ever waits inside a graph, and a lost worker is an ordinary exception between two
-calls. Meetings that don't depend on each other, as in a model's two branches, end the same segment.
+calls. Collectives that don't depend on each other, as in two branches, end the same segment.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import tensorflow as tf
 
 from workers.backend import tf_private
 from workers.backend.graphs import Graph
-from workers.whole_batch.meetings import Kind, meeting_kind
+from workers.whole_batch.collectives import Kind, collective_kind
 
 _READS = ("ReadVariableOp", "ResourceGather")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Collective:
     kind: Kind
     dtype: str
     length: int | None  # of the result's first axis
@@ -35,13 +35,13 @@ class Segment:
     inputs: list[int]
     outputs: list[int]
     output_types: list[str]
-    meetings: list[Meeting]
+    collectives: list[Collective]
     freed: list[int]  # no later segment needs these
 
     @property
     def parts(self) -> list[int]:
-        """The outputs that go to the meetings, whose results then replace them."""
-        return self.outputs[: len(self.meetings)]
+        """The outputs that go to the collectives, whose results then replace them."""
+        return self.outputs[: len(self.collectives)]
 
 
 @dataclass(frozen=True)
@@ -97,16 +97,18 @@ class _Cutter:
         for index, operations in reversed(list(enumerate(members))):
             body = self._with_repeated(operations)
             inputs = self._inputs_of(body)
-            meetings = [op for op in operations if meeting_kind(op)]
-            others = (t for op in operations if not meeting_kind(op) for t in op.outputs)
-            outputs = [op.outputs[0] for op in meetings] + [t for t in others if t.name in wanted]
+            collectives = [op for op in operations if collective_kind(op)]
+            others = (t for op in operations if not collective_kind(op) for t in op.outputs)
+            outputs = [op.outputs[0] for op in collectives] + [
+                t for t in others if t.name in wanted
+            ]
             function = self._function(index, body, inputs, outputs)
             segment = Segment(
                 name=function.signature.name,
                 inputs=self._numbered(inputs),
                 outputs=self._numbered(outputs),
                 output_types=[tensor.dtype.name for tensor in outputs],
-                meetings=list(map(_meeting, meetings)),
+                collectives=list(map(_collective, collectives)),
                 freed=self._numbered(tensor for tensor in inputs if tensor.name not in wanted),
             )
             wanted.update(tensor.name for tensor in inputs)
@@ -134,12 +136,14 @@ class _Cutter:
     def _place(self, op: tf.Operation) -> None:
         sources = [tensor.op for tensor in op.inputs]
         is_from_constants = all(s in self._repeated and s.type not in _READS for s in sources)
-        is_constant = is_from_constants and not tf_private.is_stateful(op) and not meeting_kind(op)
+        is_constant = (
+            is_from_constants and not tf_private.is_stateful(op) and not collective_kind(op)
+        )
         if op.outputs and (is_constant or op.type == "ReadVariableOp"):
             self._repeated.add(op)
             return
         earlier = (each for each in (*sources, *op.control_inputs) if each in self._segment_of)
-        ready = (self._segment_of[each] + bool(meeting_kind(each)) for each in earlier)
+        ready = (self._segment_of[each] + bool(collective_kind(each)) for each in earlier)
         self._segment_of[op] = max(ready, default=0)
 
     def _with_repeated(self, operations: list[tf.Operation]) -> list[tf.Operation]:
@@ -186,7 +190,7 @@ class _Cutter:
             node.CopyFrom(self._nodes[op])
             node.input[:] = [arguments.get(t.name) or self._names[t.name] for t in op.inputs]
             node.input.extend(f"^{self._nodes[c].name}" for c in op.control_inputs if c in inside)
-            if meeting_kind(op):
+            if collective_kind(op):
                 node.op = "Identity"
                 node.ClearField("attr")
                 node.attr["T"].type = op.outputs[0].dtype.as_datatype_enum
@@ -201,10 +205,10 @@ class _Cutter:
         return function
 
 
-def _meeting(op: tf.Operation) -> Meeting:
-    kind, result = meeting_kind(op), op.outputs[0]
+def _collective(op: tf.Operation) -> Collective:
+    kind, result = collective_kind(op), op.outputs[0]
     assert kind
-    return Meeting(kind, result.dtype.name, result.shape[0])
+    return Collective(kind, result.dtype.name, result.shape[0])
 
 
 def _ancestors(roots: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:

@@ -23,7 +23,7 @@ from workers.backend.fused import NormKernel
 from workers.backend.patches import patched
 from workers.backend.scope import ShardScope
 from workers.whole_batch import norms
-from workers.whole_batch.meetings import Place
+from workers.whole_batch.collectives import ShardPosition
 from workers.whole_batch.plan import SplitPlan
 
 
@@ -33,7 +33,7 @@ class Split:
         """Wrap the user's code. It yields the arrays that this code is to see."""
         yield arrays
 
-    def once(self, total: tf.Tensor) -> tf.Tensor:
+    def part_of(self, total: tf.Tensor) -> tf.Tensor:
         """This shard's part of a sum over the rows that the step has seen."""
         return total
 
@@ -47,7 +47,7 @@ class Split:
     def change(self, scope: ShardScope, variable: keras.Variable, share: tf.Tensor) -> tf.Tensor:
         """This shard's part of the step's change to a variable."""
         change = scope.change_of(variable, share.dtype.name)
-        return self.once(change) if variable.aggregation == "sum" else change * share
+        return self.part_of(change) if variable.aggregation == "sum" else change * share
 
     def norm_kernel(self, norm: BatchNormalization) -> NormKernel | None:
         """What replaces the fused kernel for that batch norm, if anything."""
@@ -62,9 +62,9 @@ def current() -> Split:
 
 
 class NormSplit(Split):
-    def __init__(self, plan: SplitPlan, place: Place) -> None:
+    def __init__(self, plan: SplitPlan, position: ShardPosition) -> None:
         self._plan = plan
-        self._place = place
+        self._position = position
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class NormSplit(Split):
 
     def _summed(self, part: tf.Tensor) -> tf.Tensor:
         """The sum over the shards. Every shard's loss depends on it, so its gradient is a sum."""
-        return with_gradient(self._place.sum, self._summed_gradient, part)
+        return with_gradient(self._position.sum, self._summed_gradient, part)
 
     def _summed_gradient(self, gradient: tf.Tensor) -> tf.Tensor:
         return self._summed(gradient)

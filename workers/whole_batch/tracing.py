@@ -1,4 +1,4 @@
-"""Tracing a shard's function with its meetings, for each shape of shard and batch."""
+"""Tracing a shard's function with its collectives, for each shape of shard and batch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from workers.backend.graphs import Graph, Shape, Tensors, relaxed_shape, spec_of
 from workers.whole_batch.call_split import CallSplit
-from workers.whole_batch.meetings import Place, refuse_nested_meetings
+from workers.whole_batch.collectives import ShardPosition, refuse_nested_collectives
 from workers.whole_batch.plan import SplitPlan
 from workers.whole_batch.split import NormSplit
 
 
 class SplitGraphs:
-    """The shards of one batch must have the same meetings, so all get the same kind of graph.
+    """The shards of one batch must have the same collectives, so all get the same kind of graph.
 
     For a batch of the usual size, that has a static number of rows. Other batches share a graph
     that has none, unless the step can't be traced so.
@@ -63,34 +63,36 @@ class SplitGraphs:
         self, signature: tuple[tf.TensorSpec, ...], rows: int | None, step_rows: int | None
     ) -> Graph:
         if (key := (signature, step_rows)) not in self._graphs:
-            self._graphs[key] = traced_with_meetings(
+            self._graphs[key] = traced_with_collectives(
                 self._function, list(signature), self._plan, rows, step_rows
             )
         return self._graphs[key]
 
 
-def traced_with_meetings(
+def traced_with_collectives(
     function: Callable[..., Tensors],
     signature: list[tf.TensorSpec],
     plan: SplitPlan,
     rows: int | None,
     step_rows: int | None,
 ) -> Graph:
-    """The graph takes the shard's place, and then the function's inputs.
+    """The graph takes the shard's position, and then the function's inputs.
 
     `rows` and `step_rows` are None in a graph for batches of any size.
     """
 
     splits: list[NormSplit] = []
 
-    def with_place(numbers: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
+    def with_position(numbers: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
         start, own, whole = tf.unstack(numbers)
-        place = Place(start, own, whole, rows, step_rows)
-        splits.append(CallSplit(plan, place) if plan.sees_all_rows else NormSplit(plan, place))
+        position = ShardPosition(start, own, whole, rows, step_rows)
+        splits.append(
+            CallSplit(plan, position) if plan.sees_all_rows else NormSplit(plan, position)
+        )
         with splits[-1].tracing():
             return function(*inputs)
 
-    graph = Graph(with_place, [tf.TensorSpec([3], tf.int64), *signature])
+    graph = Graph(with_position, [tf.TensorSpec([3], tf.int64), *signature])
     splits.pop().check()
-    refuse_nested_meetings(graph.traced.graph)
+    refuse_nested_collectives(graph.traced.graph)
     return graph

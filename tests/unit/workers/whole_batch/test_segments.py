@@ -1,4 +1,4 @@
-"""Cutting a graph at its meetings, and running the pieces, on examples worked by hand."""
+"""Cutting a graph at its collectives, and running the pieces, on examples worked by hand."""
 
 import numpy as np
 import pytest
@@ -8,17 +8,17 @@ from orchestrator.errors import JobError
 from workers.backend.graphs import Graph
 from workers.comm.communicator import LocalCommunicator
 from workers.whole_batch import norms
-from workers.whole_batch.meetings import Place, refuse_nested_meetings
+from workers.whole_batch.collectives import ShardPosition, refuse_nested_collectives
 from workers.whole_batch.plan import Unsplittable
 from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
 from workers.whole_batch.segments import cut
 
 
 def loaded(function, spec):
-    def with_place(numbers, x):
-        return function(Place(*tf.unstack(numbers), None, None), x)
+    def with_position(numbers, x):
+        return function(ShardPosition(*tf.unstack(numbers), None, None), x)
 
-    graph = Graph(with_place, [tf.TensorSpec([3], tf.int64), spec])
+    graph = Graph(with_position, [tf.TensorSpec([3], tf.int64), spec])
     segments = LoadedSegments(cut(graph), graph.captured)
     segments.graph = graph  # TensorFlow drops the functions that it calls together with it
     return segments
@@ -36,17 +36,17 @@ def run(graph, *shards):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_meetings_that_wait_for_nothing_share_a_segment_and_unused_ones_are_dropped(dtype):
+def test_collectives_that_wait_for_nothing_share_a_segment_and_unused_ones_are_dropped(dtype):
     weight = tf.Variable(10, dtype=dtype)
 
-    def function(place, x):
-        total, squares = place.sum(tf.reduce_sum(x)), place.sum(tf.reduce_sum(x * x))
-        place.gather(x)
-        centred = place.gather(x * weight - total)
-        return [place.own_rows(centred[::-1]) + weight, squares]
+    def function(position, x):
+        total, squares = position.sum(tf.reduce_sum(x)), position.sum(tf.reduce_sum(x * x))
+        position.gather(x)
+        centred = position.gather(x * weight - total)
+        return [position.own_rows(centred[::-1]) + weight, squares]
 
     graph = loaded(function, tf.TensorSpec([None], dtype))
-    assert [[each.kind for each in round_] for round_ in graph.agenda] == [
+    assert [[each.kind for each in round_] for round_ in graph.schedule] == [
         ["sum", "sum"],
         ["gather"],
         [],
@@ -55,12 +55,12 @@ def test_meetings_that_wait_for_nothing_share_a_segment_and_unused_ones_are_drop
     assert run(graph, *shards) == [[[34, 24], 14], [[14], 14], None]
 
 
-def test_a_loop_and_its_gradient_may_lie_on_two_sides_of_a_meeting():
-    def function(place, x):
+def test_a_loop_and_its_gradient_may_lie_on_two_sides_of_a_collective():
+    def function(position, x):
         with tf.GradientTape() as tape:
             tape.watch(x)
             _, cubes = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y * x), (0, x))
-        total = place.sum(tf.reduce_sum(cubes))
+        total = position.sum(tf.reduce_sum(cubes))
         return [tape.gradient(cubes, x, total * tf.ones_like(x))]
 
     graph = loaded(function, tf.TensorSpec([None]))
@@ -68,8 +68,8 @@ def test_a_loop_and_its_gradient_may_lie_on_two_sides_of_a_meeting():
 
 
 def test_an_assertion_on_the_whole_batch_is_kept():
-    def function(place, x):
-        tf.debugging.assert_less(place.sum(tf.reduce_sum(x)), 5.0, "too much")
+    def function(position, x):
+        tf.debugging.assert_less(position.sum(tf.reduce_sum(x)), 5.0, "too much")
         return [x]
 
     graph = loaded(function, tf.TensorSpec([None]))
@@ -79,14 +79,14 @@ def test_an_assertion_on_the_whole_batch_is_kept():
 
 
 @pytest.mark.parametrize("mapping", [tf.map_fn, tf.vectorized_map])
-def test_a_meeting_inside_a_loop_is_refused(mapping):
+def test_a_collective_inside_a_loop_is_refused(mapping):
     with pytest.raises(Unsplittable, match="inside a graph's loop"):
-        graph = loaded(lambda place, x: [mapping(place.sum, x)], tf.TensorSpec([2, 3]))
-        refuse_nested_meetings(graph.graph.traced.graph)
+        graph = loaded(lambda position, x: [mapping(position.sum, x)], tf.TensorSpec([2, 3]))
+        refuse_nested_collectives(graph.graph.traced.graph)
 
 
 def test_text_is_gathered_and_rows_of_unlike_shapes_are_refused():
-    graph = loaded(lambda place, x: [place.gather(x)], tf.TensorSpec([None, None], tf.string))
+    graph = loaded(lambda position, x: [position.gather(x)], tf.TensorSpec([None, None], tf.string))
     one, two = np.array([[b"a"]], object), np.array([[b"b", b"c"]], object)
     assert run(graph, one, one) == [[[[b"a"], [b"a"]]]] * 2
     with pytest.raises(JobError, match=r"rows of the shape \(1,\), and another \(2,\)"):
