@@ -71,6 +71,11 @@ class Mixing(layers.Layer):
         return ops.where(keras.random.uniform(()) < 0.5, (x + ops.flip(x, 0)) / 2, x)
 
 
+def warming_up():
+    weight = keras.Variable(0.0, trainable=False)
+    return linear(Penalised(lambda x: weight * in_batch_negatives(x)))
+
+
 class OwnLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         return ops.sqrt(ops.mean(ops.square(y_pred[:, 0] - y)))
@@ -176,6 +181,7 @@ COUPLED = {
         "add_loss",
     ),
     "mixing now and then": (lambda: linear(Mixing()), ROWS, "loss"),
+    "a term that warms up": (warming_up, ROWS, "add_loss"),
     "compute_loss": (own_loss, CONSTANT, "the model's loss"),
     "state": (lambda: linear(Counting()), ROWS, "seen"),
     "synchronized": (

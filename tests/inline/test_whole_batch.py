@@ -121,6 +121,19 @@ def test_always_covers_coupling_that_no_probe_finds(train):
 
 
 @pytest.mark.slow
+def test_a_run_from_the_first_release_keeps_each_shard_apart():
+    def trained(run_format, **train):
+        with worker_of(job_of("dice_loss", 4, train), run_format) as (worker, task_info):
+            worker.run(STEPS, 1)
+            return task_info.couples_rows, model_of(worker).get_weights()
+
+    cause, released = trained(1)
+    assert "the loss dice" in cause
+    assert largest_difference(released, trained(2, whole_batch=False)[1]) < 1e-5
+    assert largest_difference(released, trained(2)[1]) > 1e-3
+
+
+@pytest.mark.slow
 def test_a_paused_run_goes_on_to_the_same_bits(train):
     def build():
         return linear(layers.Dropout(0.2), layers.BatchNormalization(), loss="dice")

@@ -1,12 +1,14 @@
 """Training the models of `coupled.py` by orch and by `fit`."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import keras
 import numpy as np
 
 import orchestrator as orch
+from orchestrator.runs.folder import RUN_FORMAT
 from tests.support import coupled
 from tests.support.coupled import BATCH, CASES, STEPS
 from tests.support.pool import setup_of
@@ -28,11 +30,11 @@ def job_of(name, shards, train=None, data=None, **sections):
 
 
 @contextmanager
-def worker_of(job):
+def worker_of(job, run_format=RUN_FORMAT):
     """A worker in this process that is ready to train, with what it has found out."""
     worker = Worker()
     try:
-        yield worker, worker.prepare(setup_of(job))
+        yield worker, worker.prepare(replace(setup_of(job), run_format=run_format))
     finally:
         worker.close()
         keras.config.set_dtype_policy("float32")

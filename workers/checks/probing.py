@@ -134,7 +134,17 @@ def zero_scalars_read(model: keras.Model) -> Iterator[list[tf.Variable]]:
         if variable is not None and threading.get_ident() == thread:
             read[id(variable)] = variable
 
-    with tf_private.watching_resources(on_use):
+    usual_value = keras_private.TensorFlowVariable.value.fget
+
+    def value(variable: keras.Variable) -> Any:
+        """An eager operation may read the result without asking for its handle."""
+        on_use(None, keras_private.stored_value(variable))
+        return usual_value(variable)
+
+    with (
+        tf_private.watching_resources(on_use),
+        patched(keras_private.TensorFlowVariable, "value", value),
+    ):
         yield zeros
     for metric in model.metrics:
         for variable in metric.variables:

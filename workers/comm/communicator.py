@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,9 @@ from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
 from workers.comm.all_reduce import Collectives, OrderedAllReduce, exchange_into
 from workers.comm.streamed import add_when_read, awaited, readable
-from workers.comm.tree import Add, add_on_host, share, tree_sum
+from workers.comm.tree import Add, add_on_host, share, subtrees, tree_sum
+
+_MOST_FOR_ONE_EXCHANGE = 8  # workers, each of which sends its sums to every other
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Communicator(Protocol):
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
         """The total over all shards, given one partial for each shard in `held`."""
+
+    def sum_small(self, parts: Sequence[Array]) -> Array:
+        """The same sum for a short flat array of each shard, on the host and with less latency."""
 
     def all_gather_rows(self, rows: Array) -> Array:
         """Every worker's rows, in the order of the workers."""
@@ -59,6 +65,10 @@ class LocalCommunicator:
         (dense,), sparse = sum_held([self.held], partials, add_on_host)
         return Partial(dense, list(map(_concatenate_on_host, sparse)), interrupt)
 
+    def sum_small(self, parts: Sequence[Array]) -> Array:
+        total: Array = tree_sum(self.held, iter(parts), add=np.add)
+        return total
+
     def all_gather_rows(self, rows: Array) -> Array:
         return rows
 
@@ -80,6 +90,12 @@ class GroupCommunicator:
         self._group = group
         self._add = partial(add_when_read, add)
         self._all_reduce = OrderedAllReduce(shards, group, add)
+        self._all_reduce_on_host = OrderedAllReduce(shards, group)
+        self._root = range(shards)
+        self._nodes = [
+            subtrees(share(shards, r, group.size), self._root) for r in range(group.size)
+        ]
+        self._summed = set(chain(*self._nodes))
         self.spans_hosts = len(group.hosts) > 1
         self.rank = group.rank
         self.size = group.size
@@ -91,6 +107,18 @@ class GroupCommunicator:
         total, interrupted = self._all_reduce(list(map(readable, sums)), interrupt)
         ours = list(map(_concatenate_on_host, sparse))
         return Partial(total, self._concatenate_sparse(ours) if ours else [], interrupted)
+
+    def sum_small(self, parts: Sequence[Array]) -> Array:
+        """In a small group, every worker finishes the tree itself, after a single exchange."""
+        leaves = iter(parts)
+        ours = [tree_sum(node, leaves, add=np.add) for node in self._all_reduce.nodes]
+        if self.size > _MOST_FOR_ONE_EXCHANGE:
+            return self._all_reduce_on_host(ours, interrupt=False)[0]
+        sums = [np.empty((len(nodes), len(parts[0])), parts[0].dtype) for nodes in self._nodes]
+        sums[self.rank][...] = ours
+        self._all_gather_into(sums[self.rank], sums)
+        total: Array = tree_sum(self._root, chain(*sums), self._summed, np.add)
+        return total
 
     def all_gather_rows(self, rows: Array) -> Array:
         counts = np.full((self.size, 1), len(rows))

@@ -6,7 +6,7 @@ time, because in a graph its optimizer would reorder them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -54,6 +54,9 @@ class DeviceCommunicator:
             return Partial(sums[0], ours, interrupt)
         total, interrupt = self._all_reduce(sums, interrupt)
         return Partial(total, list(map(self._concatenate_workers, ours)), interrupt)
+
+    def sum_small(self, parts: Sequence[Array]) -> Array:
+        return self._host.sum_small(parts)
 
     def all_gather_rows(self, rows: Array) -> Array:
         return self._host.all_gather_rows(rows)

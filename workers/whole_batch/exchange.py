@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,15 +42,28 @@ def perform(
 ) -> Tensors:
     """`parts` has, for each shard that this worker holds, a tensor for each collective."""
     results = {}
+    if small := [index for index, each in enumerate(collectives) if each.is_small_sum]:
+        ours = [each and [on_host(each[index]) for index in small] for each in parts]
+        sums = small_sums([collectives[index] for index in small], ours, group)
+        results = dict(zip(small, map(to_tensor, sums), strict=True))
     for index, collective in enumerate(collectives):
-        if collective.kind == "sum":
+        if collective.kind == "sum" and index not in results:
             total = group.reduce(map(Partial, terms(collectives, parts, index)))
             results[index] = tensor_view(total.dense)
     if gathers := [index for index in range(len(collectives)) if index not in results]:
-        ours = [[on_host(each[index]) for index in gathers] for each in parts if each]
-        by_collective = zip(*_all_gather(ours, group), strict=True)
+        rows = [[on_host(each[index]) for index in gathers] for each in parts if each]
+        by_collective = zip(*_all_gather(rows, group), strict=True)
         results |= dict(zip(gathers, map(_joined, by_collective), strict=True))
     return [results[index] for index in range(len(collectives))]
+
+
+def small_sums(
+    collectives: list[Collective], parts: Sequence[list[Array] | None], group: Communicator
+) -> list[Array]:
+    """They share one exchange, and run no operation of TensorFlow's."""
+    ends = list(accumulate(each.length or 0 for each in collectives))
+    joined = [np.concatenate(each) if each else np.zeros(ends[-1]) for each in parts]
+    return np.split(group.sum_small(joined), ends[:-1])
 
 
 def terms(collectives: list[Collective], parts: list[Tensors | None], index: int) -> Iterator[Any]:

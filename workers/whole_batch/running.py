@@ -1,7 +1,7 @@
 """Running a worker's shards from collective to collective.
 
-The shards' segments are called from one graph, so TensorFlow runs them side by side. A lone worker
-does batch norm's sums in that graph too, since a return to Python costs more than a small layer.
+The shards' segments are called from one graph, so TensorFlow runs them side by side. Batch norm's
+sums are in that graph too, since going from one graph to the next costs more than a small layer.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.formats.arrays import Array
 from workers.backend import tf_private
 from workers.backend.graphs import Tensors, caller_of, to_tensor
-from workers.comm.communicator import Communicator
+from workers.comm.communicator import ALONE, Communicator
 from workers.comm.tree import tree_sum
 from workers.whole_batch import exchange
 from workers.whole_batch.segments import Collective, Segments
@@ -52,7 +53,7 @@ class ShardCall:
 
 class SegmentRunner:
     def __init__(self) -> None:
-        self._stretches: dict[tuple[Graphs, range], _Stretch] = {}
+        self._stretches: dict[tuple[Graphs, range, bool], _Stretch] = {}
 
     def run(self, calls: Sequence[ShardCall | None], group: Communicator) -> list[Tensors | None]:
         """The outputs of each shard that this worker holds. Every worker must call this together.
@@ -66,10 +67,13 @@ class SegmentRunner:
         is_dry_run = is_alone and len(calls) == 1 and all(c and c.rows < c.step_rows for c in calls)
         first = 0
         for index, collectives in enumerate(schedule):
-            if is_alone and collectives and all(map(_can_be_in_graph, collectives)):
-                continue
             if any(graphs):
-                self._stretch(graphs, range(first, index + 1), live)(live)
+                if collectives and all(each.is_small_sum for each in collectives):
+                    continue
+                key = graphs, range(first, index + 1), is_alone
+                if key not in self._stretches:
+                    self._stretches[key] = _Stretch(*key, live)
+                self._stretches[key].run(live, group)
             first = index + 1
             results = exchange.perform(collectives, _parts(graphs, index, live), group)
             if is_dry_run:
@@ -80,17 +84,15 @@ class SegmentRunner:
             for graph, tensors in zip(graphs, live, strict=True)
         ]
 
-    def _stretch(self, graphs: Graphs, segments: range, live: list[Live]) -> _Stretch:
-        if (graphs, segments) not in self._stretches:
-            self._stretches[graphs, segments] = _Stretch(graphs, segments, live)
-        return self._stretches[graphs, segments]
-
 
 class _Stretch:
     """One graph, which calls some consecutive segments of every shard, and sums between them."""
 
-    def __init__(self, graphs: Graphs, segments: range, live: list[Live]) -> None:
+    def __init__(self, graphs: Graphs, segments: range, is_alone: bool, live: list[Live]) -> None:
         self._graphs, self._segments = graphs, segments
+        self._sums = _add_in_graph if is_alone else self._add_in_group
+        self._group = ALONE  # that of the current call
+        self._error: Exception | None = None
         run = [
             (shard, graph.segments[index])
             for shard, graph in enumerate(graphs)
@@ -108,8 +110,14 @@ class _Stretch:
         # Shards only read variables, so none needs to wait for another.
         self._call = caller_of(self._trace, signature, orders_effects=False)
 
-    def __call__(self, live: list[Live]) -> None:
-        outputs = self._call(*(live[shard][number] for shard, number in self._inputs))
+    def run(self, live: list[Live], group: Communicator) -> None:
+        self._group, self._error = group, None
+        try:
+            outputs = self._call(*(live[shard][number] for shard, number in self._inputs))
+        except tf.errors.OpError:
+            if self._error:  # such as a lost peer, which TensorFlow has turned into its own error
+                raise self._error from None
+            raise
         for shard, number in self._freed:
             del live[shard][number]
         for (shard, number), tensor in zip(self._outputs, outputs, strict=True):
@@ -132,16 +140,28 @@ class _Stretch:
                     tensors.update(zip(segment.outputs, outputs, strict=True))
             if index != self._segments[-1]:
                 collectives = next(filter(None, graphs)).schedule[index]
-                _hand_out(_sums(collectives, _parts(graphs, index, live)), graphs, index, live)
+                _hand_out(self._sums(collectives, _parts(graphs, index, live)), graphs, index, live)
         return [live[shard][number] for shard, number in self._outputs]
 
+    def _add_in_group(self, collectives: list[Collective], parts: list[Tensors | None]) -> Tensors:
+        """This holds one of TensorFlow's threads, but every later segment needs its results."""
 
-def _can_be_in_graph(collective: Collective) -> bool:
-    """TensorFlow flushes denormal numbers, and NumPy doesn't. Float64 moments have none."""
-    return collective.kind == "sum" and collective.dtype == "float64"
+        def add(*arrays: Array) -> list[Array]:
+            given = iter(arrays)
+            ours = [each and [next(given) for _ in each] for each in parts]
+            try:
+                return exchange.small_sums(collectives, ours, self._group)
+            except Exception as error:
+                self._error = error
+                raise
+
+        tensors = [tensor for each in parts if each for tensor in each]
+        return list(
+            tf.nest.flatten(tf.numpy_function(add, tensors, [tf.float64] * len(collectives)))
+        )
 
 
-def _sums(collectives: list[Collective], parts: list[Tensors | None]) -> Tensors:
+def _add_in_graph(collectives: list[Collective], parts: list[Tensors | None]) -> Tensors:
     def total(index: int) -> tf.Tensor:
         return tree_sum(range(len(parts)), exchange.terms(collectives, parts, index), add=tf.add)
 

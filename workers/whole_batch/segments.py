@@ -1,7 +1,7 @@
 """Cutting a shard's graph at its collectives, into functions that run one after another.
 
-So no thread ever waits inside a graph, and a lost worker is an ordinary exception between two
-calls. Collectives that don't depend on each other, as in two branches, end the same segment.
+So no shard ever waits on a thread for another, and none can deadlock. Collectives that don't depend
+on each other, as in a model's two branches, end the same segment.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from workers.backend import tf_private
 from workers.backend.graphs import Graph
 from workers.whole_batch.collectives import Kind, collective_kind
 
+_MOST_SMALL = 1 << 15  # numbers in a sum
 _READS = ("ReadVariableOp", "ResourceGather")
 
 
@@ -25,6 +26,11 @@ class Collective:
     kind: Kind
     dtype: str
     length: int | None  # of the result's first axis
+
+    @property
+    def is_small_sum(self) -> bool:
+        """As batch norm's are. In float64 they are never denormal, so any library may add them."""
+        return self.kind == "sum" and self.dtype == "float64" and (self.length or 0) <= _MOST_SMALL
 
 
 @dataclass(frozen=True)

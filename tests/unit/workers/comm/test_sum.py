@@ -103,6 +103,17 @@ def test_any_number_of_workers_gets_the_bits_of_one(shards, length, data):
         assert total.interrupted == (asked >= 0)
 
 
+@given(st.integers(2, 20), st.integers(1, 9), st.data())
+def test_a_small_sum_has_the_bits_of_one_worker_in_a_group_of_any_size(shards, length, data):
+    workers = data.draw(st.integers(2, min(shards, 10)))
+    random = np.random.default_rng(shards * length)
+    parts = random.normal(size=(shards, length)) * 10.0 ** random.integers(-9, 9, (shards, length))
+    alone = LocalCommunicator(shards).sum_small(parts)
+    assert alone.tobytes() == LocalCommunicator(shards).reduce(map(Partial, parts)).dense.tobytes()
+    totals = on_each(shards, workers, lambda _, group: group.sum_small(parts[group.held]))
+    assert {total.tobytes() for total in totals} == {alone.tobytes()}
+
+
 def on_hosts(shards, counts, rows, asked=-1):
     """Each worker's total, and the bytes between hosts that have those counts of workers."""
     hosts = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
