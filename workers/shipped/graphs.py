@@ -80,7 +80,7 @@ class LoadedGraph:
 
 def load_segments(shipped: ShippedGraph, resources: Resources) -> LoadedSegments:
     assert shipped.segments
-    _add_functions(shipped.segments.functions)
+    _add_functions(shipped.segments.definitions)
     return LoadedSegments(shipped.segments, resources.captured_by(shipped))
 
 

@@ -19,20 +19,27 @@ from workers.backend.graphs import Tensors, caller_of, to_tensor
 from workers.comm.communicator import ALONE, Communicator
 from workers.comm.tree import tree_sum
 from workers.whole_batch import exchange
-from workers.whole_batch.segments import Collective, Segments
+from workers.whole_batch.segments import Collective, Function, Segments
 
 Live = dict[int, tf.Tensor]  # by their numbers, a shard's tensors that are still needed
 
 
 class LoadedSegments:
     def __init__(self, segments: Segments, captured: Tensors) -> None:
-        for function in segments.functions:
+        for function in segments.definitions:
             tf_private.add_function(function)
         self.segments = segments.segments
         self.outputs = segments.outputs
-        self.with_xla = segments.with_xla
+        self._with_xla = segments.with_xla
         self.captured: Live = dict(enumerate(captured, segments.arguments - len(captured)))
         self.schedule: exchange.Schedule = [segment.collectives for segment in self.segments]
+
+    def call(self, function: Function, live: Live) -> Live:
+        """Add a call to the graph that is being traced, and return its outputs."""
+        arguments = [live[number] for number in function.inputs]
+        types = list(map(tf.as_dtype, function.output_types))
+        outputs = tf_private.call_by_name(function.name, arguments, types, self._with_xla)
+        return dict(zip(function.outputs, outputs, strict=True))
 
 
 Graphs = tuple[LoadedSegments | None, ...]  # of each shard; one with no rows has none
@@ -94,15 +101,16 @@ class _Stretch:
         self._group = ALONE  # that of the current call
         self._error: Exception | None = None
         run = [
-            (shard, graph.segments[index])
+            (shard, function)
             for shard, graph in enumerate(graphs)
             if graph
             for index in segments
+            for function in graph.segments[index].functions
         ]
         # Each of these names a tensor by its shard and its number.
-        taken = dict.fromkeys((shard, n) for shard, segment in run for n in segment.inputs)
-        made = [(shard, n) for shard, segment in run for n in segment.outputs]
-        freed = {(shard, n) for shard, segment in run for n in segment.freed}
+        taken = dict.fromkeys((shard, n) for shard, function in run for n in function.inputs)
+        made = [(shard, n) for shard, function in run for n in function.outputs]
+        freed = {(shard, n) for shard, function in run for n in function.freed}
         self._inputs = [(shard, n) for shard, n in taken if n in live[shard]]
         self._outputs = [each for each in made if each not in freed]
         self._freed = [each for each in self._inputs if each in freed]
@@ -129,15 +137,14 @@ class _Stretch:
         for (shard, number), tensor in zip(self._inputs, inputs, strict=True):
             live[shard][number] = tensor
         for index in self._segments:
+            common: dict[LoadedSegments, Live] = {}  # shards that have one graph share these
             for graph, tensors in zip(graphs, live, strict=True):
                 if graph:
                     segment = graph.segments[index]
-                    arguments = [tensors[number] for number in segment.inputs]
-                    types = list(map(tf.as_dtype, segment.output_types))
-                    outputs = tf_private.call_by_name(
-                        segment.name, arguments, types, graph.with_xla
-                    )
-                    tensors.update(zip(segment.outputs, outputs, strict=True))
+                    if segment.common and graph not in common:
+                        common[graph] = graph.call(segment.common, tensors)
+                    tensors |= common.get(graph, {})
+                    tensors |= graph.call(segment.own, tensors)
             if index != self._segments[-1]:
                 collectives = next(filter(None, graphs)).schedule[index]
                 _hand_out(self._sums(collectives, _parts(graphs, index, live)), graphs, index, live)

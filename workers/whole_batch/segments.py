@@ -34,25 +34,35 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Segment:
+class Function:
     """Tensors are named by numbers. The graph's arguments come first, with the captured ones."""
 
-    name: str  # of its function
+    name: str
     inputs: list[int]
     outputs: list[int]
     output_types: list[str]
+    freed: list[int]  # no later function needs these
+
+
+@dataclass(frozen=True)
+class Segment:
+    common: Function | None  # what is the same for all shards, such as a loss on the whole batch
+    own: Function
     collectives: list[Collective]
-    freed: list[int]  # no later segment needs these
+
+    @property
+    def functions(self) -> list[Function]:
+        return [self.common, self.own] if self.common else [self.own]
 
     @property
     def parts(self) -> list[int]:
         """The outputs that go to the collectives, whose results then replace them."""
-        return self.outputs[: len(self.collectives)]
+        return self.own.outputs[: len(self.collectives)]
 
 
 @dataclass(frozen=True)
 class Segments:
-    functions: list[bytes]  # `FunctionDef`s: those that the segments call, and then their own
+    definitions: list[bytes]  # `FunctionDef`s: those that the segments call, and then their own
     segments: list[Segment]
     arguments: int  # how many the graph has
     outputs: list[int]
@@ -81,6 +91,8 @@ class _Cutter:
         needed = _ancestors([*(tensor.op for tensor in traced.outputs), *self._effects])
         self._repeated: set[tf.Operation] = set()
         self._segment_of: dict[tf.Operation, int] = {}
+        self._common: set[tf.Operation] = set()
+        self._captured = {tensor.op for tensor in traced.internal_captures}
         for op in TopologicalSorter(needed).static_order():
             if op not in arguments:
                 self._place(op)
@@ -88,42 +100,44 @@ class _Cutter:
         last = max(self._segment_of.values(), default=0)
         for tensor in traced.outputs:
             self._repeated.discard(tensor.op)
+            self._common.discard(tensor.op)
             self._segment_of[tensor.op] = last
         self._numbers = {tensor.name: index for index, tensor in enumerate(traced.inputs)}
+        self._wanted = {tensor.name for tensor in traced.outputs}  # by the functions made so far
+        self._definitions = list(traced.as_graph_def().library.function)
 
     def segments(self) -> Segments:
         members: list[list[tf.Operation]] = [[] for _ in range(max(self._segment_of.values()) + 1)]
         for op in self._nodes:  # as they were traced, which is an order that all shards share
             if op in self._segment_of:
                 members[self._segment_of[op]].append(op)
-        # Work backwards, since a segment's outputs are what the later ones take.
-        wanted = {tensor.name for tensor in self._graph.outputs}
         segments: list[Segment] = []
-        functions = []
-        for index, operations in reversed(list(enumerate(members))):
-            body = self._with_repeated(operations)
-            inputs = self._inputs_of(body)
-            collectives = [op for op in operations if collective_kind(op)]
-            others = (t for op in operations if not collective_kind(op) for t in op.outputs)
-            outputs = [op.outputs[0] for op in collectives] + [
-                t for t in others if t.name in wanted
-            ]
-            function = self._function(index, body, inputs, outputs)
-            segment = Segment(
-                name=function.signature.name,
-                inputs=self._numbered(inputs),
-                outputs=self._numbered(outputs),
-                output_types=[tensor.dtype.name for tensor in outputs],
-                collectives=list(map(_collective, collectives)),
-                freed=self._numbered(tensor for tensor in inputs if tensor.name not in wanted),
-            )
-            wanted.update(tensor.name for tensor in inputs)
-            segments.insert(0, segment)
-            functions.append(function)
-        called = self._graph.as_graph_def().library.function
-        serialised = [each.SerializeToString() for each in (*called, *functions)]
-        return Segments(
-            serialised, segments, len(self._graph.inputs), self._numbered(self._graph.outputs)
+        for operations in reversed(members):  # a function's outputs are what the later ones take
+            own = self._function([op for op in operations if op not in self._common])
+            shared = [op for op in operations if op in self._common]
+            is_used = any(tensor.name in self._wanted for op in shared for tensor in op.outputs)
+            common = self._function(shared) if is_used else None
+            collectives = [_collective(op) for op in operations if collective_kind(op)]
+            segments.insert(0, Segment(common, own, collectives))
+        serialised = [each.SerializeToString() for each in self._definitions]
+        outputs = self._numbered(self._graph.outputs)
+        return Segments(serialised, segments, len(self._graph.inputs), outputs)
+
+    def _function(self, operations: list[tf.Operation]) -> Function:
+        body = self._with_repeated(operations)
+        inputs = self._inputs_of(body)
+        outputs = [op.outputs[0] for op in operations if collective_kind(op)]
+        others = (tensor for op in operations if not collective_kind(op) for tensor in op.outputs)
+        outputs += [tensor for tensor in others if tensor.name in self._wanted]
+        freed = [tensor for tensor in inputs if tensor.name not in self._wanted]
+        self._wanted.update(tensor.name for tensor in inputs)
+        self._definitions.append(self._define(body, inputs, outputs))
+        return Function(
+            name=self._definitions[-1].signature.name,
+            inputs=self._numbered(inputs),
+            outputs=self._numbered(outputs),
+            output_types=[tensor.dtype.name for tensor in outputs],
+            freed=self._numbered(freed),
         )
 
     def _tensor_names(self) -> dict[str, str]:
@@ -151,6 +165,14 @@ class _Cutter:
         earlier = (each for each in (*sources, *op.control_inputs) if each in self._segment_of)
         ready = (self._segment_of[each] + bool(collective_kind(each)) for each in earlier)
         self._segment_of[op] = max(ready, default=0)
+        is_pure = op.outputs and not tf_private.is_stateful(op) and not collective_kind(op)
+        if is_pure and not op.control_inputs and all(map(self._is_same_for_all, sources)):
+            self._common.add(op)
+
+    def _is_same_for_all(self, op: tf.Operation) -> bool:
+        if collective_kind(op):
+            return not _collective(op).is_small_sum  # what follows those is not worth a call
+        return op in self._common or op in self._repeated or op in self._captured
 
     def _with_repeated(self, operations: list[tf.Operation]) -> list[tf.Operation]:
         body = dict.fromkeys(operations)
@@ -171,16 +193,12 @@ class _Cutter:
     def _numbered(self, tensors: Iterable[tf.Tensor]) -> list[int]:
         return [self._numbers.setdefault(each.name, len(self._numbers)) for each in tensors]
 
-    def _function(
-        self,
-        index: int,
-        body: list[tf.Operation],
-        inputs: list[tf.Tensor],
-        outputs: list[tf.Tensor],
+    def _define(
+        self, body: list[tf.Operation], inputs: list[tf.Tensor], outputs: list[tf.Tensor]
     ) -> Any:
         function = type(self._definition)()
         signature = function.signature
-        signature.name = f"{self._definition.signature.name}_segment_{index}"
+        signature.name = f"{self._definition.signature.name}_part_{len(self._definitions)}"
         signature.is_stateful = True
         function.attr[tf_private.NO_INLINE].b = True  # so that it has the same bits in any caller
         arguments = {tensor.name: f"orch_input_{place}" for place, tensor in enumerate(inputs)}

@@ -51,6 +51,7 @@ def test_collectives_that_wait_for_nothing_share_a_segment_and_unused_ones_are_d
         ["gather"],
         [],
     ]
+    assert graph.segments[2].common and not graph.segments[0].common  # it reverses the whole
     shards = np.array([1, 2], dtype), np.array([3], dtype), np.array([], dtype)
     assert run(graph, *shards) == [[[34, 24], 14], [[14], 14], None]
 
