@@ -154,7 +154,7 @@ class _Cutter:
         return names
 
     def _place(self, op: tf.Operation) -> None:
-        sources = [tensor.op for tensor in op.inputs]
+        sources = [tensor.op for tensor in _inputs(op)]
         is_from_constants = all(s in self._repeated and s.type not in _READS for s in sources)
         is_constant = (
             is_from_constants and not tf_private.is_stateful(op) and not collective_kind(op)
@@ -178,7 +178,7 @@ class _Cutter:
         body = dict.fromkeys(operations)
         pending = list(operations)
         while pending:
-            for tensor in pending.pop().inputs:
+            for tensor in _inputs(pending.pop()):
                 if tensor.op in self._repeated and tensor.op not in body:
                     body[tensor.op] = None
                     pending.append(tensor.op)
@@ -187,7 +187,7 @@ class _Cutter:
     @staticmethod
     def _inputs_of(body: list[tf.Operation]) -> list[tf.Tensor]:
         inside = set(body)
-        used = {tensor.name: tensor for op in body for tensor in op.inputs}
+        used = {tensor.name: tensor for op in body for tensor in _inputs(op)}
         return [tensor for tensor in used.values() if tensor.op not in inside]
 
     def _numbered(self, tensors: Iterable[tf.Tensor]) -> list[int]:
@@ -212,7 +212,7 @@ class _Cutter:
         for op in body:
             node = function.node_def.add()
             node.CopyFrom(self._nodes[op])
-            node.input[:] = [arguments.get(t.name) or self._names[t.name] for t in op.inputs]
+            node.input[:] = [arguments.get(t.name) or self._names[t.name] for t in _inputs(op)]
             node.input.extend(f"^{self._nodes[c].name}" for c in op.control_inputs if c in inside)
             if collective_kind(op):
                 node.op = "Identity"
@@ -235,6 +235,14 @@ def _collective(op: tf.Operation) -> Collective:
     return Collective(kind, result.dtype.name, result.shape[0])
 
 
+def _inputs(op: tf.Operation) -> Iterator[tf.Tensor]:
+    """Look through `tf.custom_gradient`'s identity, which ties each result to the arguments."""
+    for tensor in op.inputs:
+        while tensor.op.type == "IdentityN" and not tensor.op.control_inputs:
+            tensor = tensor.op.inputs[tensor.value_index]
+        yield tensor
+
+
 def _ancestors(roots: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
     """The roots and all that they need, each with its prerequisites."""
     found: dict[tf.Operation, list[tf.Operation]] = {}
@@ -248,5 +256,5 @@ def _ancestors(roots: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operatio
 
 def _prerequisites(op: tf.Operation) -> Iterator[tf.Operation]:
     """TensorFlow makes a function's results wait for all of its reads, even those of no use."""
-    yield from (tensor.op for tensor in op.inputs)
+    yield from (tensor.op for tensor in _inputs(op))
     yield from (each for each in op.control_inputs if each.type not in _READS)
