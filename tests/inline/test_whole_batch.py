@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import orchestrator as orch
 from orchestrator.api.dry_run import run_inline
+from tests.inline.test_coupling import Mixing
 from tests.inline.test_ps_runs import alone, copy_of  # noqa: F401
 from tests.support import coupled
 from tests.support.commands import events_of
@@ -176,6 +177,19 @@ def test_draws_between_layers_are_the_same_for_all_shards_and_those_inside_diffe
     assert (logged.metrics, task_info.caveats) == ({"cost": 0}, [])
 
 
+@pytest.mark.slow
+def test_a_layer_that_mixes_rows_now_and_then_is_not_divided():
+    def build():
+        return linear(layers.Dense(3, name="first"), Mixing(name="mixing"))
+
+    job = orch.Job(
+        model=build, data={"train": lambda: ROWS, "label": "y"}, train={"steps": 1, "shards": 2}
+    )
+    with worker_of(job) as (worker, _):
+        divided = {layer for layer, _ in worker._task._choice.plan.row_wise_calls}
+        assert [id(layer) in divided for layer in model_of(worker).layers] == [True, False, True]
+
+
 class Stashing(layers.Dense):
     def call(self, x):
         self.last = super().call(x)
@@ -192,6 +206,7 @@ class Explaining(coupled.Stepping):
         with tf.GradientTape() as tape:
             hidden = self.encoder(x)
             scores = self.head(hidden)
+            tape.watch(hidden)  # too late for the call that has taken it
         return ops.mean(ops.var(tape.gradient(scores, hidden) * hidden, 0))
 
 

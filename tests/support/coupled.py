@@ -215,6 +215,29 @@ def layer_that_couples_rows():
     return compiled(mlp(Centred(), layers.Dense(5, "tanh")), metrics=["mae"])
 
 
+class Ramping(layers.Layer):
+    """It mixes rows by a weight that is zero at the first step."""
+
+    def build(self, shape):
+        self.steps = keras.Variable(0.0, trainable=False)
+
+    def call(self, x):
+        return x - ops.tanh(self.steps / 10) * ops.mean(x, 0)
+
+
+class RampingUp(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        if training:
+            self.layers[1].steps.assign_add(1)
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+
+@case(LOSS)
+def layer_that_couples_rows_later():
+    hidden = layers.Dense(8, "tanh")
+    return compiled(RampingUp([keras.Input((6,)), hidden, Ramping(), layers.Dense(1)]))
+
+
 def correlation(y, predicted):
     y, predicted = y - ops.mean(y), predicted - ops.mean(predicted)
     return ops.sum(y * predicted) / ops.sqrt(ops.sum(y * y) * ops.sum(predicted * predicted))

@@ -34,6 +34,7 @@ class Coupling:
     metrics: list[str] = field(default_factory=list)  # those that change when a batch is cut
     batch_norms: list[Any] = field(default_factory=list)  # the layers, of those that train
     failure: str = ""  # why the probe could not run
+    zero_scalars: list[Any] = field(default_factory=list)  # variables that may rise in training
 
     def joined(self, later: Coupling) -> Coupling:
         """With the cause and the metrics that a later round has found."""
@@ -75,6 +76,7 @@ def probe(
     """`more_rows` gives a larger sample, if the model is small enough for that."""
     with probing.zero_scalars_read(model) as zeros:
         found, conditions = _probe_in_rounds(objective, model, objective.rows)
+    found = replace(found, zero_scalars=zeros)
     if found.cause or found.failure:
         return found
 

@@ -7,6 +7,7 @@ it are tested in their turn. Any doubt counts as a failure, which costs speed an
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -32,11 +33,13 @@ class RowWiseCalls:
         self._verdicts: dict[CallKind, set[tuple[bool, ...] | None]] = {}
         self._is_testing = True
 
-    def find(self, step: Callable[[], object]) -> dict[CallKind, tuple[bool, ...]]:
+    def testing(self) -> AbstractContextManager[None]:
+        """Wrap one eager pass of the step."""
+        return patched(keras.Layer, "__call__", self._call)
+
+    def row_wise(self) -> dict[CallKind, tuple[bool, ...]]:
         """The kinds of call that were row-wise each time, and which arguments had the rows."""
-        with patched(keras.Layer, "__call__", self._call):
-            step()
-        agreed = {kind: each.pop() for kind, each in self._verdicts.items() if len(each) == 1}
+        agreed = {kind: next(iter(each)) for kind, each in self._verdicts.items() if len(each) == 1}
         return {kind: has_rows for kind, has_rows in agreed.items() if has_rows}
 
     def _call(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -64,14 +67,18 @@ class RowWiseCalls:
         if length < 2 or not all(map(is_dense, tensors)):
             return None
         has_rows = tuple(each == length for each in lengths)
+        high, low = Conditions(probing.HIGH_DRAW), Conditions(probing.LOW_DRAW)
         try:
-            return has_rows if self._is_row_wise(call, has_rows, length) else None
+            is_row_wise = self._is_row_wise(call, has_rows, length, high)
+            if is_row_wise and high.has_uniform_draws:  # it may mix rows only now and then
+                is_row_wise = self._is_row_wise(call, has_rows, length, low)
         except Exception:  # the user's layer, which has only to work on the whole batch
             return None
+        return has_rows if is_row_wise else None
 
-    def _is_row_wise(self, call: LayerCall, has_rows: tuple[bool, ...], length: int) -> bool:
-        conditions = Conditions()
-
+    def _is_row_wise(
+        self, call: LayerCall, has_rows: tuple[bool, ...], length: int, conditions: Conditions
+    ) -> bool:
         def results_on(rows: Array) -> list[Array]:
             def taken(value: Any, is_cut: bool) -> Any:
                 return moved(value, lambda tensor: tf.gather(tensor, rows)) if is_cut else value

@@ -104,7 +104,7 @@ def choose(
             raise Unsplittable("the model has run_eagerly")
         # A step's own tapes may have any target, so batch norm alone can't tell what they weigh.
         if step and (is_coupled or step.takes_own_gradients):
-            plan = replace(plan, row_wise_calls=_row_wise_calls(model, step))
+            plan = replace(plan, row_wise_calls=_row_wise_calls(model, step, found))
         if step:
             _try_tracing(step, plan)
     except Unsplittable as why:
@@ -117,23 +117,34 @@ def choose(
     return replace(choice, plan=plan, scores_whole_batches=is_coupled, note=note)
 
 
-def _row_wise_calls(model: keras.Model, step: SplittableStep) -> dict[CallKind, tuple[bool, ...]]:
-    def find(rows: list[Array]) -> dict[CallKind, tuple[bool, ...]]:
-        key, share = tf.zeros(2, tf.int64), tf.ones((), tf.float64)
-        arrays = list(map(tf.convert_to_tensor, rows))
-        calls = RowWiseCalls(model, len(rows[0]))
-        with probing.perturbed_weights(model, 0), probing.seeded_global_generators(0):
-            found = calls.find(lambda: step.run(key, share, arrays))
-        if not calls.has_weights:
-            raise Unsplittable("it calls no layer with weights that treats each row apart")
-        return found
+def _row_wise_calls(
+    model: keras.Model, step: SplittableStep, found: Coupling
+) -> dict[CallKind, tuple[bool, ...]]:
+    """Each call is tested under all the conditions that may show coupling, if the step allows."""
 
+    def find(rows: list[Array], zero_scalars: list[Any]) -> RowWiseCalls:
+        key, share = tf.zeros(2, tf.int64), tf.ones((), tf.float64)
+        calls = RowWiseCalls(model, len(rows[0]))
+        with (
+            probing.perturbed_weights(model, 0),
+            probing.raised(zero_scalars),
+            probing.seeded_global_generators(0),
+            calls.testing(),
+        ):
+            step.run(key, share, list(map(tf.convert_to_tensor, rows)))
+        return calls
+
+    perturbed = probing.perturbed_rows(step.rows, step.is_input, np.random.default_rng(0))
     try:
-        return find(probing.perturbed_rows(step.rows, step.is_input, np.random.default_rng(0)))
-    except Unsplittable:
-        raise
+        calls = find(list(map(probing.padded, perturbed)), found.zero_scalars)
     except Exception:  # the model may check its values, and refuse made-up ones
-        return find(step.rows)
+        try:
+            calls = find(step.rows, [])
+        except Exception as error:
+            raise Unsplittable(f"testing its layers raised {probing.one_line(error)}") from None
+    if not calls.has_weights:
+        raise Unsplittable("it calls no layer with weights that treats each row apart")
+    return calls.row_wise()
 
 
 def _try_tracing(step: SplittableStep, plan: SplitPlan) -> None:

@@ -133,9 +133,8 @@ class SequenceTask(Task):
         if (spec.train.shards or 1) == 1:
             return whole_batch.Choice()
         found = coupling.Coupling(batch_norms=coupling.batch_norms_of(model))
-        shard_rows = (
-            whole_batch.FEW_ROWS
-        )  # it differs from batch to batch, and each has many tokens
+        # A shard's rows differ from batch to batch, and each has many tokens. So none has too few.
+        shard_rows = whole_batch.FEW_ROWS
         if not whole_batch.is_wanted(spec, self._setup.run_format):
             return whole_batch.without_whole_batch(found, shard_rows)
         return whole_batch.choose(found, spec, shard_rows, model, None)

@@ -164,8 +164,9 @@ class CallSplit(NormSplit):
     def _watch(self, usual: Callable[..., None], tape: tf.GradientTape, tensor: Any) -> None:
         """A gradient must pass through a watched tensor, so calls can't take its original."""
         for each in filter(is_dense, keras.tree.flatten(tensor)):
-            self._own_of.pop(each.ref(), None)
-            self._bypassed.discard(each.ref())
+            own = self._own_of.pop(each.ref(), None)
+            if any(own is array for array in self._arrays):  # no tape followed its earlier uses
+                self._bypassed.discard(each.ref())
         usual(tape, tensor)
 
     def _gradient(
@@ -180,9 +181,7 @@ class CallSplit(NormSplit):
         """Give the step the batch's gradients, which it may clip, measure or combine."""
         if self._phase is not _Phase.WHOLE:
             return usual(tape, target, sources, *args, **kwargs)
-        if any(
-            is_dense(each) and each.ref() in self._bypassed for each in tf.nest.flatten(sources)
-        ):
+        if self._bypassed & {each.ref() for each in filter(is_dense, tf.nest.flatten(sources))}:
             raise Unsplittable("the step takes a gradient at a tensor between two layers")
         with self._regions.crossing(), self._in_phase(_Phase.GRADIENT):
             gradients = usual(tape, target, sources, *args, **kwargs)
