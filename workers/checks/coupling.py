@@ -97,7 +97,7 @@ def probe(
 
 def larger_sample(model: keras.Model, example: Sequence[Array], batch_rows: int) -> int:
     """How many rows the probe's last round gets. It is 0 if they would take too long."""
-    values = max(1, sum(array[0].size for array in map(np.asarray, example)))
+    values = max(1, sum(math.prod(array.shape[1:]) for array in example))
     parameters = max(1, sum(math.prod(weight.shape) for weight in model.weights))
     rows = min(batch_rows, _MOST_ROWS, _MOST_VALUES // values, _MOST_WORK // parameters)
     return rows if rows > len(example[0]) else 0

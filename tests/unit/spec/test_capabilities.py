@@ -50,8 +50,8 @@ def test_a_job_is_refused_exactly_where_the_table_says():
             else:
                 assert Spec.parse(spec.values()) == spec  # as a stored job is read
     assert refused == capabilities.refused()
-    for_speed = capabilities.NCCL, capabilities.XLA
-    assert len({each for each in refused if each[0] not in for_speed}) <= 12
+    of_traced_steps = capabilities.NCCL, capabilities.XLA, "the whole batch"
+    assert len({each for each in refused if each[0] not in of_traced_steps}) <= 12
 
 
 def test_the_docs_have_the_table():
