@@ -15,7 +15,7 @@ from tensorflow.python.framework import kernels
 import orchestrator as orch
 from orchestrator.api.dry_run import dry_run
 from workers.backend import determinism, graphs, tf_private
-from workers.programs import xla
+from workers.programs import split_function, xla
 from workers.whole_batch.segments import cut
 from workers.worker import Worker
 
@@ -119,12 +119,13 @@ def test_every_operation_of_an_examples_step_has_a_deterministic_gpu_kernel(
         with mock.patch.object(ConcreteFunction, "_call_flat", noted):
             return run(*arguments)
 
-    def noted_cut(graph, with_xla):
+    def noted_cut(graph, with_xla=False):
         called.add(graph.traced)
         return cut(graph, with_xla)
 
     monkeypatch.setattr(Worker, "run", watched)
-    monkeypatch.setattr(xla, "cut", noted_cut)
+    for module in xla, split_function:
+        monkeypatch.setattr(module, "cut", noted_cut)
     tf.zeros(1)  # a worker looks for a GPU only if TensorFlow has yet to start
     settings = {"cluster.gpus_per_worker": 1, "train.xla": False} | EXAMPLES[example]
     for key in "data.train", "data.eval":

@@ -312,10 +312,10 @@ SPLIT = [
     schedulers_by_epoch_and_by_batch,
     callbacks_that_use_the_model_while_the_workers_are_ahead,
     early_stopping_that_restores_the_best,
+    a_contrastive_loss,
+    a_step_that_counts_on_the_batch_size,
 ]
-WHOLE = {
-    a_contrastive_loss: "is not a mean over rows",
-    a_step_that_counts_on_the_batch_size: "fails on fewer rows",
+ONE_SHARD = {
     two_streams_of_different_sizes: "different numbers of rows",
     a_step_that_writes_to_a_bare_variable: "writes to the tf.Variable",
     ragged_batches: "ragged or sparse",
@@ -323,7 +323,7 @@ WHOLE = {
 QUICK = arrays_with_every_argument, a_py_dataset_of_nested_batches, two_optimizers_in_its_own_steps
 CASES = [
     pytest.param(script, id=script.__name__, marks=() if script in QUICK else pytest.mark.slow)
-    for script in (*SPLIT, *WHOLE)
+    for script in (*SPLIT, *ONE_SHARD)
 ]
 
 
@@ -341,8 +341,8 @@ def test_the_model_its_optimizer_and_its_history_are_those_of_fit(script, execut
         np.testing.assert_allclose(variable.numpy(), wanted.numpy(), atol=1e-5, rtol=1e-5)
     for fit in execute.run.fits():
         assert fit.status()["state"] == "succeeded"
-        assert fit.folder.spec().train.shards == (1 if script in WHOLE else 4)
-    assert WHOLE.get(script, "4 shards") in capsys.readouterr().err
+        assert fit.folder.spec().train.shards == (1 if script in ONE_SHARD else 4)
+    assert ONE_SHARD.get(script, "4 shards") in capsys.readouterr().err
 
 
 def test_every_hook_is_called_once_in_the_order_of_fit_with_its_logs(execute, capsys):
