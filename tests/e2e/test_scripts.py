@@ -76,6 +76,7 @@ def test_a_script_with_no_seed_ends_on_the_same_bits_through_every_fault(shell):
         eventually(lambda: len(events_of(fit, "fault")) == 3)
         shell.orch("scale", "runs/one", "--workers", 3)
         advanced(fit, 3)
+        eventually(lambda: events_of(fit, "checkpoint"))  # without one, the fit would begin anew
         script.kill()
     with shell.start(ORCH, *RUN) as script:
         advanced(fit, 2)
