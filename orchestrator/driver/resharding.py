@@ -32,7 +32,7 @@ def needs_fewer_shards(folder: RunFolder, spec: Spec, task_info: TaskInfo) -> bo
     chosen = folder.about.get("chosen", [])
     is_chosen = "train.shards" in chosen
     if task_info.couples_rows:
-        return is_chosen or (folder.format > 1 and spec.train.whole_batch is not False)
+        return is_chosen or spec.train.allows_whole_batch(folder.format)
     if not is_chosen:
         return False
     return "train.threads" in chosen and _has_several_large_gradients(spec, task_info)

@@ -74,6 +74,10 @@ class Train(Section):
     weight_noise: Weight | None = None
     gradient_noise: Weight | None = None
 
+    def allows_whole_batch(self, run_format: int) -> bool:
+        """A run of format 1 began before there was a choice, and keeps its arithmetic."""
+        return run_format > 1 and self.whole_batch is not False
+
     def all_schedules(self) -> dict[str, Schedule]:
         """By their job keys."""
         found = {f"train.schedules.{name}": each for name, each in (self.schedules or {}).items()}

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import orchestrator as orch
-from tests.support import cases
+from tests.support import cases, whole_batch
 from tests.support.cases import BATCH, CASES
 
 pytestmark = pytest.mark.slow
@@ -48,12 +48,7 @@ def arrays_of(case):
 
 
 def fit(model, x, y, weight, steps, batch_size=BATCH):
-    """`model.fit` on the batches that an unshuffled job takes."""
-    count = len(keras.tree.flatten(x)[0])
-    starts = np.resize(np.arange(0, count, batch_size), steps)
-    data = (x, y) if weight is None else (x, y, weight)
-    batches = (keras.tree.map_structure(lambda a, s=s: a[s : s + batch_size], data) for s in starts)
-    model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0)
+    whole_batch.fit(model, (x, y) if weight is None else (x, y, weight), steps, batch_size)
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:Skipping variable")

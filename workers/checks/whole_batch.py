@@ -43,7 +43,7 @@ class Choice:
     unresolved: str = ""  # what couples rows, and so needs one shard if `fit` is to be matched
     scores_whole_batches: bool = False  # an evaluation must not cut its batches
     note: str = ""  # what orch does about the coupling
-    own_norms: str = ""  # a clause, if batch norm still differs from `fit`'s
+    own_norms: str = ""  # the message, if some batch norm still sees only its shard's rows
     warnings: list[str] = field(default_factory=list)
     is_turned_off: bool = False  # by `train.whole_batch: false`, so shards that are set are kept
 
@@ -55,11 +55,6 @@ class Choice:
         return {
             "the whole batch for": f"the step and {norms}" if self.plan.sees_all_rows else norms
         }
-
-
-def is_wanted(spec: Spec, run_format: int) -> bool:
-    """A run of format 1 began before there was a choice, and keeps its arithmetic."""
-    return run_format > 1 and spec.train.whole_batch is not False
 
 
 def without_whole_batch(found: Coupling, shard_rows: int) -> Choice:
@@ -79,7 +74,7 @@ def without_whole_batch(found: Coupling, shard_rows: int) -> Choice:
 def for_scoring_only(found: Coupling, spec: Spec, run_format: int) -> Choice:
     """For a job whose training never cuts a batch."""
     metrics = ["loss", *found.metrics] if found.cause else found.metrics
-    if is_wanted(spec, run_format):
+    if spec.train.allows_whole_batch(run_format):
         return Choice(scores_whole_batches=bool(metrics) or spec.train.whole_batch == "always")
     return Choice(warnings=_metric_warnings(Coupling(metrics=metrics)))
 

@@ -15,7 +15,7 @@ from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
 from workers.comm.all_reduce import Collectives, OrderedAllReduce, exchange_into
 from workers.comm.streamed import add_when_read, awaited, readable
-from workers.comm.tree import Add, add_on_host, share, subtrees, tree_sum
+from workers.comm.tree import Add, add_on_host, share, subtrees_by_rank, tree_sum
 
 _MOST_FOR_ONE_EXCHANGE = 8  # workers, each of which sends its sums to every other
 
@@ -92,9 +92,7 @@ class GroupCommunicator:
         self._all_reduce = OrderedAllReduce(shards, group, add)
         self._all_reduce_on_host = OrderedAllReduce(shards, group)
         self._root = range(shards)
-        self._nodes = [
-            subtrees(share(shards, r, group.size), self._root) for r in range(group.size)
-        ]
+        self._nodes = subtrees_by_rank(shards, group.size)
         self._summed = set(chain(*self._nodes))
         self.spans_hosts = len(group.hosts) > 1
         self.rank = group.rank

@@ -15,7 +15,7 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
 from workers.comm.communicator import Communicator, Partial, sum_held
-from workers.comm.tree import share, subtrees, tree_sum
+from workers.comm.tree import subtrees_by_rank, tree_sum
 
 
 def add_on_device(left: Any, right: Any, out: Array | None = None) -> Any:
@@ -44,7 +44,7 @@ class DeviceCommunicator:
         self.rank = host.rank
         self.size = host.size
         self.held = host.held
-        self._nodes = [subtrees(share(shards, r, self.size), self._root) for r in range(self.size)]
+        self._nodes = subtrees_by_rank(shards, self.size)
         self._summed = {node for nodes in self._nodes for node in nodes}
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:

@@ -32,6 +32,11 @@ def subtrees(held: range, node: range) -> list[range]:
     return [found for half in _halves(node) for found in subtrees(held, half)]
 
 
+def subtrees_by_rank(shards: int, workers: int) -> list[list[range]]:
+    """The nodes whose sums each worker can make from its own shards."""
+    return [subtrees(share(shards, rank, workers), range(shards)) for rank in range(workers)]
+
+
 def add_on_host(left: Any, right: Any, out: Array | None = None) -> Any:
     """Add in NumPy, even tensors, because TensorFlow flushes denormal numbers to zero."""
     left = on_host(left)

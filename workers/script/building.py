@@ -78,7 +78,7 @@ class BuiltStep:
         self._structure = structure
         self._obstacle = _why_unsplittable(structure, first)
         self._first = first
-        self._needs_whole_batch = False
+        self._fails_on_few_rows = False
         if self._obstacle or first.rows <= EXAMPLE_ROWS:
             self._build(first.arrays)
             return
@@ -86,7 +86,7 @@ class BuiltStep:
             self._build([array[:EXAMPLE_ROWS] for array in first.arrays])
             return
         except Exception:  # if the whole batch fails too, that error is the script's to see
-            self._needs_whole_batch = True
+            self._fails_on_few_rows = True
         self._build(first.arrays)
 
     def choose(self, spec: Spec, shard_rows: int) -> whole_batch.Choice:
@@ -103,7 +103,7 @@ class BuiltStep:
                 step = objectives.TrainStep(self._step, self._structure, rows)
             else:
                 step = objectives.CompiledLoss(self._step, rows)
-            if self._needs_whole_batch:
+            if self._fails_on_few_rows:
                 found = coupling.needing_whole_batch(model)
             else:
                 found = coupling.probe(step, model, lambda: self._varied(count) if count else None)

@@ -135,7 +135,7 @@ class SequenceTask(Task):
         found = coupling.Coupling(batch_norms=coupling.batch_norms_of(model))
         # A shard's rows differ from batch to batch, and each has many tokens. So none has too few.
         shard_rows = whole_batch.FEW_ROWS
-        if not whole_batch.is_wanted(spec, self._setup.run_format):
+        if not spec.train.allows_whole_batch(self._setup.run_format):
             return whole_batch.without_whole_batch(found, shard_rows)
         return whole_batch.choose(found, spec, shard_rows, model, None)
 

@@ -397,9 +397,14 @@ class SupervisedTask(Task):
         if self._objective:
             return whole_batch.without_whole_batch(self._probe_objective(), shard_rows)
         found, step = self._probe_step()
-        if not whole_batch.is_wanted(spec, self._setup.run_format):
+        if not spec.train.allows_whole_batch(self._setup.run_format):
             return whole_batch.without_whole_batch(found, shard_rows)
         return whole_batch.choose(found, spec, shard_rows, self._model, step)
+
+    @property
+    def _fails_on_few_rows(self) -> bool:
+        """If so, `_build_on_whole_batch` has built the step, and no probe can cut its rows."""
+        return self._example_rows != EXAMPLE_ROWS
 
     def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
         rows = self._probed_rows()
@@ -408,13 +413,13 @@ class SupervisedTask(Task):
             step = objectives.TrainStep(self._own_step, self._binding, rows)
         else:
             step = objectives.CompiledLoss(self._compiled, rows)
-        if self._example_rows != EXAMPLE_ROWS:
+        if self._fails_on_few_rows:
             return coupling.needing_whole_batch(self._model), step
         return coupling.probe(step, self._model, partial(self._more_rows, step.rows)), step
 
     def _probe_objective(self) -> coupling.Coupling:
         assert self._objective
-        if self._example_rows != EXAMPLE_ROWS:
+        if self._fails_on_few_rows:
             return coupling.needing_whole_batch(self._model)
         # No scope keeps an objective's `compute` from moving the model's seeds.
         before = self._variables.get() | self._objective.get()
@@ -427,7 +432,7 @@ class SupervisedTask(Task):
         return found
 
     def _probed_rows(self, count: int = EXAMPLE_ROWS) -> Columns:
-        if self._example_rows != EXAMPLE_ROWS:
+        if self._fails_on_few_rows:
             return self._encode(self._binding.example, training=True)
         with self._data.locating():
             return self._encode(self._data.varied(self._binding.encoding, count), training=True)

@@ -33,16 +33,17 @@ class SplitGraphs:
         self._plan = plan
         self._usual = usual
         self._usual_step_rows = usual_step_rows
-        self._graphs: dict[object, Graph] = {}  # by the inputs' exact shapes, and by their specs
+        self._by_shapes: dict[object, Graph] = {}  # so that a failed trace is not tried again
+        self._by_signature: dict[object, Graph] = {}
 
     def graph_for(
         self, leading: list[tf.TensorSpec], arrays: Sequence[Array], step_rows: int
     ) -> Graph:
         """`leading` describes the inputs that come before the shard's arrays."""
         key = step_rows, *((array.shape, array.dtype) for array in arrays)
-        if key not in self._graphs:
-            self._graphs[key] = self._loosest(leading, arrays, step_rows)
-        return self._graphs[key]
+        if key not in self._by_shapes:
+            self._by_shapes[key] = self._loosest(leading, arrays, step_rows)
+        return self._by_shapes[key]
 
     def _loosest(
         self, leading: list[tf.TensorSpec], arrays: Sequence[Array], step_rows: int
@@ -62,11 +63,11 @@ class SplitGraphs:
     def _traced(
         self, signature: tuple[tf.TensorSpec, ...], rows: int | None, step_rows: int | None
     ) -> Graph:
-        if (key := (signature, step_rows)) not in self._graphs:
-            self._graphs[key] = traced_with_collectives(
+        if (key := (signature, step_rows)) not in self._by_signature:
+            self._by_signature[key] = traced_with_collectives(
                 self._function, list(signature), self._plan, rows, step_rows
             )
-        return self._graphs[key]
+        return self._by_signature[key]
 
 
 def traced_with_collectives(
