@@ -68,6 +68,7 @@ class Setup:
     video: bool = False  # an evaluation also renders its first episode
     run_format: int = RUN_FORMAT  # the format that the run began with
     script: Endpoint | None = None  # where workers reach the script whose `fit` this is
+    scan: bytes | None = None  # of the job's streams, as `WorkerRole.scan` returns it
 
 
 @dataclass(frozen=True)
@@ -291,6 +292,9 @@ class StatefulActor(Checkpointed, Protocol):
 
 class WorkerRole(Checkpointed, Protocol):
     """A worker, or the evaluator."""
+
+    def scan(self, setup: Setup, /) -> bytes:
+        """Index the streams that the setup reads. One worker does this, before any prepares."""
 
     def load(self, files: Files | None, /) -> int:
         """Take the state of a checkpoint, or with None the initial state. Returns the step.

@@ -61,6 +61,11 @@ def gib(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB"
 
 
+def size(count: float) -> str:
+    """Format a number of bytes as a job would give it."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
 def printable(text: str) -> str:
     """Remove colour codes and mask control characters, so that text can't control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", re.sub(r"\x1b\[[\d;]*m", "", text))

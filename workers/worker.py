@@ -74,6 +74,13 @@ class Worker(BaseRole):
     # Getting ready
 
     @reports_errors
+    def scan(self, setup: Setup) -> bytes:
+        from workers.data.sources import scanned
+
+        self._enter(setup)
+        return scanned(setup, self._note)
+
+    @reports_errors
     def prepare(self, setup: Setup) -> TaskInfo:
         load = self._enter(setup)
         if setup.has_peers:  # before the data is prepared, which may take long
@@ -148,6 +155,8 @@ class Worker(BaseRole):
         return self.step
 
     def close(self) -> None:
+        if self._is_prepared:
+            self._task.close()
         self._services.leave()
         self._services.warnings = {}
         self._log.keep(until=0)
@@ -203,13 +212,12 @@ class Worker(BaseRole):
 
     def _training_report(self) -> Report:
         hooks, report = self._state.hooks, self._report()
-        warnings = [*hooks.warnings(), *self._task.warnings()]
         return replace(
             report,
             stopped=hooks.is_stopped(self._communicator),
             moved=hooks.changed_final_weights,
             caveats=[*report.caveats, *hooks.caveats(), *self._task.caveats()],
-            warnings=report.warnings | {message: message for message in warnings},
+            warnings=report.warnings | {message: message for message in hooks.warnings()},
         )
 
     # Checkpoints
@@ -290,7 +298,7 @@ class Worker(BaseRole):
             logged=self._log.entries(),
             in_collective=self._group.waited,
             caveats=self._services.caveats,
-            warnings=self._services.warnings,
+            warnings=self._services.warnings | (self._task.warnings() if self._is_prepared else {}),
         )
 
     def interrupt(self, ticket: int) -> None:

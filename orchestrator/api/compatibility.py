@@ -16,7 +16,7 @@ from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides, Settings
 
 _LENGTH = ("train.epochs", "train.steps", "rl.steps")
-_FREE = ("ps.shards", "train.max_time", "sweep.trials", "sweep.parallel")
+_FREE = ("data.cache_limit", "ps.shards", "train.max_time", "sweep.trials", "sweep.parallel")
 
 
 def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
@@ -59,9 +59,10 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
         )
     if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
         free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
+        others = ", data.cache_limit" * bool(spec.data.stream) + ", ps.shards" * bool(spec.ps)
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
-            f"stopped. Only cluster.*{', ps.shards' if spec.ps else ''}, train.max_time{free} can."
+            f"stopped. Only cluster.*{others}, train.max_time{free} can."
         )
     pace = Pace(**history.plan.get("pace", {}))
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
@@ -113,15 +114,22 @@ def _check_files(folder: RunFolder, spec: Spec) -> None:
     """The workers check again, functions too. Checking here leaves a refused run as it was."""
     from orchestrator.formats import first_format
     from orchestrator.formats.files import expand
+    from orchestrator.formats.row_groups import files as streamed
 
     def is_file(source: str) -> bool:
         return not is_function(source) and not source.startswith(IN_RUN)
 
     if not folder.shipment and (stamps := folder.history().plan.get("sources")):
         sources = list(filter(is_file, spec.sources().values()))
-        files = expand(sources, bool(spec.problems), spec.data.encoding, folder.format)
-        files = [file for file in files if file.kind or file.name in stamps]
-        now = {file.name: file.stamp(stamps.get(file.name)) for file in files}
+        now: dict[str, Any] = {}
+        for source in sources:
+            files = expand([source], bool(spec.problems), spec.data.encoding, folder.format)
+            files = [file for file in files if file.kind or file.name in stamps]
+            known = [stamps[file.name] for file in files if file.name in stamps]
+            if spec.data.stream and all(stamp.get("is_streamed") for stamp in known):
+                now |= {each.name: streamed.stamp(each) for each in streamed.versions(files)[0]}
+            else:
+                now |= {file.name: file.stamp(stamps.get(file.name)) for file in files}
         check_unchanged({name: stamp for name, stamp in stamps.items() if is_file(name)}, now)
         for source in sources if folder.format == 1 else []:
             if misreading := first_format.misreading(source, any_kind=bool(spec.problems)):

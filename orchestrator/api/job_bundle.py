@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from orchestrator.bundle import shipment
 from orchestrator.bundle.code import Code
 from orchestrator.bundle.shipment import ARCHIVE, Shipment
+from orchestrator.errors import JobError
 from orchestrator.protocols import RUN_FORMAT, Files
+from orchestrator.references import is_uri
 from orchestrator.remote import wire
 from orchestrator.runs.folder import GIVEN, RunFolder
 from orchestrator.spec import jobfile
@@ -41,6 +43,7 @@ class JobBundle:
     def to_send(cls, job: Job, run_format: int = RUN_FORMAT) -> JobBundle:
         code = job.validate(open_uris=False, run_format=run_format)
         bundle = cls(job.spec, code, job.places, job.given, job.tables(run_format))
+        _refuse_local_streams(job)
         uploads = bundle.uploads(run_format)
         sizes = {source: sum(files.values()) for source, files in uploads.items()}
         wire.check_size(sizes | {name: len(data) for name, data in bundle.tables.items()})
@@ -101,3 +104,14 @@ class JobBundle:
         code = Code(**about["code"] | {"files": under("code/")})
         return cls(Spec.parse(spec), code, about["places"], given, under("tables/"),
                    files["archive"], about["sources"])  # fmt: skip
+
+
+def _refuse_local_streams(job: Job) -> None:
+    data = job.spec.data
+    for index, source in enumerate(data.train if data.stream else []):
+        if not is_uri(source):
+            message = (
+                "a stream is read in place, and the cluster can't see this machine's disk. Put the "
+                "files in a bucket, or name a disk that all its nodes mount as file:///PATH."
+            )
+            raise JobError(message, f"data.train.{index}").located(job.places)

@@ -37,7 +37,7 @@ def check(
             if is_uri(source) and not open_uris:
                 continue
             with _errors_at(f"data.{key}.{index}"):
-                headers = _headers(source, tables, data, run_format)
+                headers = _headers(source, tables, data, run_format, key == "train")
             for origin, header in headers.items():
                 if needed is None:
                     # Whether these are features depends on the model, so the workers check them.
@@ -53,10 +53,11 @@ def check(
 
 
 def _headers(
-    source: str, tables: Mapping[str, Any], data: Data, run_format: int
+    source: str, tables: Mapping[str, Any], data: Data, run_format: int, is_training: bool
 ) -> dict[str, Header]:
     from orchestrator.formats import readers
     from orchestrator.formats.files import expand
+    from orchestrator.formats.row_groups.files import check_can_stream
     from orchestrator.formats.splits import check_one_split
 
     if source in tables:
@@ -65,6 +66,8 @@ def _headers(
         return {}
     files = expand([source], encoding=data.encoding, run_format=run_format)
     check_one_split(source, files)
+    if data.stream and is_training:
+        check_can_stream(files)
     if not data.image and files[0].kind == "images":
         raise JobError(f"{source} holds images. Give their size, like data.image: {{size: 64}}.")
     return {file.name: readers.header(file) for file in files[:_FILES_CHECKED]}

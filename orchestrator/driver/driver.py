@@ -21,6 +21,7 @@ from orchestrator.driver.plan import EVALUATOR, needs_collectives
 from orchestrator.driver.pool import ActorPool, Member
 from orchestrator.driver.provisioner import Provisioner
 from orchestrator.driver.retries import PREPARING, RetryBudget
+from orchestrator.driver.scanning import Scanning
 from orchestrator.driver.services import ServicePools
 from orchestrator.driver.workload import Workload
 from orchestrator.errors import OrchError
@@ -65,13 +66,19 @@ class Driver:
         is_training = setup.purpose == "train"
         self.uses_nccl = settings.has_nccl and is_training
 
-        pools = [ActorPool(cluster, r, setup, self, clock) for r in roles if r.name != EVALUATOR]
+        self.scanning = Scanning(setup)
+        prepare = self.scanning.prepare
+        pools = [
+            ActorPool(cluster, role, setup, self, clock, prepare)
+            for role in roles
+            if role.name != EVALUATOR
+        ]
         self.workers = pools[0]
         self.services = ServicePools(pools[1:])
         self.evaluators: ActorPool | None = None
         if roles[-1].name == EVALUATOR:
             evaluation = replace(setup, purpose="evaluate")
-            self.evaluators = ActorPool(cluster, roles[-1], evaluation, self, clock)
+            self.evaluators = ActorPool(cluster, roles[-1], evaluation, self, clock, prepare)
         self.provisioner = Provisioner(
             cluster, settings, self.workers, self.services, self.evaluators, log, clock
         )
@@ -98,6 +105,7 @@ class Driver:
 
     def tick(self) -> None:
         try:
+            self.scanning.tick()
             for pool in self.provisioner.pools:
                 pool.watch(self._log.cursor)
             self._workload.update()

@@ -50,6 +50,8 @@ def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **fields: Any) -> Se
     spec = spec.located(folder.locate)
     if spec.problems and "summary" not in fields and folder.history().plan:
         fields["summary"] = folder.summary()  # the vocabulary is learned once
+    if spec.data.stream and not fields.get("rows"):
+        fields["scan"] = folder.scan()
     code = folder.code().moved(folder.base)
     attempt = uuid.uuid4().hex
     return Setup(

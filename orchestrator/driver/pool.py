@@ -98,7 +98,10 @@ class ActorPool:
         setup: Setup,
         listener: Listener,
         clock: Callable[[], float],
+        prepare: Callable[[Member, Setup], Future[TaskInfo]],
     ) -> None:
+        """`prepare` has a new member get ready."""
+        self._prepare = prepare
         self.role = role
         self.members: list[Member] = []
         self.is_proven = False  # an actor of this role has got ready, so the job itself is sound
@@ -133,7 +136,7 @@ class ActorPool:
         while len(self.members) + len(delayed) < size:
             index = next(free)
             member = Member(self, index, self._cluster.launch(self.role, index))
-            member.preparing = member.call(Role.prepare, setup)
+            member.preparing = self._prepare(member, setup)
             self.members.append(member)
 
     def shrink(self, size: int, keep: set[Member]) -> Iterator[Member]:

@@ -45,7 +45,7 @@ from orchestrator.protocols import (
 )
 from orchestrator.runs.checkpoints import Checkpoint, Damaged
 from orchestrator.runs.events import finite
-from orchestrator.runs.folder import RunFolder, UserRequests
+from orchestrator.runs.folder import SCAN, RunFolder, UserRequests
 
 _LAST_SAVE = 60  # seconds for which a run that has failed waits for a checkpoint under way
 
@@ -377,6 +377,8 @@ class Training:
             provisioner.dismiss([m for pool in provisioner.pools for m in pool.members])
             self.recorder.flush(now=True)
             raise resharding.NeedsFewerShards(task_info)
+        if is_new and (scan := self.driver.scanning.scan):
+            self.recorder.link.write(SCAN, scan)
         self._timetable = admit(task_info, self._spec, self._folder, self.recorder)
         # A run of an earlier format may keep a rule that has since been found wrong.
         if is_new or self._folder.format < RUN_FORMAT:

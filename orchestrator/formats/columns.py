@@ -21,6 +21,11 @@ class Header:
     index: list[str] = field(default_factory=list)  # columns that were a data frame's index
     partitions: list[str] = field(default_factory=list)  # columns that come from folder names
 
+    @property
+    def stored(self) -> list[str]:
+        """The columns that are in the file itself."""
+        return [name for name in self.names if name not in self.partitions]
+
 
 def spellings(wanted: Iterable[str], available: Sequence[str]) -> dict[str, str]:
     """Map each wanted name that a source has to the source's own name for that column.
@@ -85,7 +90,8 @@ def columns_to_read(data: Data, code: Code, available: Sequence[str], origin: st
         used = [*data.features, *data.targets]
     # A column X_mask that the source lacks is derived from X, so X must be read.
     used += [name.removesuffix("_mask") for name in used if name not in present]
-    return [name for name in available if name in {*used, *data.splitting}]
+    needed = {*used, *data.splitting}
+    return [name for name in available if name in needed]
 
 
 def require(needed: Sequence[str], available: Sequence[str], origin: str, key: str | None) -> None:

@@ -21,7 +21,7 @@ import pyarrow.csv
 
 from orchestrator.errors import JobError
 from orchestrator.formats import cells, decoding, escapes
-from orchestrator.formats.cells import ColumnType, Hints
+from orchestrator.formats.cells import Chunk, ColumnTypes, Hints
 from orchestrator.formats.columns import spellings
 from orchestrator.formats.files import File
 
@@ -59,14 +59,13 @@ class Delimited:
         if typed:
             kinds |= self._infer_kinds(typed, hints)
         for chunk in self._read_cells(columns, hints):
-            yield pa.table({name: cells.convert(chunk[name], kinds[name]) for name in columns})
+            yield pa.table(cells.convert_chunk(chunk, kinds))
 
     def _infer_kinds(self, columns: Sequence[str], hints: Hints) -> dict[str, str]:
-        types = {name: ColumnType(name, hints) for name in columns}
+        types = ColumnTypes(columns, hints)
         for chunk in self._read_cells(columns, hints):
-            for name, column in types.items():
-                column.narrow(chunk[name])
-        chosen = {name: column.kind for name, column in types.items()}
+            types.narrow(chunk)
+        chosen = {name: types.kind(name) for name in columns}
 
         # 1,234 is read as a decimal only if semicolons or other columns suggest decimal commas.
         # 1.234 is read as a decimal unless other columns have decimal commas.
@@ -90,7 +89,7 @@ class Delimited:
         row, value = cells.first_too_large(enumerate(chain.from_iterable(chunks), 1))
         return cells.too_large(f"{self._file.name}, row {row}", name, value)
 
-    def _read_cells(self, columns: Sequence[str], hints: Hints) -> Iterator[dict[str, pa.Array]]:
+    def _read_cells(self, columns: Sequence[str], hints: Hints) -> Iterator[Chunk]:
         """Yield the columns as trimmed text, with no empty rows, and nulls for missing values."""
         layout = self._layout
         ragged = []  # rows with the wrong number of cells
@@ -126,7 +125,8 @@ class Delimited:
                 if len(first_cells):
                     totals += pc.sum(pc.match_substring_regex(first_cells, _TOTAL)).as_py()
                     last = first_cells[-1].as_py()
-                yield self._tidy(batch, columns, hints)
+                by_name = dict(zip(layout.names, _without_blank_rows(batch).columns, strict=True))
+                yield cells.tidy({name: by_name[name] for name in columns}, hints)
         except UnicodeError:
             decoding.check(self._file)
             raise
@@ -193,18 +193,20 @@ class Delimited:
             return "none"
         return "standard"
 
-    def _tidy(
-        self, batch: pa.RecordBatch, columns: Sequence[str], hints: Hints
-    ) -> dict[str, pa.Array]:
-        """Trim the cells, drop the rows that are all blank, and mark the missing values."""
-        trimmed = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-        filled = pc.not_equal(trimmed[0], "")
-        for column in trimmed[1:]:
-            if pc.all(filled).as_py():
-                break
-            filled = pc.or_(filled, pc.not_equal(column, ""))
-        by_name = dict(zip(self._layout.names, trimmed, strict=True))
-        return {n: cells.with_gaps(by_name[n].filter(filled), n, hints) for n in columns}
+
+def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Drop the rows whose cells are all blank."""
+
+    def is_filled(column: pa.Array) -> Any:
+        return pc.not_equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
+
+    keep = is_filled(batch[0])
+    if keep.all():
+        return batch
+    doubtful = batch.filter(~keep)
+    by_column = is_filled(pa.concat_arrays(doubtful.columns)).reshape(batch.num_columns, -1)
+    keep[~keep] = by_column.any(axis=0)
+    return batch if keep.all() else batch.filter(keep)
 
 
 def _sniff(file: File, wanted: Sequence[str]) -> _Layout:

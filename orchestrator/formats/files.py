@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import fs
 
 from orchestrator.errors import JobError, listed
 from orchestrator.formats import managed
@@ -27,6 +29,8 @@ KINDS = {
     ".npz": "npz",
     ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
 }  # fmt: skip
+_ENDINGS = listed([*KINDS, ".tar"], 20)
+_REQUEST_BYTES = 256 << 10  # the least to ask of a bucket, where each read is a request
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _ARCHIVES = (*_COMPRESSIONS, ".xz", ".lzma", ".zip", ".7z", ".lz4", ".snappy", ".deflate", ".br")
@@ -35,6 +39,7 @@ _JSON = re.compile(r"\.json(\.gz|\.bz2|\.zst)?$")
 _NUMBERED_PART = re.compile(
     r"(-\d+-of-\d+|/part-(\w-)?\d+|\.records?|\.tfrecords?\.(zlib|zz))(\.gz)?$"
 )
+_TAR = re.compile(r"(\d?)\.(tar(\.gz|\.bz2|\.zst)?|tgz)$")  # a shard's name ends in its number
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -48,29 +53,23 @@ class File:
     run_format: int = RUN_FORMAT  # an old run keeps the reading rules that it began with
     partitions: tuple[Partition, ...] = ()
     found_kind: str | None = None  # the detected format, if the name's ending doesn't give one
+    local_copy: str | None = None  # the path of a download, which is read in its place
 
     @property
     def kind(self) -> str | None:
         """The file's format, as a value of `KINDS`, or None if it is unknown."""
-        if self.found_kind:
-            return self.found_kind
-        unnumbered = re.sub(r"-\d+-of-\d+(?=$|\.\w+$)", "", self.name.partition("?")[0].lower())
-        stem, ending = os.path.splitext(unnumbered)
-        if ending not in _COMPRESSIONS:
-            return KINDS.get(ending)
-        kind = KINDS.get(os.path.splitext(stem)[1])
-        return kind if kind in ("csv", "jsonl", "tfrecord") else None
+        return self.found_kind or _kind_by_ending(self.name)
 
     def open(self) -> pa.NativeFile:
         """Open the raw bytes for random access."""
-        system, path = filesystem(self.name)
+        system, path = filesystem(self.local_copy or self.name)
         return system.open_input_file(path)
 
     def stream(self) -> pa.NativeFile:
         """Open the bytes as a stream, decompressed if the name's ending calls for it."""
-        system, path = filesystem(self.name)
-        compression = _COMPRESSIONS.get(os.path.splitext(path.lower())[1])
-        return system.open_input_stream(path, compression=compression)
+        system, path = filesystem(self.local_copy or self.name)
+        buffer = _REQUEST_BYTES if is_uri(self.local_copy or self.name) else None
+        return system.open_input_stream(path, compression_of(self.name), buffer)
 
     def exists(self) -> bool:
         system, path = filesystem(self.name)
@@ -84,6 +83,9 @@ class File:
         system, path = filesystem(self.name)
         info = system.get_file_info(path)
         return [info.size, info.mtime_ns]
+
+    def size(self) -> int:
+        return self.version()[0]
 
     def described(self) -> list[Any]:
         """Return everything that decides which rows the file gives, as JSON for a cache key."""
@@ -116,13 +118,40 @@ class ImageFolder(File):
         return "images"
 
     def version(self) -> list[int]:
-        versions = [(name, File(child(self.name, name)).version()) for name in self.images]
+        versions = list(zip(self.images, self._image_versions(), strict=True))
         return [len(versions), int.from_bytes(hashlib.sha256(repr(versions).encode()).digest()[:6])]
 
     def _update_digest(self, digest: Any) -> None:
         for name in self.images:
             digest.update(name.encode())
-            File(child(self.name, name))._update_digest(digest)
+            File(child(self.local_copy or self.name, name))._update_digest(digest)
+
+    def size(self) -> int:
+        return sum(version[0] for version in self._image_versions())
+
+    def _image_versions(self) -> list[list[int]]:
+        if not is_uri(self.name):
+            return [File(child(self.name, name)).version() for name in self.images]
+        system, path = filesystem(self.name)
+        infos = system.get_file_info(fs.FileSelector(path, recursive=True))
+        found = {info.path: [info.size, info.mtime_ns] for info in infos}
+        return [found.get(f"{path}/{name}", [0, 0]) for name in self.images]
+
+
+@lru_cache(16)  # a file is asked several times in a row
+def _kind_by_ending(name: str) -> str | None:
+    unnumbered = re.sub(r"-\d+-of-\d+(?=$|\.\w+$)", "", name.partition("?")[0].lower())
+    stem, ending = os.path.splitext(unnumbered)
+    if ending not in _COMPRESSIONS:
+        return KINDS.get(ending)
+    kind = KINDS.get(os.path.splitext(stem)[1])
+    return kind if kind in ("csv", "jsonl", "tfrecord") else None
+
+
+def compression_of(name: str) -> str | None:
+    """The codec that a file's ending names."""
+    path = name.partition("?")[0] if is_uri(name) else name
+    return _COMPRESSIONS.get(os.path.splitext(path.lower())[1])
 
 
 def expand(
@@ -142,11 +171,9 @@ def expand(
         except (OSError, ValueError, pa.ArrowException) as error:
             raise JobError(f"can't list {source}: {error}") from None
         if not found:
-            raise JobError(f"{source} has no images, and no data files ({listed(KINDS, 20)}).")
+            raise JobError(f"{source} has no images, and no data files ({_ENDINGS}).")
         if unknown := [file.name for file in found if not (file.kind or any_kind)]:
-            raise JobError(
-                f"can't tell the format of {unknown[0]}. Use one of: {listed(KINDS, 20)}."
-            )
+            raise JobError(f"can't tell the format of {unknown[0]}. Use one of: {_ENDINGS}.")
         files += [replace(file, encoding=encoding, run_format=run_format) for file in found]
     return files
 
@@ -168,7 +195,7 @@ def _files_of(source: str, any_kind: bool, run_format: int) -> list[File]:
             return [ImageFolder(source, pictures)]
         if run_format > 1:
             _refuse_unreadable_archives(listing, paths)
-        paths = tables or list(filter(_may_be_data, paths))
+        paths = tables or _other_data(paths, run_format)
     paths = [path for path in paths if not _is_empty_part(listing, path)] or paths
     if any_kind:
         return [File(listing.name(path)) for path in paths]
@@ -192,6 +219,17 @@ def _refuse_unreadable_archives(listing: Listing, paths: list[str]) -> None:
                 f"{listing.name(path)} is compressed in a way that orch can't read. Unpack it, or "
                 "name the other files with a glob."
             )
+
+
+def _other_data(paths: list[str], run_format: int) -> list[str]:
+    """The data files of a folder in which no file's ending is a sure sign of data.
+
+    Tar shards often have JSON beside them. But any other tar may only be a download or a backup.
+    """
+    tars = {path: found for path in paths if (found := _TAR.search(path.lower()))}
+    shards = [path for path, found in tars.items() if found[1]]
+    others = list(filter(_may_be_data, paths))
+    return list(tars) if run_format > 1 and (len(shards) > 1 or not others) else others
 
 
 def _may_be_data(path: str) -> bool:
@@ -220,6 +258,8 @@ def _detect_kinds(files: list[File]) -> list[File]:
         name = file.name.partition("?")[0].lower()
         if not file.kind and _JSON.search(name):
             file = replace(file, found_kind="jsonl")
+        elif not file.kind and _TAR.search(name):
+            file = replace(file, found_kind="tar")
         elif not file.kind and _NUMBERED_PART.search(name):
             if parts_kind is None:
                 parts_kind = _detect_kind_of_part(file)

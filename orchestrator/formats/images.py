@@ -32,13 +32,22 @@ class FolderReader:
         self._folder = folder
 
     def names(self) -> list[str]:
-        return ["image", "label"] if any("/" in name for name in self._folder.images) else ["image"]
+        return folder_columns(self._folder.images)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         for start in range(0, len(self._folder.images), _CHUNK_ROWS):
             names = self._folder.images[start : start + _CHUNK_ROWS]
-            labels = [name.partition("/")[0] if "/" in name else None for name in names]
-            yield pa.table({"image": names, "label": pa.array(labels, pa.string())})
+            yield pa.table({"image": names, "label": folder_labels(names)})
+
+
+def folder_columns(paths: Iterable[str]) -> list[str]:
+    return ["image", "label"] if any("/" in path for path in paths) else ["image"]
+
+
+def folder_labels(paths: Iterable[str]) -> pa.Array:
+    return pa.array(
+        [path.partition("/")[0] if "/" in path else None for path in paths], pa.string()
+    )
 
 
 def columns_of(table: pa.Table, image: Image) -> list[str]:
@@ -63,6 +72,12 @@ def columns_of(table: pa.Table, image: Image) -> list[str]:
         if isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
     ]
     return list(dict.fromkeys([*(named or stored or paths), *masks]))
+
+
+def holds_paths(column: pa.ChunkedArray) -> bool:
+    """Whether a column of images only names their files, as far as its first value shows."""
+    first = _first_value(column)
+    return isinstance(first, str) or (isinstance(first, dict) and not first["bytes"])
 
 
 def _first_value(column: pa.ChunkedArray) -> Any:
@@ -112,13 +127,17 @@ def decoded(data: bytes, image: Image) -> Array:
     from PIL import Image as Pillow
     from PIL import ImageOps
 
+    size, mode = (image.size[1], image.size[0]), _MODES[image.channels]
     with Pillow.open(io.BytesIO(data)) as opened:
-        picture = ImageOps.exif_transpose(opened)
+        ImageOps.exif_transpose(opened, in_place=True)
+        picture: Pillow.Image = opened
         if picture.mode.startswith("I;16"):  # `convert` would clip it
             picture = Pillow.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        picture = picture.convert(_MODES[image.channels])
-        picture = picture.resize((image.size[1], image.size[0]), Pillow.Resampling.BILINEAR)
-    return np.asarray(picture).reshape(*image.size, image.channels)
+        if picture.mode != mode:  # each of these steps would otherwise copy the pixels
+            picture = picture.convert(mode)
+        if picture.size != size:
+            picture = picture.resize(size, Pillow.Resampling.BILINEAR)
+        return np.frombuffer(picture.tobytes(), np.uint8).reshape(*image.size, image.channels)
 
 
 def decoded_mask(data: bytes, image: Image) -> Array:

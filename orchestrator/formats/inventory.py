@@ -43,12 +43,16 @@ def images_named(file: File, columns: Sequence[str], image: Image) -> Iterator[s
     first = next(readers.read(file, columns), None)
     if first is None:
         return
-    names = [name for name in images.columns_of(first, image) if _is_text(first[name])]
+    names = path_columns(first, image)
     if not names:
         return
     for table in readers.read(file, names):
         for column in table.columns:
             yield from plain(single(column)).drop_null().to_pylist()
+
+
+def path_columns(table: pa.Table, image: Image) -> list[str]:
+    return [name for name in images.columns_of(table, image) if _is_text(table[name])]
 
 
 def _is_text(column: pa.ChunkedArray) -> bool:

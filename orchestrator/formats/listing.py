@@ -72,6 +72,8 @@ def list_source(source: str, run_format: int) -> Listing:
 
     base, pattern = _split_glob(address, options)
     if not glob.has_magic(pattern):
+        if (starred := re.sub(r"\{\d+\.\.\d+\}", "*", source)) != source:
+            raise JobError(f"{address} has a range in braces. Write a glob instead: {starred}")
         raise JobError(f"{address} doesn't exist." if is_uri(source) else no_such_path(source))
     if not is_uri(source):
         names = glob.glob(pattern, root_dir=base, recursive=True)

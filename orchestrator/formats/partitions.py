@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from orchestrator.formats import cells
-from orchestrator.formats.cells import ColumnType, Hints
+from orchestrator.formats.cells import ColumnTypes, Hints
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Partition:
 
     def column(self, rows: int, hints: Hints) -> pa.Array:
         """Repeat the value for `rows` rows. Its type is inferred as for a column of a CSV."""
-        column = ColumnType(self.name, hints)
-        column.narrow(pa.array(self.values, pa.string()))
-        kind = column.kind if column.kind in _PLAIN_KINDS else "text"
+        types = ColumnTypes([self.name], hints)
+        types.narrow({self.name: pa.array(self.values, pa.string())})
+        kind = found if (found := types.kind(self.name)) in _PLAIN_KINDS else "text"
         return pa.repeat(cells.convert(pa.array([self.value], pa.string()), kind)[0], rows)
 
 

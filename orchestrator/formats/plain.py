@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.formats.arrays import BadRow, is_list, list_lengths
+from orchestrator.formats.arrays import Array, BadRow, is_list, list_lengths, single
 
 MOST_VECTOR_SIZE = 1 << 24
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
@@ -45,6 +45,25 @@ def plain(values: pa.Array, permute: bool = True) -> pa.Array:
         plain_items = plain(items, permute)
         return values if plain_items is items else _regroup_like(values, plain_items)
     return values
+
+
+def taken(table: pa.Table, rows: Array) -> pa.Table:
+    """Return those rows. Arrow's own `take` lacks some types, such as the views of Polars."""
+
+    def plain_throughout(values: pa.Array) -> pa.Array:
+        values = plain(values)
+        return (
+            map_leaves(values, plain_fields)
+            if pa.types.is_struct(leaf_type(values.type))
+            else values
+        )
+
+    def plain_fields(structs: pa.Array) -> pa.Array:
+        fields = map(plain_throughout, structs.flatten())
+        return pa.StructArray.from_arrays(list(fields), structs.type.names, mask=structs.is_null())
+
+    columns = [plain_throughout(single(column)).take(rows) for column in table.columns]
+    return pa.table(columns, table.column_names)
 
 
 def is_permuted(kind: pa.DataType) -> bool:

@@ -7,7 +7,8 @@ To add a file format:
 2. Map the format's file endings to a name in `files.KINDS`.
 3. Add a `case` for that name to `_open_reader` below.
 
-Every command then reads the format. To write predictions in it too, see `writers.py`.
+Every command then reads the format. To write predictions in it too, see `writers.py`; and to stream
+it, `row_groups/`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import images
+from orchestrator.formats import images, webdataset
 from orchestrator.formats.arrays import check_lengths, to_arrow
 from orchestrator.formats.cells import Hints
 from orchestrator.formats.columns import Header, require, spellings
@@ -69,6 +70,8 @@ def _open_reader(file: File, prose: Sequence[str]) -> Reader | Delimited | JsonL
             from orchestrator.formats.tfrecord import TfRecord
 
             return TfRecord(file, CHUNK_BYTES)
+        case "tar":
+            return webdataset.TarReader(file, CHUNK_BYTES)
         case "npz" | None:
             return _NpzReader(file)
     raise NotImplementedError(f"files.KINDS names the format {file.kind!r}, but it has no reader")
@@ -81,13 +84,22 @@ def header(file: File, prose: Sequence[str] = ()) -> Header:
     """
     with naming_the_file(file):
         reader = _open_reader(file, prose)
-        stored = reader.names()
+        return header_of(file, reader.names(), _schema_of(reader))
+
+
+def _schema_of(reader: Reader | Delimited | JsonLines) -> pa.Schema | None:
+    return reader.schema if isinstance(reader, _ParquetReader | _ArrowReader) else None
+
+
+def header_of(file: File, stored: Sequence[str], schema: pa.Schema | None) -> Header:
+    """The header of a file that stores those columns. `schema` is its own, if it has one."""
+    stored = stored if schema is None else _names_without_index(schema)
     if len(set(stored)) < len(stored):
         duplicate = next(name for name in stored if stored.count(name) > 1)
         raise JobError(f"{file.name} has two columns named {duplicate!r}. Rename one.")
-    declared = []
-    if isinstance(reader, _ParquetReader | _ArrowReader):
-        declared = _pandas_index_columns(reader.schema)
+    declared = [] if schema is None else _pandas_index_columns(schema)
+    if file.kind == "tar":
+        declared = [webdataset.KEY]
     index = [name for name in stored if name in declared or _UNNAMED_INDEX.fullmatch(name)]
     partitions = [each.name for each in file.partitions if each.name not in stored]
     return Header([*stored, *partitions], index, partitions)
@@ -99,7 +111,7 @@ def column_names(file: File) -> list[str]:
 
 def read(
     file: File,
-    columns: Sequence[str],
+    columns: Sequence[str] | Callable[[Header], Sequence[str]],
     as_ids: bool = False,
     as_text: Sequence[str] = (),
     known_text: Sequence[str] = (),
@@ -108,41 +120,33 @@ def read(
     warn: Callable[[str], None] | None = None,
 ) -> Iterator[pa.Table]:
     """Yield chunks of the given columns, under the given names, however the file spells them.
+    `columns` may be a function that chooses them, which saves opening the file for its header.
 
     `as_ids`, `as_text`, `known_text` and the job's `dtypes` guide how types are inferred in text
     formats: see `Hints`. `is_prose` says that the columns hold sentences. `warn` is called if late
     rows have columns that the first rows lack.
     """
     with naming_the_file(file):
-        reader = _open_reader(file, columns if is_prose else ())
+        reader = _open_reader(file, columns if is_prose and not callable(columns) else ())
         stored = reader.names()
-        partitions = {each.name: each for each in file.partitions if each.name not in stored}
-        # In JSON Lines and TFRecord, a column may first appear in a later row.
-        if file.kind not in ("jsonl", "tfrecord"):
-            require(columns, [*stored, *partitions], file.name, None)
-        file_spellings = {name: name for name in columns} | spellings(
-            columns, [*stored, *partitions]
-        )
+        if callable(columns):
+            columns = columns(header_of(file, stored, _schema_of(reader)))
+        projection = Projection(file, stored, columns)
+        to_read = projection.to_read
         dtypes = dtypes or {}
         as_float = [name for name, dtype in dtypes.items() if dtype == "float"]
         as_int = [name for name, dtype in dtypes.items() if dtype == "int"]
         if file.run_format == 1:  # format 1 rounded every column that had a long integer or a float
             as_float = list(columns)
             as_int = []
-        hints = Hints(as_ids, as_text, known_text, as_float, as_int).renamed(file_spellings)
-        to_read = [name for name in file_spellings.values() if name not in partitions]
-        if not to_read:  # only partitions are wanted, so read any one column to count the rows
-            to_read = stored[:1]
+        hints = Hints(as_ids, as_text, known_text, as_float, as_int).renamed(projection.spellings)
         if isinstance(reader, Delimited | JsonLines):
             chunks = reader.chunks(to_read, hints)
         else:
             chunks = reader.chunks(to_read)
         for chunk in chunks:
-            if not chunk.num_rows:
-                continue
-            for name in partitions.keys() & file_spellings.values():
-                chunk = chunk.append_column(name, partitions[name].column(len(chunk), hints))
-            yield chunk.select(list(file_spellings.values())).rename_columns(list(file_spellings))
+            if chunk.num_rows:
+                yield projection.applied(chunk, hints)
         if warn and isinstance(reader, JsonLines):
             late_keys = reader.seen - {*stored, *to_read}
             if late_keys:
@@ -151,6 +155,27 @@ def read(
                     f"{file.name}: the first rows have no key {keys}, "
                     "so it is left out. To use it, add it to the first row, if only as null."
                 )
+
+
+class Projection:
+    """How to get some columns from a file, which may spell them otherwise or be a partition."""
+
+    def __init__(self, file: File, stored: Sequence[str], columns: Sequence[str]) -> None:
+        self._partitions = {each.name: each for each in file.partitions if each.name not in stored}
+        available = [*stored, *self._partitions]
+        # In JSON Lines and TFRecord, a column may first appear in a later row.
+        if file.kind not in ("jsonl", "tfrecord"):
+            require(columns, available, file.name, None)
+        self.spellings = {name: name for name in columns} | spellings(columns, available)
+        self.to_read = [name for name in self.spellings.values() if name not in self._partitions]
+        if not self.to_read:  # only partitions are wanted, so read any one column to count the rows
+            self.to_read = list(stored[:1])
+
+    def applied(self, chunk: pa.Table, hints: Hints) -> pa.Table:
+        """The wanted columns, given a table that has those of `to_read`."""
+        for name in self._partitions.keys() & self.spellings.values():
+            chunk = chunk.append_column(name, self._partitions[name].column(len(chunk), hints))
+        return chunk.select(list(self.spellings.values())).rename_columns(list(self.spellings))
 
 
 @contextmanager
@@ -190,7 +215,8 @@ class _ArrowReader:
 
     def __init__(self, file: File) -> None:
         # A memory map lets us read a file that is one batch larger than memory.
-        source = file.open() if is_uri(file.name) else pa.memory_map(file.name)
+        path = file.local_copy or file.name
+        source = file.open() if is_uri(path) else pa.memory_map(path)
         if source.read_at(6, 0) == b"ARROW1":
             whole = pa.ipc.open_file(source)
             self.schema = whole.schema

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import IO, Any, NamedTuple, cast
 
 import google_crc32c
 import numpy as np
@@ -18,6 +18,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from orchestrator.errors import JobError
 from orchestrator.formats.files import File
 
+HEAD_BYTES = 12  # of a record: its length, and the checksum of that
+_FRAME_BYTES = HEAD_BYTES + 4  # of a record, besides its data
 _HEADER_RECORDS = 100  # how many records are searched for the names of the columns
 _MIN_ARRAY_VALUES = 32  # a feature with this many numbers is converted through NumPy
 _MAX_RECORD_BYTES = 1 << 30  # bytes in a record
@@ -25,7 +27,7 @@ _TYPES = {"bytes_list": pa.binary(), "float_list": pa.float32(), "int64_list": p
 
 
 @dataclass
-class _Column:
+class Column:
     kind: str | None = None
     is_list: bool = False  # true if some record doesn't have exactly one value
     is_text: bool = True
@@ -38,101 +40,132 @@ class _Column:
         return pa.list_(item_type) if self.is_list else item_type
 
 
+class Example(NamedTuple):
+    start: int  # the offsets of its record
+    stop: int
+    features: Any
+
+
 class TfRecord:
     def __init__(self, file: File, chunk_bytes: int) -> None:
         self._file = file
         self._chunk_bytes = chunk_bytes
 
     def names(self) -> list[str]:
-        """Return the names sorted, because the features of an Example have no order."""
-        first = list(islice(self._examples(), _HEADER_RECORDS))
-        if not first:
-            raise JobError(f"{self._file.name} is empty.")
-        return sorted({name for _, _, features in first for name in features})
+        return names_in(self._examples(), self._file.name)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Read the file twice, because only the last record may show that a feature is a list."""
-        found = self._infer_columns(columns)
-        rows = []
-        size = 0
-        schema = pa.schema({name: column.type for name, column in found.items()})
-        for _, length, features in self._examples():
-            values = {name: _values(features[name]) for name in columns if name in features}
-            rows.append({name: v if found[name].is_list else v[0] for name, v in values.items()})
-            size += length
-            if size >= self._chunk_bytes // 8:  # records take far more memory as Python objects
-                yield pa.Table.from_pylist(rows, schema)
-                rows = []
-                size = 0
-        yield pa.Table.from_pylist(rows, schema)
+        types = {name: Column() for name in columns}
+        infer(types, self._examples(), self._file.name)
+        # Records take far more memory as Python objects.
+        for run in batched(self._examples(), self._chunk_bytes // 8):
+            yield table_of(run, types)
 
-    def _infer_columns(self, names: Sequence[str]) -> dict[str, _Column]:
-        found = {name: _Column() for name in names}
-        for offset, _, features in self._examples():
-            for name in filter(features.__contains__, names):
-                column = found[name]
-                kind = features[name].WhichOneof("kind")
-                values = getattr(features[name], kind).value if kind else []
-                if values and column.kind not in (None, kind):
-                    problem = f"has {name!r} as {kind}, but those before it as {column.kind}"
-                    raise self._error(offset, problem)
-                if values:
-                    column.kind = kind
-                if len(values) != 1:
-                    column.is_list = True
-                if column.is_text and kind == "bytes_list":
-                    column.is_text = all(map(is_text, values))
-        return found
+    def _examples(self) -> Iterator[Example]:
+        with decompressed(io.BufferedReader(self._file.stream())) as stream:
+            yield from examples(stream, self._file.name)
 
-    def _examples(self) -> Iterator[tuple[int, int, Any]]:
-        """Yield each record's offset, size and features.
 
-        A record is an 8-byte length, its 4-byte checksum, the data, and the data's 4-byte checksum.
-        """
-        with self._stream() as stream:
-            offset = 0
-            while head := stream.read(12):
-                if len(head) < 12:
-                    raise self._error(offset, "is cut short. Copy or write the file again")
-                length, checksum = struct.unpack("<QI", head)
-                if checksum != _checksum(head[:8]):
-                    raise self._error(offset, "is damaged, or this is not a TFRecord file")
-                if length > _MAX_RECORD_BYTES:
-                    raise self._error(offset, f"is over the limit of {_MAX_RECORD_BYTES >> 30} GiB")
-                body = stream.read(length + 4)
-                if len(body) < length + 4:
-                    raise self._error(offset, "is cut short. Copy or write the file again")
-                data = body[:-4]
-                if int.from_bytes(body[-4:], "little") != _checksum(data):
-                    raise self._error(offset, "is damaged: it doesn't match its checksum")
-                yield offset, length, self._parse_features(data, offset)
-                offset += 16 + length
+def is_plain(head: bytes) -> bool:
+    """Whether a file that starts with these bytes starts with a record."""
+    return len(head) == HEAD_BYTES and int.from_bytes(head[8:], "little") == _checksum(head[:8])
 
-    def _parse_features(self, data: bytes, offset: int) -> Any:
-        try:
-            example = _example().FromString(data)
-        except message.DecodeError:
-            example = None
-        if example is None or example.feature_lists or (data and not example.HasField("features")):
-            problem = "is not a tf.train.Example. Parse it in a function that returns a Dataset"
-            raise self._error(offset, problem)
-        return example.features.feature
 
-    def _stream(self) -> io.BufferedReader[Any]:
-        """Open the file, detecting compression from its first bytes.
+def decompressed(stream: Any) -> IO[bytes]:
+    """Detect compression from a buffered stream's first bytes.
 
-        TensorFlow's GZIP and ZLIB options don't change the file's name.
-        """
-        with self._file.stream() as stream:
-            head = stream.read(12)
-        is_plain = len(head) == 12 and int.from_bytes(head[8:], "little") == _checksum(head[:8])
-        is_zlib = head.startswith(b"\x78") and int.from_bytes(head[:2]) % 31 == 0
-        if not is_plain and (is_zlib or head.startswith(b"\x1f\x8b")):  # Arrow's gzip reads both
-            return io.BufferedReader(pa.CompressedInputStream(self._file.stream(), "gzip"))
-        return io.BufferedReader(self._file.stream())
+    TensorFlow's GZIP and ZLIB options don't change the file's name.
+    """
+    head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+    is_zlib = head.startswith(b"\x78") and int.from_bytes(head[:2]) % 31 == 0
+    if not is_plain(head) and (is_zlib or head.startswith(b"\x1f\x8b")):  # Arrow's gzip reads both
+        return io.BufferedReader(pa.CompressedInputStream(stream, "gzip"))
+    return cast(IO[bytes], stream)
 
-    def _error(self, offset: int, problem: str) -> JobError:
-        return JobError(f"{self._file.name}: the record at offset {offset} {problem}.")
+
+def examples(stream: IO[bytes], origin: str, offset: int = 0) -> Iterator[Example]:
+    """Parse a stream that starts at that offset of the file `origin`.
+
+    A record is an 8-byte length, its 4-byte checksum, the data, and the data's 4-byte checksum.
+    """
+    while head := stream.read(HEAD_BYTES):
+        if len(head) < HEAD_BYTES:
+            raise _error(origin, offset, "is cut short. Copy or write the file again")
+        length, checksum = struct.unpack("<QI", head)
+        if checksum != _checksum(head[:8]):
+            raise _error(origin, offset, "is damaged, or this is not a TFRecord file")
+        if length > _MAX_RECORD_BYTES:
+            raise _error(origin, offset, f"is over the limit of {_MAX_RECORD_BYTES >> 30} GiB")
+        data, tail = stream.read(length), stream.read(4)
+        if len(tail) < 4:
+            raise _error(origin, offset, "is cut short. Copy or write the file again")
+        if int.from_bytes(tail, "little") != _checksum(data):
+            raise _error(origin, offset, "is damaged: it doesn't match its checksum")
+        yield Example(offset, offset + _FRAME_BYTES + length, _parse_features(data, origin, offset))
+        offset += _FRAME_BYTES + length
+
+
+def batched(found: Iterable[Example], size: int) -> Iterator[list[Example]]:
+    """Runs of examples that each have about that many bytes of data."""
+    run: list[Example] = []
+    for example in found:
+        run.append(example)
+        if example.stop - run[0].start - _FRAME_BYTES * len(run) >= size:
+            yield run
+            run = []
+    if run:
+        yield run
+
+
+def names_in(found: Iterable[Example], origin: str) -> list[str]:
+    """Return the names sorted, because the features of an Example have no order."""
+    first = list(islice(found, _HEADER_RECORDS))
+    if not first:
+        raise JobError(f"{origin} is empty.")
+    return sorted({name for example in first for name in example.features})
+
+
+def infer(types: Mapping[str, Column], found: Iterable[Example], origin: str) -> None:
+    """Widen each column's type to fit these examples."""
+    for offset, _, features in found:
+        for name in filter(features.__contains__, types):
+            column = types[name]
+            kind = features[name].WhichOneof("kind")
+            values = getattr(features[name], kind).value if kind else []
+            if values and column.kind not in (None, kind):
+                problem = f"has {name!r} as {kind}, but those before it as {column.kind}"
+                raise _error(origin, offset, problem)
+            if values:
+                column.kind = kind
+            if len(values) != 1:
+                column.is_list = True
+            if column.is_text and kind == "bytes_list":
+                column.is_text = all(map(is_text, values))
+
+
+def table_of(found: Iterable[Example], types: Mapping[str, Column]) -> pa.Table:
+    cells: dict[str, list[Any]] = {name: [] for name in types}
+    for _, _, features in found:
+        for name, column in types.items():
+            values = _values(features[name]) if name in features else None
+            cells[name].append(values if column.is_list or values is None else values[0])
+    return pa.table({name: pa.array(cells[name], column.type) for name, column in types.items()})
+
+
+def _parse_features(data: bytes, origin: str, offset: int) -> Any:
+    try:
+        example = _example().FromString(data)
+    except message.DecodeError:
+        example = None
+    if example is None or example.feature_lists or (data and not example.HasField("features")):
+        problem = "is not a tf.train.Example. Parse it in a function that returns a Dataset"
+        raise _error(origin, offset, problem)
+    return example.features.feature
+
+
+def _error(origin: str, offset: int, problem: str) -> JobError:
+    return JobError(f"{origin}: the record at offset {offset} {problem}.")
 
 
 def is_text(value: bytes) -> bool:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 FORMAT = RUN_FORMAT
 RUNS = "runs"  # the default parent folder of runs
+SCAN = "data/stream.zip"
 MODEL = "model.keras"
 ASKED_SPEC = "control/job.yaml"  # a changed job, which replaces job.yaml once it is accepted
 STEP = "control/step"  # the workers' current step: fresher than the events, and deleted at the end
@@ -194,6 +195,10 @@ class RunFolder:
             return self.base + source
         inside = source.startswith(f"{IN_RUN}data/")
         return child(self.location, source.removeprefix(IN_RUN)) if inside else source
+
+    def scan(self) -> bytes | None:
+        """The scan of the run's streams. One from before the run's plan is not binding."""
+        return self.read(SCAN) if self.history().plan else None
 
     def summary(self) -> Files:
         return {name: self.read(f"summary/{name}") for name in self.store.names("summary")}

@@ -18,6 +18,11 @@ def check_unchanged(before: Stamps, now: Stamps) -> None:
             change = "names an image that has changed"
         else:
             continue
+        if before.get(name, {}).get("is_streamed") and name in now:
+            raise JobError(
+                f"{name} has changed since the run began. A stream goes by a file's version in its "
+                "store, or its time of modification on a disk. Restore that, or start a new run."
+            )
         raise JobError(
             f"the data is not what this run started with: {name} {change}. Put it back as it was, "
             "or start a new run. A function must return the same rows each time, so seed it."

@@ -40,6 +40,8 @@ class FileServer:
             # Rows that are not the run's own are read by the current rules.
             run_format = RUN_FORMAT if setup.rows else setup.run_format
             for source in filter(inventory.is_local, setup.rows or spec.sources().values()):
+                if spec.data.stream and source in spec.data.train:
+                    continue  # it is read in place, and may be larger than a node's disk
                 with suppress(JobError):  # a worker may have the source, or will report it
                     paths[source] = list(inventory.files_of(source, spec, code.folder, run_format))
             self._found = {name: _versions(each) for name, each in paths.items()}
@@ -83,6 +85,8 @@ def _copy(files: Versions, file_server: Any, folder: Path) -> None:
             copy.parent.mkdir(parents=True, exist_ok=True)
             with copy.open("ab") as file:
                 file.write(data)
+    for path, (_, modified) in files.items():  # a stream takes that time for the file's version
+        os.utime(folder / path.lstrip("/"), ns=(modified, modified))
 
 
 def _loads(files: Versions) -> Iterator[list[Piece]]:

@@ -70,7 +70,7 @@ class ActorHost:
             # The next heartbeat restarts this timer, so it only fires if the process is stuck.
             faulthandler.dump_traceback_later(self._role.stuck_after)
         try:
-            if method == "prepare":
+            if method in ("scan", "prepare"):
                 arguments = (self._localize(*arguments),)
             result = getattr(self._role, method)(*arguments)
         except (OrchError, GroupBroken) as error:

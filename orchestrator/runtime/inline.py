@@ -19,7 +19,7 @@ class InlineActor:
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         call: Future[Any] = Future()
-        if method == "prepare":
+        if method in ("scan", "prepare"):
             (setup,) = arguments
             self._redactor = Redactor(setup.spec.environment.secrets, [setup.code.base])
         try:

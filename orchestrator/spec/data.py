@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from orchestrator.references import IN_RUN, is_function
 from orchestrator.spec.schedules import DECAYS, Schedule
-from orchestrator.spec.sections import Count, Flag, Rules, Section, Text, Texts, Weight
+from orchestrator.spec.sections import BytesOrZero, Count, Flag, Rules, Section, Text, Texts, Weight
 
 CATEGORIES = ("category", "one_hot")
 _MISSING_RULES = ("error", "drop", "mean", "zero", "keep")
@@ -112,6 +113,8 @@ class Data(Section):
     stratify: FlagOrColumns | None = None
     group: Text | None = None
     encoding: Annotated[Text, AfterValidator(_text_codec)] | None = None  # of text files
+    stream: Flag | None = None
+    cache_limit: BytesOrZero | None = None
 
     label: Texts | None = None
     outputs: dict[str, Texts] | None = None  # each output's label columns, if their names differ
@@ -236,4 +239,24 @@ class Data(Section):
               for key, given, names in mapped),
             *((each.decay not in DECAYS, f"data.balance.{name}", "use a built-in decay here.")
               for name, each in self.schedules().items()),
+            (self.cache_limit is not None and not self.stream, "data.cache_limit",
+             "this limits the disk that data.stream uses, which is not set."),
+            *(self._stream_rules() if self.stream else []),
+        ]  # fmt: skip
+
+    def _stream_rules(self) -> Rules:
+        missing = self.missing.values() if isinstance(self.missing, dict) else [self.missing]
+        every_row = "this needs a pass over every row first, so it can't be used with data.stream."
+        own_split = f"{every_row} Save the rows to hold out in files of their own, for data.eval."
+        return [
+            *((is_function(source) or source.startswith(IN_RUN), f"data.train.{index}",
+               "only files can be streamed. Save the rows as Parquet, or leave data.stream out.")
+              for index, source in enumerate(self.train)),
+            (self.stratify, "data.stratify", own_split),
+            (self.group, "data.group", own_split),
+            (self.balance, "data.balance",
+             "this draws single rows from anywhere, which a stream can't. Use data.class_weight."),
+            ("drop" in missing, "data.missing",
+             "a stream's order needs the count of its rows, so none can be dropped. Fill the gaps, "
+             "or remove those rows from the files."),
         ]  # fmt: skip

@@ -404,6 +404,9 @@ def _rules(spec: Spec) -> Rules:
          f"each shard keeps to one problem, so {count} problems need at least {count}."),
         (spec.ps and spec.ps.mode == "sync" and spec.ps.max_staleness is not None,
          "ps.max_staleness", "nothing is stale in sync mode. Set ps.mode to async."),
+        (spec.ps and spec.ps.mode == "async" and data.stream, "data.stream",
+         "in async mode any worker takes any batch, so each would download all the data. Set "
+         "ps.mode to sync."),
         (spec.ps and train.objective, "train.objective",
          "an objective needs the whole model on a worker, so it can't be used with ps."),
         (spec.ps and board and board.images, "tensorboard.images",

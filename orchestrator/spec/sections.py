@@ -44,6 +44,14 @@ def _parse_bytes(value: Any) -> Any:
     return value
 
 
+def _parse_limit(value: Any) -> Any:
+    if value in (0, "0"):
+        return 0
+    if (size := _parse_bytes(value)) < 1e6:
+        raise ValueError("Input should be 0, or at least 1MB")
+    return size
+
+
 def _parse_duration(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -98,6 +106,7 @@ Flag = Annotated[bool, BeforeValidator(_to_flag)]
 Mode = Literal["min", "max"]
 Words = Annotated[str, BeforeValidator(_to_text)]  # text that may be empty
 Bytes = Annotated[Count, BeforeValidator(_parse_bytes)]
+BytesOrZero = Annotated[Whole, BeforeValidator(_parse_limit)]
 Plain = Annotated[Any, AfterValidator(_check_plain)]
 Named = Annotated[dict[str, Plain], BeforeValidator(_parse_named)]
 Wrapper = Annotated[dict[Text, dict[str, Plain]], BeforeValidator(_parse_wrapper)]

@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from orchestrator import machine
 from orchestrator.storage.store import cannot_write
 
-FORMAT = 4
+FORMAT = 5
 _KEEP_FILES = 14 * 24 * 3600  # seconds since an entry was last used
 _KEEP_FUNCTIONS = 24 * 3600  # a data function's entry only serves one attempt of one run
 
@@ -69,6 +69,10 @@ def _write_entry(folder: Path, write: Callable[[Path], object]) -> None:
 
 def _evict(cache: Path) -> None:
     """Delete the entries that have gone unused for too long."""
+    for download in cache.glob("*.download"):  # left by a writer that was killed
+        with suppress(FileNotFoundError):
+            if time.time() - download.stat().st_mtime > _KEEP_FUNCTIONS:
+                shutil.rmtree(download, ignore_errors=True)
     for lock in cache.glob("*.lock"):
         entry = lock.with_suffix("")
         max_age = _KEEP_FUNCTIONS if entry.name.startswith("function") else _KEEP_FILES

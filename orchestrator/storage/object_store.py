@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -23,6 +24,7 @@ _MOST_SEGMENTS = 100  # a file with this many segments is joined, so that listin
 _JOIN_INTERVAL = 300  # seconds; TensorBoard and other programs see only what has been joined
 
 T = TypeVar("T")
+_opening = threading.Lock()
 
 
 def connect(uri: str) -> tuple[fs.FileSystem, str]:
@@ -68,6 +70,39 @@ def _bucket(address: Address) -> Bucket:
     from orchestrator.storage.buckets.gcs import GcsBucket
 
     return GcsBucket(address)
+
+
+def request(
+    address: Address,
+    key: str,
+    verb: str,
+    send: Callable[[Bucket], T],
+    patience: float | None = None,
+    on_retry: Callable[[str], None] = lambda problem: None,
+) -> T:
+    """Call `send`, and retry failures that may be temporary. `verb` and `key` are for messages."""
+    patience = float(address.option("retry_limit_seconds") or patience or PATIENCE)
+    pause = _FIRST_PAUSE
+    deadline = None
+    while True:
+        try:
+            with _opening:  # so that threads which start together share one client
+                bucket = _bucket(address)
+            return send(bucket)
+        except RequestFailed as failure:
+            problem = f"can't {verb} {address.service}://{address.bucket}/{key}"
+            if failure.status == 404:
+                raise JobError(f"{problem}: there is no bucket {address.bucket!r}.") from None
+            if failure.status in (401, 403):
+                raise OrchError(f"{problem}: {failure}. Check the credentials.") from failure
+            if deadline is None:
+                deadline = time.monotonic() + patience
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise OrchError(f"{problem}, after {patience:g} s: {failure}") from failure
+            on_retry(f"{problem}: {failure}")
+        time.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 class ObjectStore:
@@ -200,28 +235,8 @@ class ObjectStore:
         return entry.key.removeprefix(self._root)
 
     def _request(self, verb: str, name: str, send: Callable[[Bucket, str], T]) -> T:
-        """Call `send` with the name's key, and retry failures that may be temporary."""
-        address = self._address
         key = self._root + name
-        patience = float(address.option("retry_limit_seconds") or PATIENCE)
-        pause = _FIRST_PAUSE
-        deadline = None
-        while True:
-            try:
-                return send(_bucket(address), key)
-            except RequestFailed as failure:
-                problem = f"can't {verb} {address.service}://{address.bucket}/{key}"
-                if failure.status == 404:
-                    raise JobError(f"{problem}: there is no bucket {address.bucket!r}.") from None
-                if failure.status in (401, 403):
-                    raise OrchError(f"{problem}: {failure}. Check the credentials.") from failure
-                if deadline is None:
-                    deadline = time.monotonic() + patience
-                left = deadline - time.monotonic()
-                if left <= 0:
-                    raise OrchError(f"{problem}, after {patience:g} s: {failure}") from failure
-            time.sleep(min(pause, left))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        return request(self._address, key, verb, lambda bucket: send(bucket, key))
 
 
 class Appender:

@@ -3,8 +3,11 @@
 import os
 import signal
 
+import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from tests.support.commands import ORCH, events_of, eventually
 
@@ -135,3 +138,27 @@ def test_an_evaluation_goes_on_through_three_deaths_and_a_replacement_that_fails
     status = trial.finish()
     assert len(scored()) < 500 + 300  # had it started over each time, 690 more rows
     assert trial.json("eval", trial.output)["metrics"] == status["metrics"]["eval"]
+
+
+def test_a_stream_gives_the_same_bits_through_a_kill_a_join_and_a_resume(trial):
+    """Each of its four shards goes through two windows in an epoch."""
+    x = np.random.default_rng(0).normal(size=(700, 8))
+    rows = pa.table({"x": x.tolist(), "y": np.sin(x[:, 0]), "number": np.arange(700)})
+    parquet.write_table(rows, trial.folder / "rows.parquet", row_group_size=1)
+    job = ["data.train=rows.parquet", "data.eval=rows.parquet", "data.stream=true"]
+    job += ["train.steps=300", "eval.max_rows=50"]
+    trial.orch(*trial.submit(*job), "--detach")
+    trial.running(2)
+    trial.signal(signal.SIGKILL, "worker", 0)
+    trial.orch("scale", trial.output, "--workers", 3)
+    trial.running(3)
+    trial.orch("pause", trial.output)
+    eventually(lambda: not trial.processes())
+    assert 0 < trial.handle.status()["step"] < 300
+    trial.orch("resume", trial.output, "--set=cluster.workers=2", "--detach")
+    disturbed = trial.finish()
+
+    trial.output += "-alone"
+    alone = trial.json(*trial.submit(*job, "cluster.workers=1"))
+    assert disturbed["weights_sha256"] == alone["weights_sha256"]
+    assert disturbed["metrics"] == alone["metrics"]

@@ -115,7 +115,8 @@ def test_submitting_the_same_job_again_resumes_it(release, name, work):
 
 
 @pytest.mark.slow
-@each_run(only=[*RUNS, "finished"])  # the others were begun by commits that were not released
+# Some were begun by commits that were not released. A new run would mix the rows of `windows`.
+@each_run(only=[name for name in [*RUNS, "finished"] if name != "windows"])
 def test_a_new_run_of_its_job_reaches_the_same(release, name, work, monkeypatch):
     monkeypatch.chdir(work / "jobs")
     job = running.job_of(name, work / "jobs")

@@ -1,6 +1,5 @@
 """The arrays that a model is given, from the real task, with no driver and no training."""
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,8 +52,8 @@ def task_of(build, train, transform=None, setup=None, batch_size=1000, shards=1,
 def given(task, feed=None):
     """(x, y, weight), over one epoch of the training rows, or of another feed."""
     feed = feed or task.feed
-    places = itertools.product(range(feed.steps_per_epoch), range(feed.shards))
-    batches = [batch.arrays for batch in itertools.starmap(feed.batch, places) if batch.rows]
+    steps = map(feed.batches, range(feed.steps_per_epoch))
+    batches = [batch.arrays for shards in steps for batch in shards if batch.rows]
     return task._binding.pack([np.concatenate(arrays) for arrays in zip(*batches, strict=True)])
 
 

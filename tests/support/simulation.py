@@ -264,8 +264,14 @@ class FakeWorker(FakeActor):
         if assignment.size > 1 and (is_told or noticed):
             raise GroupBroken("a peer was lost", self.step)
 
+    def scan(self, setup):
+        yield from self.delay(20)
+        self.world.hook("scan", self)
+        self.world.scans += 1
+        return b"scan %d" % self.world.scans
+
     def prepare(self, setup):
-        self.spec, self.purpose = setup.spec, setup.purpose
+        self.spec, self.purpose, self.given_scan = setup.spec, setup.purpose, setup.scan
         yield from self.delay(6)
         self.world.hook("prepare", self)
         return self.world.task_info(self)
@@ -442,6 +448,7 @@ class World:
         self.links_reset = False  # a dead link refuses connections, and is not just silent
         self.stuck_generations = set()  # whose connections carry nothing, though new ones would
         self.batches, self.scored_batches = 0, 0  # in a shard of an evaluation; and scored in all
+        self.scans = 0
         self.pieces = 0  # of a prediction or a decoding, that ran to their end
         self.is_large = False  # the workers' state is stored in pieces
         self.heeds_abort = True
@@ -463,7 +470,8 @@ class World:
         self.stuck_generations.clear()
         cluster = self.spec.cluster
         roles = plan(self.spec, cluster.fewest if again else cluster.at_start)
-        setup = Setup(self.spec, Code("/", "/", {}, []), "attempt", 1)
+        scan = self.folder.scan() if self.spec.data.stream else None
+        setup = Setup(self.spec, Code("/", "/", {}, []), "attempt", 1, scan=scan)
         self.training = Training(
             self.folder, self, roles, setup, lambda: self.now, self.writer, self.export
         )

@@ -20,7 +20,7 @@ import threading
 import uuid
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
@@ -40,6 +40,7 @@ class Proxy(ThreadingHTTPServer):
 
     def reset(self):
         self.requests = []
+        self.sent = 0  # bytes, in the bodies of answers
         self.checks_conditions = True
         # Given each request. It may wait; and returns None, a status to fail with or LOSE_ANSWER.
         self.meddle = lambda request: None
@@ -92,8 +93,11 @@ class Gcs(Proxy):
         status, headers, body = super().answer(request)
         return (416, {}, b"") if status == 206 and not body else (status, headers, body)
 
-    def _generation(self, upload):
-        name = re.search(rb'"name": "(.*?)"', upload.body)[1]
+    def _generation(self, request):
+        if request.is_write:
+            name = re.search(rb'"name": "(.*?)"', request.body)[1]
+        else:
+            name = unquote(urlsplit(request.path).path.partition("/o/")[2])
         status, _, body = self.forward("GET", f"/storage/v1/b/{BUCKET}/o/{quote(name, safe='')}")
         return json.loads(body)["generation"] if status == 200 else "0"
 
@@ -112,6 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             with self.server.turn:
                 status, headers, body = self.server.answer(self)
+                self.server.sent += len(body)
         if outcome == LOSE_ANSWER:
             self.close_connection = True
             return

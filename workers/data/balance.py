@@ -12,7 +12,7 @@ from orchestrator.formats.arrays import Array
 from orchestrator.spec.job import Spec
 from orchestrator.spec.schedules import Schedule
 from workers.data import blocks
-from workers.data.blocks import Blocks, Columns
+from workers.data.blocks import Blocks, Columns, rows_of
 from workers.data.encoding import Encoding
 from workers.data.order import Stream, generator
 
@@ -58,7 +58,7 @@ class Balance:
     def take(self, step: int, part: range) -> Columns:
         rows = self._rows(step)[part]
         if self._whole:
-            return {name: array[rows] for name, array in self._whole.items()}
+            return rows_of(self._whole, rows)
         return self._data.take(rows)
 
     def _choose_rows(self, step: int) -> Array:

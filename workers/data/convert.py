@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orchestrator import machine
 from orchestrator.errors import JobError
 from orchestrator.formats import images
 from orchestrator.formats.arrays import Array, BadRow, gaps_in, single, to_arrow, to_numpy
+from orchestrator.formats.cells import Hints
 from orchestrator.formats.integers import EXACT_IN_FLOAT64
 from orchestrator.formats.plain import (
     dense_vectors,
@@ -26,15 +25,48 @@ from orchestrator.formats.plain import (
     sparse_size,
 )
 from orchestrator.protocols import RUN_FORMAT
-from orchestrator.spec.data import CATEGORIES, Data, Image
+from orchestrator.spec.data import CATEGORIES, Data
+from workers.data import pictures
 from workers.data.blocks import Columns
 from workers.data.numbers import as_exact_integers, as_floats, as_integers, from_decimals, unit_of
+from workers.data.pictures import Picture
+from workers.data.selection import Selection
 
 _CHUNK_BYTES = 32 << 20  # of images or sparse vectors, expanded at once
 
 
 def text_columns(data: Data) -> list[str]:
     return [name for name, kind in (data.dtypes or {}).items() if kind in ("string", *CATEGORIES)]
+
+
+def hints_of(selection: Selection) -> Hints:
+    return Hints(as_text=text_columns(selection.data), known_text=selection.known_text)
+
+
+def text_in(columns: Columns) -> list[str]:
+    """The columns that hold text."""
+
+    def is_text(cell: Any) -> bool:
+        if isinstance(cell, np.ndarray):
+            return cell.dtype.kind in "OU" and any(map(is_text, cell.flat))
+        return isinstance(cell, str)
+
+    return [name for name, array in columns.items() if is_text(array)]
+
+
+def common_units(
+    stamps: Mapping[str, Mapping[str, Any]], known: Mapping[str, str]
+) -> dict[str, str]:
+    """The unit of each column of times. Refuses files whose units differ, as ms and ns do."""
+    units = dict(known)
+    for origin, stamp in stamps.items():
+        for name, unit in stamp.get("units", {}).items():
+            if units.setdefault(name, unit) != unit:
+                raise JobError(
+                    f"{origin}: column {name!r} counts time in {unit}, but the first training rows "
+                    f"count it in {units[name]}. Save it with one unit in all files."
+                )
+    return units
 
 
 class Converter:
@@ -46,9 +78,10 @@ class Converter:
         complete: Sequence[str] | None,
         may_drop: bool,
         origin: str,
-        folders: Sequence[str],
+        folders: Sequence[str] = (),
         run_format: int = RUN_FORMAT,
         keeps_structs: bool = False,
+        known_text: Sequence[str] = (),
     ) -> None:
         """`complete` lists the columns to which `data.missing` applies. None means all of them.
 
@@ -59,37 +92,51 @@ class Converter:
         self.warnings: list[str] = []
         self.units: dict[str, str] = {}  # of the columns of times that became numbers
         self._data = data
-        self._complete = complete
+        self._complete = None if complete is None else frozenset(complete)
         self._may_drop = may_drop
         self._origin = origin
         self._folders = folders
         self._run_format = run_format
         self._keeps_structs = keeps_structs
+        self._known_text = frozenset(known_text)
         self._rows_read = 0
         self._image_columns: list[str] | None = None
 
-    def chunks(self, table: pa.Table, known_text: Sequence[str] = ()) -> Iterator[Columns]:
+    def chunks(self, table: pa.Table) -> Iterator[Columns]:
+        """Convert the source's next rows."""
+        self._find_images(table)
+        step = self._rows_at_once(table)
+        for start in range(0, len(table), step or 1):
+            part = table.slice(start, step)
+            numbers = self._rows_read + 1 + np.arange(len(part))
+            self._rows_read += len(part)
+            if columns := self.undecoded(part, numbers):
+                columns = pictures.decoded(columns, self._data.image, self._folders)
+                for name, array in columns.items():
+                    if name in (self._image_columns or []):
+                        self.pictures.update(array.data)
+                yield columns
+
+    def undecoded(self, table: pa.Table, numbers: Array) -> Columns:
+        """Convert the rows that have those numbers, but decode no image. Empty if none is kept."""
+        self._find_images(table)
+        pairs = zip(table.column_names, table.columns, strict=True)
+        columns = {name: self._to_plain_arrow(name, column, numbers) for name, column in pairs}
+        kept = self._rows_to_keep(columns, numbers)
+        if not kept.any():
+            return {}
+        if not kept.all():
+            columns = {name: values.filter(kept) for name, values in columns.items()}
+            numbers = numbers[kept]
+        return {name: self._array(name, values, numbers) for name, values in columns.items()}
+
+    def _find_images(self, table: pa.Table) -> None:
         image = self._data.image
         if self._image_columns is None:
             self._image_columns = images.columns_of(table, image) if image else []
             if image and not self._image_columns:
                 message = f"{self._origin} has no column of images, or of their paths."
                 raise JobError(f"{message} Name it in data.image.columns.", "data.image")
-        step = self._rows_at_once(table)
-        for start in range(0, len(table), step or 1):
-            part = table.slice(start, step)
-            numbers = self._rows_read + 1 + np.arange(len(part))  # of the rows, for error messages
-            self._rows_read += len(part)
-            part = pa.table(
-                {n: self._to_plain_arrow(n, part[n], numbers) for n in part.column_names}
-            )
-            kept = self._rows_to_keep(part, numbers)
-            if kept.any():
-                part = part if kept.all() else part.filter(kept)
-                yield {
-                    name: self._array(name, part[name], numbers[kept], name in known_text)
-                    for name in part.column_names
-                }
 
     def _rows_at_once(self, table: pa.Table) -> int:
         image = self._data.image
@@ -99,9 +146,9 @@ class Converter:
                 row_bytes += 8 * sparse_size(column)
         return max(1, _CHUNK_BYTES // row_bytes) if row_bytes > 0 else len(table)
 
-    def _rows_to_keep(self, table: pa.Table, numbers: Array) -> Array:
-        kept = np.ones(len(table), bool)
-        names = [n for n in table.column_names if self._complete is None or n in self._complete]
+    def _rows_to_keep(self, table: Mapping[str, pa.Array], numbers: Array) -> Array:
+        kept = np.ones(len(numbers), bool)
+        names = [n for n in table if self._complete is None or n in self._complete]
         rules = {name: self._data.missing_in(name) for name in names}
         for name, rule in rules.items():
             if rule == "drop" and self._may_drop:
@@ -114,6 +161,10 @@ class Converter:
                 advice = "Fix the row, or set data.missing (drop, mean, zero or a number)"
                 if rule == "drop":
                     advice = "Every row gets a prediction, so none can be dropped. Fix it"
+                elif self._data.stream:  # it can't drop rows
+                    advice = "Fix or remove the row"
+                    if name not in self._data.targets:
+                        advice += ", or set data.missing (mean, zero or a number)"
                 elif name in self._data.targets:
                     advice = f"Fix the row, or set data.missing: {{{name}: drop}}"
                 raise self._error(numbers[gaps.argmax()], name, f"has a missing value. {advice}")
@@ -138,11 +189,11 @@ class Converter:
         is_wanted = not self._keeps_structs or name in (self._data.dtypes or {})
         return is_spark_vector(kind) and self._run_format > 1 and is_wanted
 
-    def _array(self, name: str, column: pa.ChunkedArray, numbers: Array, is_text: bool) -> Array:
-        if self._data.image and name in (self._image_columns or []):
-            return self._decode_images(name, single(column), numbers, self._data.image)
+    def _array(self, name: str, values: pa.Array, numbers: Array) -> Array:
+        if name in (self._image_columns or []):
+            return self._pictures(name, values, numbers)
         kind = (self._data.dtypes or {}).get(name)
-        values = single(column)
+        is_text = name in self._known_text
         if kind in ("int", "float") and (unit := unit_of(leaf_type(values.type))):
             self.units[name] = unit
         try:
@@ -190,41 +241,21 @@ class Converter:
         is_kept = not is_named or self._data.missing_in(name) == "keep"
         return bool(self._data.transform) and is_kept
 
-    def _decode_images(self, name: str, values: pa.Array, numbers: Array, image: Image) -> Array:
-        read = images.decoded_mask if name in (image.masks or []) else images.decoded
-
-        def decode(cell: Any, number: int) -> Array:
+    def _pictures(self, name: str, values: pa.Array, numbers: Array) -> Array:
+        def picture(cell: Any, number: int) -> Picture:
+            label = None
             if isinstance(cell, dict):
-                cell = cell["bytes"] or cell.get("path")
+                label = cell.get("path")
+                cell = cell["bytes"] or (label if self._folders else cell["bytes"])
             if not isinstance(cell, str | bytes):
                 problem = (
                     f"(of type {values.type!s:.60}) holds no image's bytes or path. Name another "
                     "in data.image.columns; or if only some rows lack one, set data.missing to drop"
                 )
                 raise self._error(number, name, problem)
-            what = "holds bytes that are"
-            try:
-                if isinstance(cell, str):
-                    file = images.located(cell, self._folders)
-                    what = f"names {file.name}, which is"
-                    with file.open() as opened:
-                        cell = opened.read()
-                return read(cell, image)
-            except FileNotFoundError:
-                raise self._error(number, name, f"{what} not there") from None
-            except Exception as error:  # each of Pillow's decoders fails in its own way
-                cause = "its format is unknown" if "cannot identify" in str(error) else error
-                raise self._error(number, name, f"{what} a corrupt image: {cause}") from None
+            return Picture(cell, self._origin, number, label)
 
-        with ThreadPoolExecutor(machine.cores()) as threads:
-            pictures = list(threads.map(decode, images.cells_of(values), numbers))
-        for picture, number in zip(pictures, numbers, strict=True):
-            if picture.shape != pictures[0].shape:
-                problem = "mixes masks in colour with masks of class numbers. Save them all alike"
-                raise self._error(number, name, problem)
-        pixels = np.stack(pictures)
-        self.pictures.update(pixels.data)
-        return pixels
+        return np.fromiter(map(picture, images.cells_of(values), numbers.tolist()), object)
 
     def _error(self, row: int, name: str, problem: str) -> JobError:
         return JobError(f"{self._origin}, row {row}: column {name!r} {problem}.")

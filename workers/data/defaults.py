@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import columns, readers
+from orchestrator.formats import columns, readers, webdataset
 from orchestrator.formats.columns import Header
 from orchestrator.formats.files import expand
 from orchestrator.protocols import Setup
@@ -31,7 +31,9 @@ class _SecondTry(Setup):
 
 
 class DefaultColumns:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, headers: Callable[[], list[Header]] | None = None) -> None:
+        """`headers` gives those of the training files, if they are known without reading any."""
+        self._headers = headers or self._first_headers
         self._setup = setup
         self._data = setup.spec.data
         self._misfit = setup.misfit if isinstance(setup, _SecondTry) else ""
@@ -51,14 +53,15 @@ class DefaultColumns:
 
     @property
     def has_choice(self) -> bool:
-        if self._as_stored or self._setup.summary is not None:
+        if self._as_stored or self._setup.summary is not None or self._data.stream:
             return False
         return bool(self._optional.index or self._optional.partitions)
 
     def warnings(self) -> list[str]:
         if self._as_stored and not self._misfit:
             return []
-        index = listed(map(repr, self._optional.index))
+        # Every tar shard has keys, and nobody expects them to be a feature.
+        index = listed(repr(name) for name in self._optional.index if name != webdataset.KEY)
         partitions = listed(map(repr, self._optional.partitions))
         if not self._misfit:
             notes = []
@@ -89,15 +92,18 @@ class DefaultColumns:
 
     @cached_property
     def _optional(self) -> Header:
-        """Index and partition columns that the job doesn't name, from each source's first file."""
+        """Index and partition columns that the job doesn't name."""
         index: dict[str, None] = {}
         partitions: dict[str, None] = {}
-        for source in self._data.train:
-            if not is_function(source):
-                header = readers.header(expand([source], encoding=self._data.encoding)[0])
-                index |= dict.fromkeys(self._not_named_in_job(header.index))
-                partitions |= dict.fromkeys(self._not_named_in_job(header.partitions))
+        for header in self._headers():
+            index |= dict.fromkeys(self._not_named_in_job(header.index))
+            partitions |= dict.fromkeys(self._not_named_in_job(header.partitions))
         return Header([*index, *partitions], list(index), list(partitions))
+
+    def _first_headers(self) -> list[Header]:
+        """The header of each source's first file."""
+        sources = [source for source in self._data.train if not is_function(source)]
+        return [readers.header(expand([s], encoding=self._data.encoding)[0]) for s in sources]
 
     def _not_named_in_job(self, names: Sequence[str]) -> list[str]:
         return columns.not_named(self._data, self._setup.code, names)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array, check_lengths
-from orchestrator.formats.integers import concatenated
 from orchestrator.spec.job import Spec
 from workers.comm.communicator import Communicator
-from workers.comm.tree import share
-from workers.data import blocks
-from workers.data.blocks import Blocks, Columns
-from workers.data.order import Order, Stream, Window, generator, layer_key
+from workers.data.batching import Batching
+from workers.data.blocks import Blocks, Columns, length_of
+from workers.data.order import Stream, generator, layer_key
+from workers.data.stream.blocks import StreamedBlocks
+from workers.data.stream.reader import StreamReader
+from workers.data.windows import WindowReader
 
 PREFETCH = 2  # steps
 
@@ -41,8 +43,18 @@ class Batch:
     start: int = field(default=0, kw_only=True)  # the index of its first row in the step's batch
 
 
+class Reader(Protocol):
+    """It finds a step's rows, and keeps in memory those that the next steps need."""
+
+    def hold(self, shards: range) -> None:
+        """Let go of the rows of all other shards."""
+
+    def take(self, epoch: int, index: int, shards: range) -> list[Columns | None]:
+        """Each shard's rows of an epoch's batch, or None if it has none."""
+
+
 class RowFeed:
-    """`batch` is a pure function of its arguments. It keeps a window of rows in memory."""
+    """`batch` and `batches` are pure functions of their arguments."""
 
     def __init__(
         self,
@@ -52,15 +64,23 @@ class RowFeed:
         encode: Callable[[Columns], Columns],
         training: bool,
         draw: Callable[[int, range], Columns] | None = None,
+        is_whole: bool = False,
     ) -> None:
-        """`draw` samples rows for a step, in place of the epoch's order. It needs a `transform`."""
+        """`draw` samples rows for a step, in place of the epoch's order. It needs a `transform`.
+
+        With `is_whole`, a batch is not cut into shards.
+        """
         self.rows, self._draw = data.rows, draw
         # In async mode a worker takes whole batches, so the shards only limit their number.
-        is_whole = training and spec.ps and spec.ps.mode == "async"
-        self.shards = 1 if is_whole else spec.train.shards or 1
+        is_async = training and spec.ps and spec.ps.mode == "async"
+        self.shards = 1 if is_whole or is_async else spec.train.shards or 1
         self.steps_per_epoch = steps_per_epoch(self.rows, spec, training)
         self._spec, self._training = spec, training
         self._transform, self._encode = transform, encode
+        size = spec.train.batch_size
+        self._batching = Batching(
+            self.steps_per_epoch * size if draw else self.rows, size, self.shards
+        )
         self.copy_to_device: Callable[[Array], Any] | None = None
         self.use(data)
 
@@ -68,63 +88,71 @@ class RowFeed:
         """Take batches from these rows. If they are fewer than at first, an epoch repeats some."""
         spec = self._spec
         self._data = data
-        self._stored_rows = data.rows
-        shuffled = self._training and spec.data.shuffle
-        window_blocks = blocks.WINDOW_BLOCKS if shuffled else max(1, blocks.WINDOW_BLOCKS // 4)
-        self._order = Order(data.counts, window_blocks, spec.seed if shuffled else None)
-        self._window: tuple[Window, Columns] | None = None
+        seed = spec.seed if self._training and spec.data.shuffle else None
+        # With no transform, a whole window is encoded at once, which is faster.
+        encode = (lambda columns: columns) if self._transform else self._encode
+        self._reader: Reader
+        if isinstance(data, StreamedBlocks):
+            epochs = -(-spec.length(self.steps_per_epoch) // self.steps_per_epoch)
+            self._reader = StreamReader(
+                data, self._batching, seed, encode, epochs if self._training else 1
+            )
+        else:
+            self._reader = WindowReader(data, self._batching, seed, encode)
+
+    def examples(self) -> RowFeed:
+        """A feed whose batches are like this one's, but need nothing from a stream's store."""
+        if (sample := self._data.sample) is self._data:
+            return self
+        feed = copy.copy(self)
+        feed.use(sample)
+        return feed
 
     def stream(
         self, steps: range, communicator: Communicator
     ) -> Generator[list[Batch], None, None]:
         def make(step: int) -> list[Batch]:
-            batches = [self.batch(step, shard) for shard in communicator.held]
-            if copy := self.copy_to_device:
-                return [replace(each, on_device=list(map(copy, each.arrays))) for each in batches]
+            batches = self.batches(step, communicator.held)
+            if copied := self.copy_to_device:
+                return [replace(b, on_device=list(map(copied, b.arrays))) for b in batches]
             return batches
 
+        self.hold(communicator.held)
         return prefetched(make, steps)
 
     def commit(self, feedback: Any) -> None:
         """Rows depend on the step alone."""
 
+    def hold(self, shards: range) -> None:
+        """The coming steps are asked for only those shards."""
+        self._reader.hold(shards)
+
     def batch(self, step: int, shard: int) -> Batch:
+        return self.batches(step, range(shard, shard + 1))[0]
+
+    def batches(self, step: int, shards: range | None = None) -> list[Batch]:
+        """Those shards of a step, or all of them."""
+        shards = range(self.shards) if shards is None else shards
         epoch, index = divmod(step, self.steps_per_epoch)
-        size, seed = self._spec.train.batch_size, self._spec.seed
-        whole = range(size) if self._draw else range(self.rows)[index * size : (index + 1) * size]
-        # A short last batch goes to fewer shards, so that batch norm still sees enough rows.
-        used = -(-self.shards * len(whole) // (size if self._draw else min(size, self.rows)))
-        part = share(len(whole), shard, used) if shard < used else range(0)
-        key = layer_key(seed, step, shard)
-        if not part:
-            return Batch([], 0, len(whole), key)
+        parts = [self._batching.part(index, shard) for shard in shards]
         if self._draw:
-            columns = self._draw(step, part)
+            taken = [self._draw(step, part) if part else None for part in parts]
         else:
-            columns = self._take(epoch, whole[part.start : part.stop])
-        if self._transform:
-            stream = Stream.TRANSFORM if self._training else Stream.SCORING
-            random = generator(seed, stream, step, shard)
-            columns = self._encode(transformed(self._transform, columns, random, self._training))
-        return Batch(list(columns.values()), len(part), len(whole), key, start=part.start)
+            taken = self._reader.take(epoch, index, shards)
+        step_rows = len(self._batching.whole(index))
+        batches = []
+        for shard, part, columns in zip(shards, parts, taken, strict=True):
+            arrays = list(self._finished(columns, step, shard).values()) if columns else []
+            key = layer_key(self._spec.seed, step, shard)
+            batches.append(Batch(arrays, len(part), step_rows, key, start=part.start))
+        return batches
 
-    def _take(self, epoch: int, positions: range) -> Columns:
-        parts = [
-            {name: array[indices] for name, array in self._load(window).items()}
-            for lap in _wrapped(positions, self._stored_rows)
-            for window, indices in self._order.locate(epoch, lap)
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        return {name: concatenated([part[name] for part in parts]) for name in parts[0]}
-
-    def _load(self, window: Window) -> Columns:
-        if self._window is None or self._window[0] != window:
-            self._window = None  # free it first
-            columns = self._data.load(window)
-            # With no transform, a whole window is encoded at once, which is faster.
-            self._window = window, columns if self._transform else self._encode(columns)
-        return self._window[1]
+    def _finished(self, columns: Columns, step: int, shard: int) -> Columns:
+        if not self._transform:
+            return columns
+        stream = Stream.TRANSFORM if self._training else Stream.SCORING
+        random = generator(self._spec.seed, stream, step, shard)
+        return self._encode(transformed(self._transform, columns, random, self._training))
 
 
 def steps_per_epoch(rows: int, spec: Spec, training: bool = True) -> int:
@@ -137,16 +165,10 @@ def steps_per_epoch(rows: int, spec: Spec, training: bool = True) -> int:
     return whole_batches
 
 
-def _wrapped(positions: range, rows: int) -> Iterator[range]:
-    """The same positions modulo `rows`, as ranges."""
-    for lap in range(positions.start // rows, -(-positions.stop // rows)):
-        yield range(max(positions.start - lap * rows, 0), min(positions.stop - lap * rows, rows))
-
-
 def transformed(
     transform: Transform, columns: Columns, random: np.random.Generator, training: bool
 ) -> Columns:
-    rows = len(next(iter(columns.values())))
+    rows = length_of(columns)
     result = transform(columns, random, training)
     if not isinstance(result, Mapping):
         message = f"it must return the batch, a dict of arrays, but it returned {result!r:.60}."

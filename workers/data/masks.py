@@ -11,7 +11,8 @@ from orchestrator.formats import columns
 from orchestrator.formats.arrays import Array
 from orchestrator.spec.data import Data
 from workers.data.blocks import Columns
-from workers.data.prepare import Preparer, Selection
+from workers.data.prepare import Preparer
+from workers.data.selection import Selection
 
 MOST_CLASSES = 32  # distinct values in an image that is taken for a mask by its content alone
 _SAMPLE_IMAGES = 16

@@ -42,6 +42,10 @@ class Stream(IntEnum):
     CAP = 20
     CLASSES = 21
     LAPS = 22
+    MIXING = 23
+    ROW_GROUPS = 24
+    SHARED_ROW_GROUP = 25
+    SHARD_WINDOWS = 26
 
 
 def generator(seed: int, stream: Stream, first: int = 0, second: int = 0) -> np.random.Generator:
@@ -52,6 +56,16 @@ def layer_key(seed: int, step: int, shard: int) -> Array:
     """The int64[2] key that seeds a shard's random layers at one step."""
     key = np.random.SeedSequence([seed, Stream.LAYERS, step, shard]).generate_state(2) >> 2
     return key.astype(np.int64)
+
+
+def dealt(count: int, hands: int, random: np.random.Generator) -> list[list[int]]:
+    """Deal `range(count)` into hands that each span the whole range, as cards are dealt.
+
+    Each round gives the next items to the hands in a new random order, so that no period in the
+    data can line up with a hand.
+    """
+    rounds = np.arange(-(-count // hands) * hands).reshape(-1, hands)
+    return [hand[hand < count].tolist() for hand in random.permuted(rounds, axis=1).T]
 
 
 class Order:
@@ -78,6 +92,15 @@ class Order:
             if start < stop:
                 rows = self._rows(epoch, index, int(stop - start))
                 yield windows[index], rows[max(positions.start - start, 0) : positions.stop - start]
+
+    def positions_in(self, epoch: int, window: Window) -> Array:
+        """The position in the epoch of each of a window's rows."""
+        windows, bounds = self._windows(epoch)
+        index = windows.index(window)
+        start, stop = bounds[index : index + 2]
+        positions = np.empty(stop - start, np.int64)
+        positions[self._rows(epoch, index, int(stop - start))] = np.arange(start, stop)
+        return positions
 
     def _deal_windows(self, epoch: int) -> tuple[list[Window], Array]:
         blocks = np.arange(len(self._counts))

@@ -5,52 +5,39 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from orchestrator.errors import JobError
+from orchestrator import machine
 from orchestrator.formats import images, readers
-from orchestrator.formats.arrays import is_ragged
-from orchestrator.formats.columns import Header, respelled
+from orchestrator.formats.columns import respelled
 from orchestrator.formats.datasets import tables_of, unused_weights
 from orchestrator.formats.decoding import EncodingGuesses
+from orchestrator.formats.downloads import downloaded
 from orchestrator.formats.files import File, ImageFolder, expand
-from orchestrator.formats.inventory import images_named
+from orchestrator.formats.inventory import images_named, path_columns
 from orchestrator.formats.splits import check_one_split
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import is_function
-from orchestrator.spec.data import Data
+from orchestrator.spec.data import Image
 from orchestrator.storage.cache import cached
-from workers.data import blocks
-from workers.data.blocks import Blocks, Columns
+from orchestrator.storage.in_place import local_path
+from workers.data import block_file, blocks, disk_room
+from workers.data.block_file import BlockFile
+from workers.data.blocks import Blocks, Stamps
 from workers.data.convert import Converter, text_columns
+from workers.data.reading import Chunks, Opened, Reading
+from workers.data.selection import Selection
 
 _MANY_ROWS = 100_000
 
-Stamps = dict[str, Any]  # by source: what identifies its content, and notes from reading it
 Warn = Callable[[str], object]
-Chunks = Iterator[tuple[str, Columns]]  # each with the name of its source
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which columns to take from a source, and how."""
-
-    choose: Callable[[Sequence[str], str], list[str]]  # given a source's columns, and its name
-    complete: Sequence[str] | None  # the columns to which `data.missing` applies; None for all
-    data: Data = field(default_factory=Data)
-    may_drop: bool = True
-    # Columns that are text in the training rows. In other rows, they might look like numbers.
-    known_text: Sequence[str] = ()
-    # Gives the columns of a file that `choose` is not offered, as they aren't features by default.
-    hide: Callable[[Header], Sequence[str]] = lambda header: ()
-    # The files were given to `eval` or `predict`, so the current format's rules list them.
-    is_inference: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,20 +53,26 @@ class Preparer:
 
     def prepare(self, sources: list[str], selection: Selection) -> Blocks:
         parts = self._parts(sources, selection)
-        files = [part for part in parts if isinstance(part, File)]
         reading = [
-            [self._file_cache_key(file, selection) for file in files],
+            self._files_cache_key([part for part in parts if isinstance(part, File)], selection),
             selection.complete,
             selection.may_drop,
             selection.known_text,
-            selection.data.model_dump(include={"dtypes", "missing", "image"}),
+            selection.data.model_dump(
+                include={"dtypes", "missing", "image", "features", "exclude"}
+            ),
             selection.data.missing and selection.data.targets,
             selection.data.transform is not None,
         ]
-        return self.blocks(parts, reading, partial(self.chunks, sources, selection))
+        chunks = partial(self._chunks_of, parts, selection)
+        return self.blocks(parts, reading, chunks, selection.shuffles)
 
     def blocks(
-        self, parts: Sequence[File | str], reading: Any, chunks: Callable[[Stamps], Chunks]
+        self,
+        parts: Sequence[File | str],
+        reading: Any,
+        chunks: Callable[[Stamps], Chunks],
+        shuffles: bool = False,
     ) -> Blocks:
         """The cached blocks for those files and functions, which are written first if need be.
 
@@ -89,15 +82,24 @@ class Preparer:
 
         def write(folder: Path) -> None:
             stamps: Stamps = {}
-            blocks.write(folder, chunks(stamps), stamps, self.run_format)
+            sizes = {part.name: part.size() for part in parts if isinstance(part, File)}
+            rows = disk_room.watched(chunks(stamps), sizes, folder)
+            block_file.write(folder, rows, stamps, self.run_format, shuffles)
 
         # A function may return other rows each time, so they are only cached within one attempt.
         attempt = None if all(isinstance(part, File) for part in parts) else self.attempt
         described = [part.described() if isinstance(part, File) else part for part in parts]
-        key = [blocks.BLOCK_BYTES, self.run_format, self.keeps_structs, described, reading]
+        key = [
+            blocks.BLOCK_BYTES,
+            self.run_format,
+            self.keeps_structs,
+            described,
+            reading,
+            shuffles,
+        ]
         if attempt and self.variant:
             key.append(self.variant)
-        return cached(key, write, Blocks, attempt)
+        return cached(key, write, BlockFile.open, attempt)
 
     def chunks(
         self,
@@ -107,72 +109,69 @@ class Preparer:
         warn: Callable[[str], None] = lambda message: None,
     ) -> Chunks:
         """Yield the sources' rows in chunks. A file's warnings go to `warn`, and into its stamp."""
-        names: list[str] = []
-        total = 0
-        guesses = EncodingGuesses()
-        for part in self._parts(sources, selection):
-            origin = part.name if isinstance(part, File) else part
-            self.note(f"reading {origin}")
-            stamp = part.stamp() if isinstance(part, File) and stamps is not None else {}
-            digest = hashlib.sha256()
-            converter = Converter(
-                selection.data, selection.complete, selection.may_drop, origin, self._folders(part),
-                self.run_format, self.keeps_structs,
-            )  # fmt: skip
-            warnings: list[str] = []
-            for table in self._tables(part, selection, warnings.append):
-                table = table.rename_columns(respelled(table.column_names, names))
-                names = _check_same_columns(names, table.column_names, origin)
-                for columns in converter.chunks(table.select(names), selection.known_text):
-                    if not isinstance(part, File):
-                        _update_digest(digest, columns)
-                    total += len(columns[names[0]])
-                    yield origin, columns
-            warnings += converter.warnings
-            if isinstance(part, File):
-                warnings += guesses.warnings(part)
-            for warning in warnings:
-                warn(warning)
-            if stamps is not None:
-                stamps[origin] = stamp or {"sha256": digest.hexdigest()}
-                if converter.dropped:
-                    stamps[origin]["dropped"] = converter.dropped
-                if converter.units:
-                    stamps[origin]["units"] = converter.units
-                if warnings:
-                    stamps[origin]["warnings"] = warnings
-                if selection.data.image:
-                    stamps[origin]["images"] = converter.pictures.hexdigest()
-        if not total:
-            which = " without a missing value" if converter.dropped else ""
-            raise JobError(f"{origin} has no rows{which}.")
+        return self._chunks_of(self._parts(sources, selection), selection, stamps, warn)
+
+    def files(self, source: str, selection: Selection) -> list[File]:
+        run_format = RUN_FORMAT if selection.is_inference else self.run_format
+        files = expand([source], encoding=selection.data.encoding, run_format=run_format)
+        if not selection.is_inference:
+            check_one_split(source, files)
+        return files
+
+    def on_disk(self, part: File | str) -> AbstractContextManager[File | str]:
+        """A file in a bucket is downloaded first, since it is both hashed and read."""
+        if isinstance(part, str) or local_path(part.name) is not None:
+            return nullcontext(part)
+        scratch = machine.cache("data")
+        disk_room.check_download(part.size(), scratch)
+        return downloaded(part, scratch)
 
     def _parts(self, sources: list[str], selection: Selection) -> list[File | str]:
-        run_format = RUN_FORMAT if selection.is_inference else self.run_format
-        parts: list[File | str] = []
-        for source in sources:
-            if is_function(source):
-                parts.append(source)
-                continue
-            files = expand([source], encoding=selection.data.encoding, run_format=run_format)
-            if not selection.is_inference:
-                check_one_split(source, files)
-            parts += files
-        return parts
+        return [
+            part
+            for source in sources
+            for part in ([source] if is_function(source) else self.files(source, selection))
+        ]
 
-    def _tables(
-        self, part: File | str, selection: Selection, warn: Callable[[str], None]
+    def _chunks_of(
+        self,
+        parts: Sequence[File | str],
+        selection: Selection,
+        stamps: Stamps | None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> Chunks:
+        converter = partial(
+            Converter,
+            selection.data,
+            selection.complete,
+            selection.may_drop,
+            run_format=self.run_format,
+            keeps_structs=self.keeps_structs,
+            known_text=selection.known_text,
+        )
+        has_images = bool(selection.data.image)
+        reading = Reading(converter, has_images, {} if stamps is None else stamps, warn)
+        return reading.chunks(self._opened(parts, selection, is_stamped=stamps is not None))
+
+    def _opened(
+        self, parts: Sequence[File | str], selection: Selection, is_stamped: bool
+    ) -> Iterator[Opened]:
+        guesses = EncodingGuesses()
+        for given in parts:
+            self.note(f"reading {given if isinstance(given, str) else given.name}")
+            warnings: list[str] = []
+            with self.on_disk(given) if is_stamped else nullcontext(given) as part:
+                if isinstance(part, str):
+                    tables = self._function_tables(part, selection, warnings.append)
+                    yield Opened(part, None, tables, warnings, [self.folder])
+                else:
+                    stamp = part.stamp() if is_stamped else {}
+                    tables = _file_tables(part, selection, guesses, warnings.append)
+                    yield Opened(part.name, stamp, tables, warnings, self._folders(part))
+
+    def _function_tables(
+        self, part: str, selection: Selection, warn: Callable[[str], None]
     ) -> Iterator[pa.Table]:
-        if isinstance(part, File):
-            yield from readers.read(
-                part,
-                _columns_to_read(part, selection),
-                as_text=text_columns(selection.data),
-                known_text=selection.known_text,
-                dtypes=selection.data.dtypes,
-                warn=None if selection.data.features or selection.is_inference else warn,
-            )
-            return
         given = self.call(part)
         rows = 0
         next_note = _MANY_ROWS
@@ -191,43 +190,56 @@ class Preparer:
             names = selection.choose(table.column_names, part)
             yield table.rename_columns(respelled(table.column_names, names)).select(names)
 
-    def _file_cache_key(self, file: File, selection: Selection) -> Any:
-        """The file's columns, and a digest of its images' versions: they may change without it."""
-        names = _columns_to_read(file, selection)
+    def _files_cache_key(self, files: list[File], selection: Selection) -> Any:
+        """The columns, and a digest of the versions of any images that the files name by path.
+
+        The first file tells the columns, since the others must have the same.
+        """
+        if not files:
+            return None
+        names = selection.columns_in(readers.header(files[0]), files[0].name)
         digest = hashlib.sha256()
-        image = selection.data.image
-        if image and not isinstance(file, ImageFolder):
+        if not (image := selection.data.image):
+            return names
+        for file in _naming_images(files, names, image):
             for path in images_named(file, names, image):
                 picture = images.located(path, self._folders(file))
                 digest.update(repr([picture.name, picture.exists() and picture.version()]).encode())
         return [names, digest.hexdigest()]
 
-    def _folders(self, part: File | str) -> list[str]:
-        """The folders in which to look for the images that a source names."""
-        if isinstance(part, File):
-            return [
-                part.name if isinstance(part, ImageFolder) else os.path.dirname(part.name),
-                self.folder,
-            ]
-        return [self.folder]
+    def _folders(self, file: File) -> list[str]:
+        """The folders in which to look for the images that a file names."""
+        if isinstance(file, ImageFolder):
+            return [file.local_copy or file.name, self.folder]
+        return [os.path.dirname(file.name), self.folder]
 
 
-def _columns_to_read(file: File, selection: Selection) -> list[str]:
-    header = readers.header(file)
-    hidden = selection.hide(header)
-    return selection.choose([name for name in header.names if name not in hidden], file.name)
+def _naming_images(files: list[File], names: list[str], image: Image) -> Iterator[File]:
+    """The files that may give images by their paths.
+
+    To look into every file in a bucket would be to download much of it twice. So if a folder's
+    first rows there hold their images' bytes, the rest of it is taken to do the same.
+    """
+    tables = (file for file in files if not isinstance(file, ImageFolder))
+    for folder, neighbours in groupby(tables, lambda file: os.path.dirname(file.name)):
+        in_folder = list(neighbours)
+        if local_path(folder) is None:
+            first = next((rows for file in in_folder for rows in readers.read(file, names)), None)
+            if first is None or not path_columns(first, image):
+                continue
+        yield from in_folder
 
 
-def _check_same_columns(before: list[str], names: list[str], origin: str) -> list[str]:
-    if before and (odd := sorted(set(before) ^ set(names))):
-        has = "has" if odd[0] in names else "lacks"
-        raise JobError(f"{origin} {has} a column {odd[0]!r}, unlike the files before it.")
-    return before or names
-
-
-def _update_digest(digest: Any, columns: Columns) -> None:
-    for name, whole in columns.items():
-        for array in whole if is_ragged(whole) else [whole]:
-            digest.update(f"{name} {array.dtype} {array.shape}".encode())
-            plain = array.dtype.kind in "biuf"
-            digest.update(np.ascontiguousarray(array) if plain else repr(array.tolist()).encode())
+def _file_tables(
+    file: File, selection: Selection, guesses: EncodingGuesses, warn: Callable[[str], None]
+) -> Iterator[pa.Table]:
+    yield from readers.read(
+        file,
+        partial(selection.columns_in, origin=file.name),
+        as_text=text_columns(selection.data),
+        known_text=selection.known_text,
+        dtypes=selection.data.dtypes,
+        warn=None if selection.data.features or selection.is_inference else warn,
+    )
+    for warning in guesses.warnings(file):
+        warn(warning)

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from orchestrator.formats import columns
+from orchestrator.formats.columns import Header
 from orchestrator.protocols import Setup
 from workers.data import splits
-from workers.data.blocks import Blocks, Columns
+from workers.data.blocks import Blocks, Stamps
+from workers.data.convert import text_in
 from workers.data.defaults import DefaultColumns
-from workers.data.prepare import Preparer, Selection
+from workers.data.prepare import Preparer
+from workers.data.selection import Selection
+from workers.data.stream import index
+from workers.data.stream.opening import Streams
 from workers.data.summary import Summary
 
 
 def for_job(preparer: Preparer, setup: Setup) -> Preparer:
     unpacks = columns.transform_names(setup.spec.data, setup.code, "values")
     return replace(preparer, run_format=setup.run_format, keeps_structs=unpacks)
+
+
+def scanned(setup: Setup, note: Callable[[str], None]) -> bytes:
+    """The scan of a job's streams, which needs neither its model nor TensorFlow."""
+
+    def call(function: str) -> Any:
+        raise AssertionError(f"{function} can't be streamed, so a scan never calls it")
+
+    preparer = Preparer(call, setup.attempt, note, setup.code.folder)
+    return Sources(setup, preparer).scan()
 
 
 class Sources:
@@ -32,22 +45,18 @@ class Sources:
         self._data = setup.spec.data
         self._preparer = for_job(preparer, setup)
         self._training_preparer = for_job(training or preparer, setup)
-        self._defaults = DefaultColumns(setup)
-        self.stamps: dict[str, dict[str, Any]] = {}  # of the sources prepared so far
+        self._streams = Streams(setup, self._preparer) if self._data.stream else None
+        self._defaults = DefaultColumns(setup, self._streamed_headers if self._streams else None)
+        self.stamps: Stamps = {}  # of the sources prepared so far
 
     @property
     def train(self) -> Blocks:
         return self._training_split[0]
 
-    def evaluation(self, sample: Columns) -> Blocks:
-        """The rows to score, with the columns that a sample of the training rows has."""
+    def evaluation(self, summary: Summary) -> Blocks:
+        """The rows to score, with the columns that the training rows have."""
         if sources := self._setup.rows or self._data.eval:
-            needed = [name for name in sample if name not in (self._data.exclude or [])]
-            choose = partial(self._choose_columns, needed, [])
-            is_inference = bool(self._setup.rows)
-            text = _text_columns(sample)
-            selection = self._selection(choose, known_text=text, is_inference=is_inference)
-            rows = self._preparer.prepare(sources, selection)
+            rows = (self._streams or self._preparer).prepare(sources, self._for_scoring(summary))
             self.stamps |= rows.stamps
         else:
             rows = self.held_out
@@ -58,33 +67,36 @@ class Sources:
     def held_out(self) -> Blocks:
         return self._training_split[1]
 
-    def unlabelled(self, sample: Columns) -> Blocks:
+    def unlabelled(self, summary: Summary) -> Blocks:
         """The rows to predict on, which need no labels or weights."""
-        data = self._data
-        others = {*data.targets, *(data.exclude or [])}
-        if data.features:
-            features = {*data.features, *(name.removesuffix("_mask") for name in data.features)}
-            needed = [name for name in sample if name in features]
+        selection = self._for_predicting(summary)
+        return (self._streams or self._preparer).prepare(self._setup.rows or [], selection)
+
+    def scan(self) -> bytes:
+        """Scan each stream that a worker with this setup will read."""
+        setup, streams = self._setup, self._streams
+        assert streams
+        if setup.summary is None:
+            summary = Summary.brief(self.train)
         else:
-            needed = [name for name in sample if name not in others]
-        spare = [name for name in sample if name not in needed] if data.transform else []
-        choose = partial(self._choose_columns, needed, spare)
-        return self._preparer.prepare(
-            self._setup.rows or [],
-            Selection(
-                choose,
-                needed,
-                data,
-                may_drop=False,
-                known_text=_text_columns(sample),
-                is_inference=True,
-            ),
-        )
+            summary = Summary.from_files(setup.summary, setup.run_format)
+        if sources := setup.rows or self._data.eval:
+            choose = self._for_predicting if setup.purpose == "predict" else self._for_scoring
+            streams.scan(sources, choose(summary))
+        return index.packed(streams.scans)
+
+    @property
+    def store_warnings(self) -> dict[str, str]:
+        return self._streams.background.warnings if self._streams else {}
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams.background.close()
 
     @property
     def training_selection(self) -> Selection:
         choose = partial(columns.columns_to_read, self._data, self._setup.code)
-        return self._selection(choose, hide=self._defaults.hide)
+        return self._selection(choose, hide=self._defaults.hide, is_training=True)
 
     def warnings(self) -> list[str]:
         """Warnings about which columns of the training rows were taken as features."""
@@ -95,12 +107,14 @@ class Sources:
         """The training rows, followed by the held-out rows if `data.eval_fraction` is set."""
         data = self._data
         seed = self._setup.spec.seed
-        whole = self._training_preparer.prepare(data.train, self.training_selection)
+        whole = (self._streams or self._training_preparer).prepare(
+            data.train, self.training_selection
+        )
         self.stamps |= whole.stamps
-        if data.eval and self._defaults.added:
+        if data.eval and self._defaults.has_choice and self._defaults.added:
             # Fail now if the evaluation rows lack the partition columns, so that
             # `with_fitting_columns` tries again without them.
-            self.evaluation(Summary.brief(whole).sample)
+            self.evaluation(Summary.brief(whole))
         if not (fraction := data.eval_fraction):
             return [whole]
         if data.group:
@@ -108,6 +122,38 @@ class Sources:
         if data.strata:
             return whole.split_by(splits.stratified(whole, data.strata, fraction, seed))
         return whole.split(fraction, seed)
+
+    def _for_scoring(self, summary: Summary) -> Selection:
+        needed = [name for name in summary.sample if name not in (self._data.exclude or [])]
+        return self._selection(
+            partial(self._choose_columns, needed, []),
+            known_text=text_in(summary.sample),
+            known_lists=list(summary.longest),
+            is_inference=bool(self._setup.rows),
+        )
+
+    def _for_predicting(self, summary: Summary) -> Selection:
+        data, sample = self._data, summary.sample
+        others = {*data.targets, *(data.exclude or [])}
+        if data.features:
+            features = {*data.features, *(name.removesuffix("_mask") for name in data.features)}
+            needed = [name for name in sample if name in features]
+        else:
+            needed = [name for name in sample if name not in others]
+        spare = [name for name in sample if name not in needed] if data.transform else []
+        return Selection(
+            partial(self._choose_columns, needed, spare),
+            needed,
+            data,
+            may_drop=False,
+            known_text=text_in(sample),
+            known_lists=list(summary.longest),
+            is_inference=True,
+        )
+
+    def _streamed_headers(self) -> list[Header]:
+        assert self._streams
+        return self._streams.scans["train"].index.headers
 
     def _selection(self, choose: Any, **options: Any) -> Selection:
         data = self._data
@@ -122,12 +168,3 @@ class Sources:
         """All the `needed` columns, which must be there, and the `spare` ones that are."""
         columns.require(needed, available, origin, None if self._setup.rows else "data.eval")
         return needed + [name for name in spare if name in available]
-
-
-def _text_columns(sample: Columns) -> list[str]:
-    def is_text(cell: Any) -> bool:
-        if isinstance(cell, np.ndarray):
-            return cell.dtype.kind in "OU" and any(map(is_text, cell.flat))
-        return isinstance(cell, str)
-
-    return [name for name, array in sample.items() if is_text(array)]

@@ -44,6 +44,13 @@ class Statistics:
     def std(self) -> Array:
         return np.asarray(np.sqrt(self._squares / np.maximum(1, self._count)))
 
+    @property
+    def one_hot_counts(self) -> list[int] | None:
+        """The count of each class, if this is a label whose rows may be one-hot."""
+        if not (self.argmax_counts and self.shape[0] and 0 <= self.low <= self.high <= 1):
+            return None
+        return [self.argmax_counts[place] for place in range(self.shape[0])]
+
     def add(self, array: Array) -> None:
         if is_ragged(array) or (self.rows and array.shape[1:] != self.shape):
             array = self._as_items(array)

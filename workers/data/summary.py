@@ -14,7 +14,7 @@ import pyarrow as pa
 from orchestrator.errors import JobError, nearest
 from orchestrator.formats.arrays import to_numpy, to_table
 from orchestrator.protocols import RUN_FORMAT, Files
-from workers.data.blocks import Blocks, Columns, joined, row_bytes
+from workers.data.blocks import Blocks, Columns, joined, row_bytes, rows_of
 from workers.data.order import Stream, generator
 from workers.data.statistics import FEW_DISTINCT, LONGEST_ID, MOST_DISTINCT, gathered
 
@@ -35,8 +35,9 @@ class Listed(dict[str, list[Any]]):
             f"the values of column {name!r} are not listed. data.vocabularies has the columns of "
             f"text, and data.classes the labels of text or whole numbers, with up to "
             f"{MOST_DISTINCT:,} values each; for more, use a Hashing layer. Set data.dtypes: "
-            f"{{{name}: string}} if it is read as numbers, or has over {FEW_DISTINCT:,} values "
-            f"that average over {LONGEST_ID} characters. {nearest(name, self)}".strip(),
+            f"{{{name}: string}} if it is read as numbers; or if its values average over "
+            f"{LONGEST_ID} characters, and are streamed or over {FEW_DISTINCT:,}. "
+            f"{nearest(name, self)}".strip(),
             "model",
         )
 
@@ -85,7 +86,8 @@ class Summary:
     @classmethod
     def brief(cls, data: Blocks) -> Self:
         """A summary of only the first few rows, which is enough to build most models."""
-        first = data.load([next(block for block, rows in enumerate(data.counts) if rows)])
+        at_hand = data.sample
+        first = at_hand.load([next(block for block, rows in enumerate(at_hand.counts) if rows)])
         sample = {name: array[:EXAMPLE_ROWS].copy() for name, array in first.items()}
         return cls(data.rows, sample, longest=data.longest, large=data.large)
 
@@ -115,7 +117,7 @@ class Summary:
                 if data.counts[block]:
                     here = chosen[(start <= chosen) & (chosen < start + data.counts[block])] - start
                     columns = data.load([block])
-                    samples.append({name: array[here] for name, array in columns.items()})
+                    samples.append(rows_of(columns, here))
                     yield columns
 
         found = gathered(read_and_sample(), labels, declared, most_distinct)
@@ -147,9 +149,7 @@ class Summary:
             longest=data.longest,
             large=data.large,
             one_hot_counts={
-                name: [each.argmax_counts[place] for place in range(each.shape[0] or 0)]
-                for name, each in found.items()
-                if each.argmax_counts and each.shape[0] and 0 <= each.low <= each.high <= 1
+                name: counts for name, each in found.items() if (counts := each.one_hot_counts)
             },
         )
 

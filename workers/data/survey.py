@@ -13,7 +13,8 @@ from orchestrator.protocols import Setup
 from orchestrator.spec.job import Spec
 from workers.data import masks
 from workers.data.defaults import DefaultColumns
-from workers.data.prepare import Preparer, Selection
+from workers.data.prepare import Preparer
+from workers.data.selection import Selection
 from workers.data.statistics import gathered
 from workers.failures import reports_errors
 

@@ -67,10 +67,11 @@ class SeveralSteps(Program[Turn]):
 
     def stream(self, steps: range, group: Communicator) -> Generator[Turn, None, None]:
         def make(turn: range) -> Turn:
-            batches = [[self._feed.batch(step, shard) for shard in group.held] for step in turn]
+            batches = [self._feed.batches(step, group.held) for step in turn]
             inputs = map(self._inputs, batches) if group.size == 1 else ()
             return Turn(batches, self._looping.stack(inputs))
 
+        self._feed.hold(group.held)
         return prefetched(make, self._turns(steps, group))
 
     def commit(self, feedback: Any) -> None:

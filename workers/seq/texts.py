@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,8 +20,9 @@ from orchestrator.formats.files import File
 from orchestrator.formats.splits import check_one_split
 from orchestrator.references import is_function
 from orchestrator.spec.problems import Parallel, Problem, Side
-from workers.data.blocks import Blocks
-from workers.data.prepare import Chunks, Preparer, Stamps
+from workers.data.blocks import Blocks, Stamps
+from workers.data.prepare import Preparer
+from workers.data.reading import Chunks
 
 Part = tuple[File | str, ...]  # a table, a function or a text file; or two parallel ones
 
@@ -108,7 +110,7 @@ class TextSources:
     ) -> Chunks:
         rows = 0
         guesses = EncodingGuesses()
-        for part in parts:
+        for part in self._each_on_disk(parts):
             origin = part[0].name if isinstance(part[0], File) else part[0]
             self._preparer.note(f"reading {origin}")
             stamps |= {file.name: file.stamp() for file in part if isinstance(file, File)}
@@ -124,6 +126,11 @@ class TextSources:
                     stamps[file.name] |= {"warnings": warnings}
         if not rows:
             raise JobError(f"{origin} has no rows.")
+
+    def _each_on_disk(self, parts: list[Part]) -> Iterator[Part]:
+        for part in parts:
+            with ExitStack() as stack:
+                yield tuple(stack.enter_context(self._preparer.on_disk(each)) for each in part)
 
     def _cells(self, part: Part, names: list[str], stamps: Stamps) -> Iterator[texts.Chunk]:
         first = part[0]

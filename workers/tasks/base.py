@@ -38,6 +38,9 @@ class Task:
         """What the driver must know. Before training, this also traces and checks the step."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Stop any work in the background."""
+
     # Training
 
     @property
@@ -67,9 +70,9 @@ class Task:
         """Reasons, found during training, why the run is not reproducible."""
         return []
 
-    def warnings(self) -> list[str]:
-        """Warnings that have come up during training."""
-        return []
+    def warnings(self) -> dict[str, str]:
+        """Warnings that have come up during training, by topic. Heartbeats ask on their thread."""
+        return {}
 
     # For the features
 

@@ -23,10 +23,12 @@ from orchestrator.spec.job import Spec
 from workers.backend import random_state, tf_private
 from workers.backend.passes import ContinuedPasses
 from workers.comm.communicator import Communicator
-from workers.data import blocks
-from workers.data.blocks import Blocks
+from workers.data import block_file
+from workers.data.block_file import BlockFile
+from workers.data.blocks import Blocks, Stamps
 from workers.data.feed import Batch, RowFeed
-from workers.data.prepare import Preparer, Selection, Stamps, Warn
+from workers.data.prepare import Preparer, Warn
+from workers.data.selection import Selection
 
 _STRETCH_STEPS = 1000  # an input that has no end is read this many steps at a time
 
@@ -123,8 +125,9 @@ class RenewedRows:
                 while self._passes_read < epoch:
                     self._skip_pass(first, selection)
                 stamps: Stamps = {}
-                blocks.write(Path(folder), self._chunks(selection, stamps), stamps)
-                rows = Blocks(Path(folder))  # it keeps its file open
+                chunks = self._chunks(selection, stamps)
+                block_file.write(Path(folder), chunks, stamps, shuffles=selection.shuffles)
+                rows = BlockFile.open(Path(folder))  # it keeps its file open
         finally:
             self._random = random_state.get()
             random_state.put(others)

@@ -90,9 +90,13 @@ class SupervisedTask(Task):
             return TaskInfo()
         choice, scored = self._choice, {}
         if self._spec.data.has_eval:
-            self._shard_batches(self._held_out, 0)  # so that bad rows are refused now
+            self._held_out.examples().batches(0)  # so that bad rows are refused now
             scored = self._scorer.results(np.zeros(self._scorer.size))
-        if self._spec.tensorboard and self._spec.tensorboard.images and not self.pictures(0):
+        if (
+            self._spec.tensorboard
+            and self._spec.tensorboard.images
+            and not self._pictures(self._first_batch())
+        ):
             raise JobError("no input or output of the model is an image.", "tensorboard.images")
         return TaskInfo(
             steps_per_epoch=self.feed.steps_per_epoch,
@@ -103,7 +107,7 @@ class SupervisedTask(Task):
             caveats=self._initial_caveats(),
             warnings=self._warnings(),
             couples_rows=choice.unresolved,
-            notes=list(filter(None, [choice.note, choice.own_norms])),
+            notes=[*self._data.notes(), *filter(None, [choice.note, choice.own_norms])],
             platform=choice.platform(),
             parameters=parameters(self._model),
         )
@@ -162,15 +166,18 @@ class SupervisedTask(Task):
         own = self._objective.caveats() if self._objective else []
         return [*own, *(self._data.renewed.caveats if self._data.renewed else [])]
 
-    def warnings(self) -> list[str]:
-        return self._data.renewed.warnings if self._data.renewed else []
+    def warnings(self) -> dict[str, str]:
+        return self._data.late_warnings()
+
+    def close(self) -> None:
+        self._data.close()
 
     def _as_applied(self, layout: Layout | None, total: Partial) -> Partial:
         """A stage's total, in the form in which the updater would give it to this worker."""
         return total
 
     def _first_batch(self) -> Batch:
-        return self.feed.batch(0, self.feed.shards - 1)
+        return self._examples.batch(0, self.feed.shards - 1)
 
     # For the features
 
@@ -195,8 +202,12 @@ class SupervisedTask(Task):
         ]
 
     def pictures(self, step: int) -> Columns:
-        batch, wanted = self.feed.batch(step, 0), self._spec.tensorboard
-        found = self._predictor.pictures(batch if batch.rows else self._first_batch())
+        batch = self.feed.batch(step, 0)
+        return self._pictures(batch if batch.rows else self._first_batch())
+
+    def _pictures(self, batch: Batch) -> Columns:
+        wanted = self._spec.tensorboard
+        found = self._predictor.pictures(batch)
         return {name: array[: wanted and wanted.images] for name, array in found.items()}
 
     # Using the model
@@ -208,7 +219,7 @@ class SupervisedTask(Task):
             yield from scorer.score(batches)
 
         def score(steps: range) -> Generator[tuple[int, Iterable[Array]], None, None]:
-            with closing(prefetched(partial(self._shard_batches, feed), steps)) as coming:
+            with closing(prefetched(feed.batches, steps)) as coming:
                 for batches in coming:
                     yield 1, sums_of(batches)
 
@@ -223,7 +234,7 @@ class SupervisedTask(Task):
         steps = range(start // size, -(-stop // size))
         with self._variables.finalized():
             return self._predictor.columns(
-                [b for step in steps for b in self._shard_batches(self._unlabelled, step)]
+                [b for step in steps for b in self._unlabelled.batches(step)]
             )
 
     def export(self, saved_model: bool) -> ExportedModel:
@@ -264,11 +275,13 @@ class SupervisedTask(Task):
     # Rows
 
     @cached_property
+    def _examples(self) -> RowFeed:
+        return self.feed.examples()
+
+    @cached_property
     def _held_out(self) -> RowFeed:
-        feed = self._data.held_out(self._binding.encoding, partial(self._encode, training=False))
-        if self._scores_whole_batches:
-            feed.shards = 1
-        return feed
+        encode = partial(self._encode, training=False)
+        return self._data.held_out(self._binding.encoding, encode, self._scores_whole_batches)
 
     @cached_property
     def _unlabelled(self) -> RowFeed:
@@ -283,9 +296,6 @@ class SupervisedTask(Task):
             for name in sorted(whole)
             if name not in (self._spec.data.exclude or [])
         }
-
-    def _shard_batches(self, feed: RowFeed, step: int) -> list[Batch]:
-        return [feed.batch(step, shard) for shard in range(feed.shards)]
 
     # Building
 

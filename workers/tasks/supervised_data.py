@@ -22,8 +22,9 @@ from workers.data.balance import Balance
 from workers.data.binding import column_checks, mask_labels
 from workers.data.binding.binding import Binding
 from workers.data.binding.slots import NotNumbers
-from workers.data.blocks import Blocks, Columns, is_number
+from workers.data.blocks import Blocks, Columns, is_number, length_of
 from workers.data.casts import DoesNotFit
+from workers.data.convert import common_units
 from workers.data.encoding import Encoding, TooLong, UnknownClass
 from workers.data.feed import RowFeed, steps_per_epoch
 from workers.data.masks import with_masks
@@ -31,6 +32,8 @@ from workers.data.order import Stream, generator
 from workers.data.prepare import Preparer
 from workers.data.sources import Sources, for_job
 from workers.data.statistics import FEW_DISTINCT, MOST_DISTINCT
+from workers.data.stream import describing
+from workers.data.stream.blocks import StreamedBlocks
 from workers.data.summary import Summary
 from workers.models.building import call_with_hparams, example_rows, seeded_call, takes_data
 from workers.programs.forward import BoundModel
@@ -57,7 +60,8 @@ class SupervisedData:
         # Rows that are held out, or sampled by class, must stay the same rows. In async mode the
         # workers don't end an epoch together.
         is_async = spec.ps and spec.ps.mode == "async"
-        if setup.run_format > 1 and not (spec.data.eval_fraction or spec.data.balance or is_async):
+        is_fixed = spec.data.eval_fraction or spec.data.balance or spec.data.stream or is_async
+        if setup.run_format > 1 and not is_fixed:
             self.renewed = RenewedRows(
                 spec,
                 for_job(self._preparer, setup),
@@ -116,15 +120,15 @@ class SupervisedData:
         given = {warning for stamp in stamps.values() for warning in stamp.get("warnings", [])}
         return given.intersection(map(random_rows_warning, stamps))
 
-    def held_out(self, encoding: Encoding, encode: Encode) -> RowFeed:
-        rows = self._sources.evaluation(self.summary.sample)
+    def held_out(self, encoding: Encoding, encode: Encode, is_whole: bool) -> RowFeed:
+        rows = self._sources.evaluation(self.summary)
         for label in [] if self._transform else self._spec.data.label or []:
             if classes := encoding.class_names(label):  # fail now, not after an epoch
                 _check_classes(rows, label, classes)
-        return self._feed(rows, encoding, encode, False)
+        return self._feed(rows, encoding, encode, False, is_whole=is_whole)
 
     def unlabelled(self, encoding: Encoding, encode: Encode) -> RowFeed:
-        return self._feed(self._sources.unlabelled(self.summary.sample), encoding, encode, False)
+        return self._feed(self._sources.unlabelled(self.summary), encoding, encode, False)
 
     def varied(self, encoding: Encoding, count: int) -> Columns:
         """That many rows, from all over the data, with the largest labels first.
@@ -132,7 +136,7 @@ class SupervisedData:
         The first rows may all be of one kind, as when the unlabelled ones come last. One row comes
         twice, for an objective that pairs rows by an id among their features.
         """
-        rows, random = self._sources.train, generator(self._spec.seed, Stream.SAMPLE)
+        rows, random = self._sources.train.sample, generator(self._spec.seed, Stream.SAMPLE)
         drawn = rows.take(random.choice(rows.rows, min(rows.rows, _DRAWN), replace=False))
         numeric = [name for name, dtype in rows.dtypes.items() if dtype.kind in "biuf"]
         labels = [name for name in self._spec.data.targets if name in numeric]
@@ -152,8 +156,22 @@ class SupervisedData:
                 found.append(f"{name}: dropped {stamp['dropped']:,} rows with a missing value.")
         if self._binding:
             found += column_checks.text_warnings(self._binding.encoding)
+        if isinstance(rows := self._sources.train, StreamedBlocks):
+            found += describing.warnings(rows, self._spec, self.summary)
         untrue = self._renewed_warnings()
         return [warning for warning in dict.fromkeys(found) if warning not in untrue]
+
+    def close(self) -> None:
+        self._sources.close()
+
+    def late_warnings(self) -> dict[str, str]:
+        """Those that came up while the rows were in use, by topic."""
+        renewing = self.renewed.warnings if self.renewed else []
+        return self._sources.store_warnings | {message: message for message in renewing}
+
+    def notes(self) -> list[str]:
+        rows = self._sources.train
+        return [*describing.notes(rows, self._spec)] if isinstance(rows, StreamedBlocks) else []
 
     def described(self, encoding: Encoding) -> Files:
         """What a user of the exported model must know to make its ids, and to read its classes."""
@@ -201,7 +219,7 @@ class SupervisedData:
         )
 
     def _common_units(self, rows: Blocks, known: dict[str, str]) -> dict[str, str]:
-        return column_checks.common_units(rows.stamps, known) if self._setup.run_format > 1 else {}
+        return common_units(rows.stamps, known) if self._setup.run_format > 1 else {}
 
     def _sources_with(self, masks: list[str]) -> Sources:
         data = with_masks(self._spec.data, masks) if masks else self._spec.data
@@ -252,10 +270,20 @@ class SupervisedData:
         others = self._sources.held_out if data.eval_fraction else None
         most = MOST_DISTINCT if self._setup.run_format > 1 else FEW_DISTINCT
         labels, declared = data.label or [], data.dtypes or {}
-        return Summary.full(rows, labels, self._spec.seed, model_takes_data, others, declared, most)
+        seed = self._spec.seed
+        if not isinstance(rows, StreamedBlocks):
+            return Summary.full(rows, labels, seed, model_takes_data, others, declared, most)
+        summary = Summary.full(rows.sample, labels, seed, model_takes_data, None, declared, most)
+        return describing.with_tallies(summary, rows, labels)
 
     def _feed(
-        self, rows: Blocks, encoding: Encoding, encode: Encode, training: bool, take: Any = None
+        self,
+        rows: Blocks,
+        encoding: Encoding,
+        encode: Encode,
+        training: bool,
+        take: Any = None,
+        is_whole: bool = False,
     ) -> RowFeed:
         self._check(rows, training)
         self._common_units(rows, self.summary.units)
@@ -281,12 +309,14 @@ class SupervisedData:
             or "one_hot" in (encoding.data.dtypes or {}).values()
         )
         if self._transform or expands or take or encoding.one_hot:
-            return RowFeed(rows, self._spec, transform, after, training, take)
-        return RowFeed(rows, self._spec, None, lambda columns: after(before(columns)), training)
+            return RowFeed(rows, self._spec, transform, after, training, take, is_whole)
+        return RowFeed(
+            rows, self._spec, None, lambda c: after(before(c)), training, is_whole=is_whole
+        )
 
     def _completed(self, columns: Columns, encoding: Encoding) -> Columns:
         """The transform always sees labels and weights. Those that a file lacks are zeros."""
-        data, rows = encoding.data, len(next(iter(columns.values())))
+        data, rows = encoding.data, length_of(columns)
         if not (absent := {*data.targets} - {*columns, *(data.features or [])}):
             return {name: columns[name] for name in self._names(encoding) if name in columns}
         first = encoding.before({name: array[:1] for name, array in self.summary.sample.items()})

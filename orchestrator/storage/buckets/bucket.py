@@ -1,4 +1,4 @@
-"""The few requests that a run folder makes of a bucket. Each is tried once, and has a timeout."""
+"""The few requests that orch makes of a bucket. Each is tried once, and has a timeout."""
 
 from __future__ import annotations
 
@@ -32,10 +32,12 @@ class Entry:
 
 
 class Bucket(Protocol):
-    def get(self, key: str, offset: int, length: int | None = None) -> bytes | None:
+    def get(
+        self, key: str, offset: int, length: int | None = None, version: str | None = None
+    ) -> bytes | None:
         """Read up to `length` bytes from `offset`, all of one version.
 
-        None if the key is absent.
+        None if the key is absent. If the object is not at `version`, this fails with status 412.
         """
 
     def stat(self, key: str) -> Entry | None: ...

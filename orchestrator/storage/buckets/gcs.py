@@ -44,12 +44,16 @@ class GcsBucket:
         except (GoogleAuthError, ValueError) as error:
             raise JobError(f"can't open gs://{address.bucket}: {error}") from None
 
-    def get(self, key: str, offset: int, length: int | None = None) -> bytes | None:
+    def get(
+        self, key: str, offset: int, length: int | None = None, version: str | None = None
+    ) -> bytes | None:
         part: dict[str, int | None]
         if length:
             part = {"start": offset, "end": offset + length - 1}
         else:
             part = {"start": offset or None}
+        if version:
+            part["if_generation_match"] = int(version)
         try:
             with _as_request_failed():
                 return bytes(self._bucket.blob(key).download_as_bytes(**part, **_NO_RETRY))

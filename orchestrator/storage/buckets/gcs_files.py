@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestrator.errors import OrchError
+from orchestrator.storage.ranged import RangedReader
 
 ReadRange = Callable[[str, int, int], bytes | None]  # given a key, an offset and a length
 _BUFFER = 2**20  # bytes; the least that a request asks for
@@ -55,37 +56,17 @@ class GcsFiles(fs.FileSystemHandler):
     delete_file = move = copy_file = open_output_stream = open_append_stream = _refuse
 
 
-class _RangedFile(io.RawIOBase):
+class _RangedFile(RangedReader):
     def __init__(self, read: ReadRange, key: str, size: int) -> None:
+        super().__init__(size)
         self._read = read
         self._key = key
-        self._size = size
-        self._position = 0
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        position = origins[whence] + offset
-        if position < 0:
-            raise OSError("can't seek to before the start of a file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._size - self._position)
-        if length <= 0:
-            return 0
+    def read_at(self, offset: int, length: int) -> bytes:
         try:
-            data = self._read(self._key, self._position, length)
+            data = self._read(self._key, offset, length)
         except OrchError as error:
             raise OSError(str(error)) from error
         if data is None or len(data) != length:
             raise OSError(f"{self._key} was changed or deleted while it was being read")
-        buffer[:length] = data
-        self._position += length
-        return length
+        return data

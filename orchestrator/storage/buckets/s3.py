@@ -27,6 +27,7 @@ from orchestrator.storage.buckets.bucket import (
 
 _DELETE_BATCH = 1000  # keys in one request
 _PARALLEL_PARTS = 4  # each is in memory
+_CONNECTIONS = 32  # that are kept open; a stream makes this many requests at once
 
 
 class S3Bucket:
@@ -37,17 +38,24 @@ class S3Bucket:
         except (BotoCoreError, ValueError) as error:
             raise JobError(f"can't open s3://{address.bucket}: {error}") from None
 
-    def get(self, key: str, offset: int, length: int | None = None) -> bytes | None:
+    def get(
+        self, key: str, offset: int, length: int | None = None, version: str | None = None
+    ) -> bytes | None:
         last = offset + length - 1 if length else ""
         part = {"Range": f"bytes={offset}-{last}"} if offset or length else {}
         try:
             with _as_request_failed():
                 response = self._client.get_object(Bucket=self._name, Key=key, **part)
+                if version and _version(response) != version:
+                    response["Body"].close()
+                    raise RequestFailed("the object has changed", 412)
                 return bytes(response["Body"].read())
         except RequestFailed as failure:
             if failure.status == 404:
                 return None
             if failure.status == 416:  # the object ends at or before the offset
+                if version:
+                    raise RequestFailed("the object has become shorter", 412) from None
                 return b""
             raise
 
@@ -123,6 +131,7 @@ def _client(address: Address) -> Any:
     config = Config(
         connect_timeout=TIMEOUT,
         read_timeout=TIMEOUT,
+        max_pool_connections=_CONNECTIONS,
         retries={"total_max_attempts": 1},
         signature_version=botocore.UNSIGNED if is_unsigned else None,
         defaults_mode=address.option("smart_defaults"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import orchestrator as orch
 from orchestrator.errors import JobError
-from orchestrator.formats import decoding, escapes, readers, texts
+from orchestrator.formats import cells, decoding, escapes, readers, texts
 from orchestrator.formats.files import expand
 from orchestrator.spec import jobfile
 from tests.support.batches import taking, task_of, warnings_of
@@ -270,6 +270,45 @@ def test_format_1_keeps_its_misreadings(tmp_path):
     assert garbled["a"].to_pylist() == ["Ìîñêâà"]
     mangled = table_of(tmp_path / "a.csv", 'a,b\n"say \\"hi\\"",1\n', run_format=1)
     assert mangled["a"].to_pylist() == ['say \\hi\\""']
+
+
+# Columns that are read together
+
+
+@pytest.mark.parametrize("stack_cells", [1, 6, 1000])
+def test_each_column_keeps_its_own_type_and_values(tmp_path, monkeypatch, stack_cells):
+    monkeypatch.setattr(cells, "_STACK_CELLS", stack_cells)
+    columns = {
+        "small": (["1", "NA", "-3"], pa.int64(), [1, None, -3]),
+        "point": (["1", "2.5", ""], pa.float64(), [1, 2.5, None]),
+        "comma": (["1", " 2,5 ", "1 000"], pa.float64(), [1, 2.5, 1000]),
+        "grouped": (["1,234.5", "2", "3"], pa.float64(), [1234.5, 2, 3]),
+        "unsigned": (["1", "+2", str(2**63)], pa.uint64(), [1, 2, 2**63]),
+        "flag": (["true", "", "FALSE"], pa.bool_(), [True, None, False]),
+        "word": (["1", "NA", "x"], pa.string(), ["1", None, "x"]),
+        "code": (["007", "NA", ""], pa.string(), ["007", "NA", None]),
+        "exact": (["1.5", "2", str(10**16)], pa.string(), ["1.5", "2", str(10**16)]),
+        "rounded": (["1.5", "2", str(10**16)], pa.float64(), [1.5, 2, 1e16]),
+        "last": (["4", "5", "6"], pa.int64(), [4, 5, 6]),
+    }
+    rows = zip(*([name, *written] for name, (written, _, _) in columns.items()), strict=True)
+    text = "\n".join(map(";".join, rows))
+    table = table_of(tmp_path / "a.csv", text, as_text=["code"], dtypes={"exact": "int"})
+    for name, (_, kind, values) in columns.items():
+        assert (table[name].type, table[name].to_pylist()) == (kind, values)
+
+
+def test_a_late_cell_changes_the_type_of_its_own_column_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "CHUNK_BYTES", 64)
+    text = "a,b,c,d\n" + "1,2,3,4\n" * 30 + "1,2.5,007,4\n"
+    table = table_of(tmp_path / "a.csv", text, as_ids=True)
+    assert table["a"].num_chunks > 1
+    assert table.schema.types == [pa.int64(), pa.float64(), pa.string(), pa.int64()]
+
+
+def test_a_row_is_dropped_only_if_its_unread_cells_are_blank_too(tmp_path):
+    text = "a,b,c\n1,2,3\n , ,\n,,4\n,5,\n,,\n"
+    assert table_of(tmp_path / "a.csv", text, columns=["b"])["b"].to_pylist() == [2, None, 5]
 
 
 # Limits

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from orchestrator.errors import JobError, listed
+from orchestrator.errors import listed
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.integers import EXACT_IN_FLOAT64
 from workers.data.blocks import Blocks, is_number
@@ -59,21 +59,6 @@ def located_list(rows: Blocks, error: TooLong) -> TooLong:
     if name in rows.dtypes:
         where = rows.first(name, lambda row: len(row or []) > error.length)
     return TooLong(name, error.length, error.found, where)
-
-
-def common_units(
-    stamps: Mapping[str, Mapping[str, Any]], known: Mapping[str, str]
-) -> dict[str, str]:
-    """The unit of each column of times. Refuses files whose units differ, as ms and ns do."""
-    units = dict(known)
-    for origin, stamp in stamps.items():
-        for name, unit in stamp.get("units", {}).items():
-            if units.setdefault(name, unit) != unit:
-                raise JobError(
-                    f"{origin}: column {name!r} counts time in {unit}, but the first training rows "
-                    f"count it in {units[name]}. Save it with one unit in all files."
-                )
-    return units
 
 
 def rounding_warning(rows: Blocks, cast: Cast) -> str | None:

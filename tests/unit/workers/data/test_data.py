@@ -15,7 +15,8 @@ from orchestrator.spec.job import Spec
 from workers.data import blocks
 from workers.data.feed import RowFeed
 from workers.data.order import Order
-from workers.data.prepare import Preparer, Selection
+from workers.data.prepare import Preparer
+from workers.data.selection import Selection
 from workers.data.summary import Summary
 
 EVERYTHING = Selection(lambda names, origin: list(names), None)
