@@ -26,6 +26,7 @@ from workers.data.sources import Sources
 from workers.data.summary import Summary
 
 CAP = 768  # MB
+AWKWARD = {"small-files": "20,000 Parquet files of 50 rows", "wide.csv": "a CSV of 5,000 columns"}
 RANDOM = np.random.default_rng(0)
 
 
@@ -42,8 +43,22 @@ def pictures(rows: int) -> pa.Table:
     return pa.table({"image": [data.getvalue()] * rows, "label": labels})
 
 
+def write_awkward(path: Path) -> None:
+    if path.suffix == ".csv":
+        columns = {f"x{i}": RANDOM.normal(size=1530).round(3) for i in range(5000)}
+        csv.write_csv(pa.table(columns | {"label": RANDOM.choice(["yes", "no"], 1530)}), path)
+        return
+    path.mkdir()
+    part = table(50).select([*range(8), 40, 41])
+    for number in range(20_000):
+        parquet.write_table(part, path / f"{number}.parquet")
+
+
 def write(path: Path, tenths: int) -> None:
     """The smaller size is one tenth."""
+    if path.name in AWKWARD:
+        write_awkward(path)
+        return
     if path.suffix == ".tfrecord":
         import tensorflow as tf
 
@@ -83,6 +98,9 @@ def measure(name: str, tenths: int) -> list[float]:
 
 
 def main() -> None:
+    for name, description in AWKWARD.items():
+        seconds, peak, _ = measure(name, 10)
+        print(f"{description}: {seconds:.1f} s; a peak of {peak:.0f} MB", flush=True)
     for name in "rows.csv", "rows.parquet", "rows.tfrecord", "images.parquet":
         (short, low, _), (long, high, size) = (measure(name, tenths) for tenths in (1, 10))
         print(
