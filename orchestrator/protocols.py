@@ -191,7 +191,7 @@ class Report:
     node: str = "127.0.0.1"
     caveats: list[str] = field(default_factory=list)  # reasons against reproducibility, found late
     warnings: dict[str, str] = field(default_factory=dict)  # found while running, by topic
-    leaving: bool = False  # its process was told to terminate
+    leaving: str = ""  # the notice that it has had, such as "it was told to terminate"
     evaluation: int = 0  # the ticket of the `evaluate` call that `scored` belongs to
     scored: dict[int, PartialScore] = field(default_factory=dict)  # by shard, if they are new
 
@@ -373,6 +373,12 @@ class Cluster(Protocol):
 
     def release(self, role: RoleSpec, index: int) -> None:
         """Give back the resources of an actor that won't be replaced."""
+
+    def relocate(self, role: RoleSpec, index: int) -> None:
+        """Ask for another place for that actor's replacement, since its node may be going away.
+
+        The old place is given back when the replacement is launched, or by `release`.
+        """
 
     def rendezvous(self) -> tuple[str, int]:
         """Start a rendezvous server for a new group, and close the last. Returns its address."""

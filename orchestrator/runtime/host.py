@@ -47,7 +47,7 @@ class ActorHost:
             driver_node, actor = file_server
             if driver_node != ray.get_runtime_context().get_node_id():
                 self._file_server = actor
-        self._leaving = False
+        self._leaving = ""
         signal.signal(signal.SIGTERM, self._on_terminate)
         # A user's multiprocessing pool ends its child processes with this signal.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
@@ -88,7 +88,7 @@ class ActorHost:
 
     def _on_terminate(self, *_: object) -> None:
         """The next heartbeat tells the driver, which ends this process once its state is safe."""
-        self._leaving = True
+        self._leaving = "it was told to terminate"
 
     def _localize(self, setup: Setup) -> Setup:
         """Fetch the files that this node lacks, and start to redact the job's secrets."""

@@ -44,6 +44,9 @@ class InlineCluster:
     def release(self, role: RoleSpec, index: int) -> None:
         pass
 
+    def relocate(self, role: RoleSpec, index: int) -> None:
+        pass
+
     def rendezvous(self) -> tuple[str, int]:
         return "127.0.0.1", 0  # a group of one needs no rendezvous
 
