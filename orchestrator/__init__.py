@@ -11,18 +11,19 @@ if TYPE_CHECKING:
     from orchestrator.api.job import Job
     from orchestrator.api.launch import resume, submit, sweep
     from orchestrator.api.run import Result, Run
+    from orchestrator.api.verifying import verify
     from orchestrator.scripts.notebook import distribute
     from orchestrator.spec.registry import register
 
 __all__ = [
     "Job", "JobError", "OrchError", "Result", "Run", "RunFailed",
-    "distribute", "get_run", "list_runs", "register", "resume", "submit", "sweep",
+    "distribute", "get_run", "list_runs", "register", "resume", "submit", "sweep", "verify",
 ]  # fmt: skip
 
 _MODULES = {
     "Job": "api.job", "resume": "api.launch", "submit": "api.launch", "sweep": "api.launch",
     "Result": "api.run", "Run": "api.run", "get_run": "api.finding", "list_runs": "api.finding",
-    "register": "spec.registry", "distribute": "scripts.notebook",
+    "register": "spec.registry", "distribute": "scripts.notebook", "verify": "api.verifying",
 }  # fmt: skip
 
 moved_names.install()

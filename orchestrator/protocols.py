@@ -21,6 +21,7 @@ Segment = tuple[int, str]
 
 STATE = "state.safetensors"  # the workers' file in a checkpoint
 ENDLESS = 1 << 62  # a step that no run reaches
+CHECKSUM_DIGITS = 4  # hexadecimal
 
 # The format of a new run's folder. It also selects the rules by which the run reads its data and
 # builds its networks, so that a run from an earlier release resumes to the same weights.
@@ -151,6 +152,38 @@ class Logged:
     step: int
     time: float
     metrics: Metrics
+    # For `orch verify`. See `workers/features/digests.py`.
+    checksums: str = ""  # of the metrics of each turn that led here, in `CHECKSUM_DIGITS` each
+    digest: str = ""  # of the weights, if one was due
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a group shares the shards of a stretch of steps. It changes no bit."""
+
+    counts: tuple[int, ...] = ()  # of each rank's shards. If it is empty, they share them evenly.
+    audit: float = 0.0  # the share of the steps whose shards a second worker computes again
+
+
+EVENLY = Sharing()
+
+
+@dataclass(frozen=True)
+class ShardTime:
+    """How long all the turns of a worker's training loop have taken it so far."""
+
+    turns: int = 0
+    on_shards: float = 0.0  # seconds of work that would move with its shards
+    in_all: float = 0.0  # seconds
+
+
+@dataclass(frozen=True)
+class Dispute:
+    """Workers have computed different results for the same shards."""
+
+    step: int
+    outvoted: tuple[int, ...]  # the ranks whose result differed from that of two others
+    undecided: tuple[int, ...]  # the ranks whose results differed, with no majority
 
 
 @dataclass(frozen=True)
@@ -194,11 +227,14 @@ class Report:
     leaving: str = ""  # the notice that it has had, such as "it was told to terminate"
     evaluation: int = 0  # the ticket of the `evaluate` call that `scored` belongs to
     scored: dict[int, PartialScore] = field(default_factory=dict)  # by shard, if they are new
+    shard_time: ShardTime = ShardTime()
 
     # Only `run` and `end_epoch` fill these in.
     stopped: bool = False  # by a callback
     moved: bool = False  # as training ended, a callback changed the weights
     usage: Usage | None = None
+    audited: int = 0  # the last step that passed an audit in this call
+    dispute: Dispute | None = None  # an audit has failed, so the state is not to be trusted
     details: bytes = b""  # a TensorBoard summary of this step
     files: Files = field(default_factory=dict)  # for the run folder
 
@@ -286,6 +322,9 @@ class Checkpointed(Role, Protocol):
 class StatefulActor(Checkpointed, Protocol):
     """A parameter server or a replay server. Checkpoints share the segments of its state."""
 
+    def save_changes(self) -> None:
+        """Like `save`, but write as little as possible, on top of the last save's segments."""
+
     def clear(self) -> None:
         """Forget the state. This precedes a restore, and follows a checkpoint that failed."""
 
@@ -311,7 +350,9 @@ class WorkerRole(Checkpointed, Protocol):
     def assign(self, assignment: RankAssignment, /) -> int:
         """Join a group, and agree on the state. Returns the step."""
 
-    def run(self, until: int, ticket: int, lr_reductions: int = 0, /) -> Report:
+    def run(
+        self, until: int, ticket: int, lr_reductions: int = 0, sharing: Sharing = EVENLY, /
+    ) -> Report:
         """Train until that step, or an interrupt. Every peer stops after the same step.
 
         `lr_reductions` is how often a plateau has lowered the learning rate.

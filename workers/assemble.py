@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.bundle.code import Load
 from orchestrator.formats import pretrained
 from orchestrator.protocols import ENDLESS, Setup, TaskInfo
+from workers.comm.all_reduce import Collectives
 from workers.data.defaults import with_fitting_columns
 from workers.features import warm_start
 from workers.features.callbacks import Callbacks
@@ -18,6 +19,8 @@ from workers.services import Services
 from workers.state import TrainState
 from workers.tasks.base import Task
 from workers.timeline import Timeline
+from workers.updaters.audit import AuditedUpdate
+from workers.updaters.divergence import DiagnosedUpdate
 from workers.updaters.replicated import ReplicatedUpdate
 
 
@@ -25,7 +28,8 @@ from workers.updaters.replicated import ReplicatedUpdate
 class TrainingParts:
     feed: Feed[Any]
     program: Program[Any]
-    updater: Updater
+    updater: AuditedUpdate
+    diagnosis: DiagnosedUpdate | None  # it lies inside `updater`
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,12 @@ class Assembly:
     training: TrainingParts | None = None  # a worker that only uses a checkpoint has none
 
 
-def assemble(setup: Setup, load: Load, services: Services, note: Callable[[str], None]) -> Assembly:
+def assemble(
+    setup: Setup, load: Load, services: Services, workers: Collectives, note: Callable[[str], None]
+) -> Assembly:
     spec = setup.spec
     if spec.script:
-        return _assemble_shipped(setup, load, services, note)
+        return _assemble_shipped(setup, load, services, workers, note)
     task = _build_task(setup, load, services, note)
     timeline = Timeline.of(spec, task.pace, task.steps_per_epoch)
     state = TrainState(task.weights, task.state_parts, task.metric_count, task.schedules, timeline)
@@ -64,11 +70,29 @@ def assemble(setup: Setup, load: Load, services: Services, note: Callable[[str],
         reports=reports,
         platform=info.platform | task.program.platform(),
     )
-    return Assembly(task, state, info, TrainingParts(*task.in_turns(feed), updater))
+    parts = _watched(setup, task, *task.in_turns(feed), updater, workers)
+    return Assembly(task, state, info, parts)
+
+
+def _watched(
+    setup: Setup,
+    task: Task,
+    feed: Feed[Any],
+    program: Program[Any],
+    updater: Updater,
+    workers: Collectives,
+) -> TrainingParts:
+    """Wrap the updater in those that look out for a NaN and for a bad worker."""
+    diagnosis = None
+    if task.places:
+        updater = diagnosis = DiagnosedUpdate(updater, task.program, task.weights, task.places)
+    shards = setup.spec.train.shards or 1
+    audited = AuditedUpdate(updater, workers, shards, task.pace.steps, program.losses)
+    return TrainingParts(feed, program, audited, diagnosis)
 
 
 def _assemble_shipped(
-    setup: Setup, load: Load, services: Services, note: Callable[[str], None]
+    setup: Setup, load: Load, services: Services, workers: Collectives, note: Callable[[str], None]
 ) -> Assembly:
     """A script's `fit` has no features here, and only the script knows when it ends."""
     from workers.tasks.shipped import ShippedTask
@@ -76,7 +100,7 @@ def _assemble_shipped(
     task = ShippedTask(setup, load, services, note)
     timeline = Timeline(task.pace, ENDLESS, ENDLESS)
     state = TrainState(task.weights, {}, task.metric_count, task.schedules, timeline)
-    parts = TrainingParts(task.feed, task.program, ReplicatedUpdate())
+    parts = _watched(setup, task, task.feed, task.program, ReplicatedUpdate(), workers)
     return Assembly(task, state, task.info(), parts)
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +17,14 @@ from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Feedback, Logged, Metrics
 from orchestrator.spec.job import Spec
 from workers.comm.communicator import Communicator
-from workers.profiling import Stopwatch, Tracer
+from workers.features.digests import Digests
+from workers.profiling import ShardTimer, Stopwatch, Tracer
 from workers.protocols import BatchT, Feed, Program, StepResult, Updater
 from workers.state import TrainState
+
+
+class Diverged(RunFailed):
+    """A loss or a weight is NaN or infinite."""
 
 
 def take_step(
@@ -29,14 +34,16 @@ def take_step(
     batch: BatchT,
     group: Communicator,
     interrupt: bool = False,
+    timing: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> StepResult:
     """Learn from one batch. If the group breaks on the way, no variable is left changed."""
     communicator = updater.begin(step, group)
     metrics, overflowed = [], False
     with ExitStack() as rollback:
         for stage in program.stages(step, batch, communicator):
-            partials = stage.compute(communicator)
-            total = updater.reduce(stage, partials, communicator, interrupt)
+            with timing():
+                partials = stage.compute(stage.inputs, communicator)
+                total = updater.reduce(stage, partials, communicator, interrupt)
             interrupt = total.interrupted
             metrics.append(stage.metrics(total))
             overflowed |= _check_losses(program, metrics[-1], step + stage.step_offset)
@@ -59,7 +66,7 @@ def _check_losses(program: Program[Any], metrics: Array, step: int) -> bool:
         return True
     first_bad = int(np.isfinite(losses).all(axis=1).argmin())
     kind = "NaN" if np.isnan(losses[first_bad]).any() else "infinite"
-    raise RunFailed(
+    raise Diverged(
         f"{program.loss_name} became {kind} at step {step + first_bad + 1}. "
         f"{program.divergence_advice} Earlier checkpoints are kept."
     )
@@ -94,13 +101,16 @@ class TrainingLoop:
     state: TrainState
     metrics: Callable[[Array], Metrics]  # from the sums since the last log
     log: MetricLog
+    digests: Digests
     stopwatch: Stopwatch
+    timer: ShardTimer
     tracer: Tracer
 
     def run(self, until: int, group: Communicator, is_interrupted: Callable[[], bool]) -> None:
         """Train until that step, or until a callback or the driver stops the whole group."""
         state, hooks = self.state, self.state.hooks
         profile = self.spec.profile if group.rank == 0 else None
+        self.timer.restart()
         with closing(self.feed.stream(range(state.step, until), group)) as batches, self.tracer:
             for batch in self.stopwatch.awaiting(batches):
                 self._run_on_leader(hooks.before_step(state.step), group)
@@ -108,18 +118,21 @@ class TrainingLoop:
                     break
                 self.tracer.at(state.step, profile)
                 with self.stopwatch.timing("compute"):
-                    result = take_step(
-                        self.program, self.updater, state.step, batch, group, is_interrupted()
-                    )
+                    result = self._take_step(batch, group, is_interrupted())
                     # No collective follows, so no lost peer can leave this step half done.
                     self.feed.commit(result.feedback)
                     self._advance(result)
                     hooks.after_step(state.step, result.sums)
+                self.timer.end_turn()
                 if result.interrupted:
                     break
 
     def end_epoch(self, feedback: Feedback, group: Communicator) -> None:
         self._run_on_leader(self.state.hooks.at_epoch_end(self.state.step, feedback), group)
+
+    def _take_step(self, batch: Any, group: Communicator, interrupt: bool) -> StepResult:
+        step, timing = self.state.step, self.timer.computing
+        return take_step(self.program, self.updater, step, batch, group, interrupt, timing)
 
     def _run_on_leader(self, hook: Callable[[], None] | None, group: Communicator) -> None:
         """Run it on the first worker, whose state the others then take."""
@@ -135,6 +148,7 @@ class TrainingLoop:
         step = state.step + result.steps
         for sums in np.atleast_2d(result.sums):  # in order, so the turns' lengths change no bit
             state.sums += sums
+        self.digests.add(range(state.step, step), np.atleast_2d(result.sums))
         if result.has_learned:
             self.stopwatch.steps += result.steps
         scheduled = state.schedules.now  # the values that this step has used
@@ -142,6 +156,9 @@ class TrainingLoop:
             for entry in result.logged:
                 self.log.append(replace(entry, metrics=entry.metrics | scheduled))
         elif step // log_every > state.step // log_every or step == state.timeline.last_step:
-            self.log.append(Logged(step, time.time(), self.metrics(state.sums) | scheduled))
+            metrics = self.metrics(state.sums) | scheduled
+            checksums = self.digests.take_checksums()
+            digest = self.digests.of_weights(step, log_every)
+            self.log.append(Logged(step, time.time(), metrics, checksums, digest))
             state.sums[:] = 0
         state.set_step(step)

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from orchestrator.protocols import Files, Usage
+from orchestrator.protocols import Files, ShardTime, Usage
 from orchestrator.spec.train import Profile
 from workers.comm.group import Group
 
@@ -29,6 +29,11 @@ class Stopwatch:
         self._server_seconds = server_seconds
         self._seconds: dict[str, float] = defaultdict(float)
         self.steps = 0
+
+    @property
+    def worked(self) -> float:
+        """A clock that stands still in collectives, and in calls to parameter servers."""
+        return time.perf_counter() - self._group.spent - self._server_seconds()
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -60,6 +65,36 @@ class Stopwatch:
 
     def _now(self) -> tuple[float, ...]:
         return time.perf_counter(), self._group.spent, self._group.moving, self._server_seconds()
+
+
+class ShardTimer:
+    """Measures how long a worker's own shards take it, so that the driver can move them."""
+
+    def __init__(self, stopwatch: Stopwatch, feed_seconds: Callable[[], float]) -> None:
+        self.total = ShardTime()  # heartbeats read it on their thread
+        self._stopwatch = stopwatch
+        self._feed_seconds = feed_seconds
+        self.restart()
+
+    def restart(self) -> None:
+        """Call this before the first step of a stretch."""
+        self._computed = 0.0
+        self._fed = self._feed_seconds()
+        self._began = time.perf_counter()
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        before = self._stopwatch.worked
+        yield
+        self._computed += self._stopwatch.worked - before
+
+    def end_turn(self) -> None:
+        """Batches are made while the last ones are computed, so the slower of the two counts."""
+        on_shards = max(self._computed, self._feed_seconds() - self._fed)
+        in_all = time.perf_counter() - self._began
+        total = self.total
+        self.total = ShardTime(total.turns + 1, total.on_shards + on_shards, total.in_all + in_all)
+        self.restart()
 
 
 class Tracer:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -43,8 +43,10 @@ class StepResult:
 class Stage:
     """The work between two exchanges: compute on each shard, sum the results, and apply the sum."""
 
-    # It gives a `Partial` for each shard that this worker holds, and changes no state.
-    compute: Callable[[Communicator], Iterable[Partial]]
+    # What is particular to this worker's shards, such as their batches. An audit pickles it.
+    inputs: Any
+    # From such inputs, it gives a `Partial` for each of those shards. It changes no state.
+    compute: Callable[[Any, Communicator], Iterable[Partial]]
     # It takes the metric sums out of the total. A stage of several steps gives a row for each.
     metrics: Callable[[Partial], Array]
     # It changes this worker's own variables. Only an updater calls it.
@@ -57,6 +59,11 @@ class Stage:
     is_summed: bool = False
     # How many steps of this turn come before the stage. An RL round has many steps.
     step_offset: int = 0
+
+    @classmethod
+    def of_total(cls, total: Array, apply: Callable[[Partial], None] = lambda _: None) -> Self:
+        """A stage with nothing left to compute or sum. Its `total` is also its metrics."""
+        return cls(total, lambda *_: [Partial(total)], lambda _: total, apply, is_summed=True)
 
 
 @dataclass(frozen=True)

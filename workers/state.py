@@ -120,5 +120,6 @@ def shared_digest(arrays: SavedArrays) -> str:
     """A digest of a copy of the state, which is the same on every worker.
 
     It leaves out the hooks: a callback that reads the clock differs between workers, harmlessly.
+    It leaves out the metric sums too, which begin anew at the end of a run that is then extended.
     """
-    return digest(arrays[name] for name in arrays if not name.startswith(_HOOKS))
+    return digest(arrays[name] for name in arrays if not name.startswith(_HOOKS) and name != "sums")

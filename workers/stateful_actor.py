@@ -33,12 +33,20 @@ class BaseStatefulActor(BaseRole):
         self._saving = self._write_or_yield(self._snapshot())
 
     @reports_errors
+    def save_changes(self) -> None:
+        self._saving = self._write_or_yield(self._snapshot_of_changes())
+
+    @reports_errors
     def collect(self, with_files: bool) -> Saved:
         return next(self._saving)
 
     def _snapshot(self) -> Iterator[Segment]:
         """Capture the state as it is now. The iterator is consumed later, on another thread."""
         raise NotImplementedError
+
+    def _snapshot_of_changes(self) -> Iterator[Segment]:
+        """A subclass overrides this, unless its every snapshot builds on the one before."""
+        return self._snapshot()
 
     def _write_or_yield(self, pieces: Iterator[Segment]) -> Iterator[Saved]:
         """Write the segments to the run's folder, or yield them if only the driver can reach it."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from orchestrator.errors import RunFailed
 from orchestrator.protocols import (
+    EVENLY,
     STATE,
     Decoded,
     Feedback,
@@ -20,6 +21,8 @@ from orchestrator.protocols import (
     Score,
     Search,
     Setup,
+    ShardTime,
+    Sharing,
     TaskInfo,
 )
 from orchestrator.runs.folder import MODEL
@@ -29,16 +32,19 @@ from workers.comm import build, reachability
 from workers.comm.communicator import Communicator, GroupCommunicator, LocalCommunicator
 from workers.comm.group import Group
 from workers.failures import reports_errors
+from workers.features.digests import Digests
 from workers.features.evaluation import Evaluation
-from workers.loop import MetricLog, TrainingLoop
-from workers.profiling import Stopwatch, Tracer
+from workers.loop import Diverged, MetricLog, TrainingLoop
+from workers.profiling import ShardTimer, Stopwatch, Tracer
 from workers.protocols import Arrays
 from workers.services import Services
 from workers.spool import Spool
 from workers.state import TrainState, shared_digest
 from workers.state_file import StateFile
+from workers.updaters.audit import AuditFailed
 
 if TYPE_CHECKING:
+    from workers.assemble import TrainingParts
     from workers.tasks.base import Task
 
 
@@ -56,6 +62,8 @@ class Worker(BaseRole):
         self._services = Services(self._note)
         self._stopwatch = Stopwatch(self._group, lambda: self._services.waited["ps"])
         self._tracer = Tracer()
+        self._parts: TrainingParts | None = None  # a worker that only uses a checkpoint has none
+        self._counts: tuple[int, ...] = ()  # of each rank's shards, unless they are shared evenly
         self._interrupted = 0  # the highest ticket of a call that the driver has interrupted
         self._log = MetricLog()
         self._checkpoint = StateFile.of({})  # the copy of the state that `save` last made
@@ -89,21 +97,12 @@ class Worker(BaseRole):
         device.configure(setup)
         from workers.assemble import assemble  # it imports TensorFlow, which had to be set up first
 
-        assembly = assemble(setup, load, self._services, self._note)
+        assembly = assemble(setup, load, self._services, self._group, self._note)
         self._task, self._state = assembly.task, assembly.state
+        if assembly.training:
+            self._loop = self._training_loop(assembly.training, assembly.info)
+        self._parts = assembly.training
         self._is_prepared = True
-        if parts := assembly.training:
-            self._loop = TrainingLoop(
-                setup.spec,
-                parts.feed,
-                parts.program,
-                parts.updater,
-                self._state,
-                self._task.metrics,
-                self._log,
-                self._stopwatch,
-                self._tracer,
-            )
         self._group.with_nccl = device.needs_nccl(setup)
         if setup.has_peers:
             self._group.load(self._note)
@@ -117,6 +116,23 @@ class Worker(BaseRole):
             platform=device.platform(setup) | assembly.info.platform | self._platform,
             caveats=[*assembly.info.caveats, *device.caveats(setup)],
             warnings=[*assembly.info.warnings, *about_backend],
+        )
+
+    def _training_loop(self, parts: TrainingParts, info: TaskInfo) -> TrainingLoop:
+        spec, task = self._setup.spec, self._task
+        weight_bytes = sum(4 * math.prod(each.shape) for each in info.parameters)
+        return TrainingLoop(
+            spec,
+            parts.feed,
+            parts.program,
+            parts.updater,
+            self._state,
+            task.metrics,
+            self._log,
+            Digests(task.weights, weight_bytes, is_on_gpu=spec.cluster.gpus_per_worker > 0),
+            self._stopwatch,
+            ShardTimer(self._stopwatch, lambda: task.feed_seconds),
+            self._tracer,
         )
 
     @reports_errors
@@ -140,10 +156,9 @@ class Worker(BaseRole):
     def assign(self, assignment: RankAssignment) -> int:
         self._services.join(assignment)
         self._group.join(assignment)
-        if assignment.size > 1:
-            self._communicator = GroupCommunicator(self._shards, self._group)
-        else:
-            self._communicator = LocalCommunicator(self._shards)
+        self._share_shards(())
+        if self._parts:
+            self._parts.updater.is_owed = True
 
         progress = self.step + self._state.hooks.leader_calls if assignment.has_state else -1
         everyones = self._communicator.all_gather_rows(np.array([progress]))
@@ -162,6 +177,13 @@ class Worker(BaseRole):
         self._log.keep(until=0)
         super().close()
 
+    def _share_shards(self, counts: tuple[int, ...]) -> None:
+        self._counts = counts
+        if self._group.size > 1:
+            self._communicator = GroupCommunicator(self._shards, self._group, counts=counts)
+        else:
+            self._communicator = LocalCommunicator(self._shards)
+
     @property
     def _shards(self) -> int:
         return self._setup.spec.train.shards or 1
@@ -169,14 +191,28 @@ class Worker(BaseRole):
     # Training
 
     @reports_errors
-    def run(self, until: int, ticket: int, lr_reductions: int = 0) -> Report:
+    def run(
+        self, until: int, ticket: int, lr_reductions: int = 0, sharing: Sharing = EVENLY
+    ) -> Report:
         def is_interrupted() -> bool:
             return ticket <= self._interrupted
 
         self._services.interrupted = is_interrupted
         self._state.lr_reductions = lr_reductions
         self._state.set_step(self.step)
-        self._loop.run(until, self._step_communicator(), is_interrupted)
+        if sharing.counts != self._counts:
+            self._share_shards(sharing.counts)
+        assert self._parts
+        audits, diagnosis = self._parts.updater, self._parts.diagnosis
+        audits.plan(until, sharing)
+        if diagnosis:
+            diagnosis.plan()
+        try:
+            self._loop.run(until, self._step_communicator(), is_interrupted)
+        except AuditFailed as failure:
+            return replace(self._report(), audited=audits.passed, dispute=failure.dispute)
+        except Diverged as error:
+            raise self._with_cause(error) from None
         self.step = self._task.synchronize(self.step)
         details = b""
         if (wanted := self._setup.spec.tensorboard) and self._communicator.rank == 0:
@@ -186,6 +222,7 @@ class Worker(BaseRole):
         return replace(
             self._training_report(),
             usage=self._stopwatch.read(),
+            audited=audits.passed,
             details=details,
             files=self._tracer.files(),
         )
@@ -207,8 +244,12 @@ class Worker(BaseRole):
         from workers.comm.on_device import DeviceCommunicator, add_on_device
 
         if cluster.has_nccl or self._communicator.size == 1:
-            return DeviceCommunicator(self._shards, self._communicator, self._group)
-        return GroupCommunicator(self._shards, self._group, add_on_device)
+            return DeviceCommunicator(self._shards, self._communicator, self._group, self._counts)
+        return GroupCommunicator(self._shards, self._group, add_on_device, self._counts)
+
+    def _with_cause(self, error: Diverged) -> Diverged:
+        diagnosis = self._parts.diagnosis if self._parts else None
+        return Diverged(f"{error}\n{diagnosis.cause}") if diagnosis and diagnosis.cause else error
 
     def _training_report(self) -> Report:
         hooks, report = self._state.hooks, self._report()
@@ -231,10 +272,11 @@ class Worker(BaseRole):
     def collect(self, with_files: bool) -> Saved:
         arrays = self._checkpoint
         if weight := self._state.weights.not_finite(arrays):
-            raise RunFailed(
+            message = (
                 f"the weight {weight} became NaN or infinite by step {arrays['step']}. Lower the "
                 "learning rate, or clip the gradients. Earlier checkpoints are kept."
             )
+            raise self._with_cause(Diverged(message))
         digest = shared_digest(arrays)
         if not with_files:
             return Saved(digest, {})
@@ -297,6 +339,7 @@ class Worker(BaseRole):
             super()._report(),
             logged=self._log.entries(),
             in_collective=self._group.waited,
+            shard_time=self._loop.timer.total if self._parts else ShardTime(),
             caveats=self._services.caveats,
             warnings=self._services.warnings | (self._task.warnings() if self._is_prepared else {}),
         )

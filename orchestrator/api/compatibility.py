@@ -16,7 +16,8 @@ from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides, Settings
 
 _LENGTH = ("train.epochs", "train.steps", "rl.steps")
-_FREE = ("data.cache_limit", "ps.shards", "train.max_time", "sweep.trials", "sweep.parallel")
+_FREE = ("checkpoint.interim", "data.cache_limit", "ps.shards", "train.max_time", "sweep.trials",
+         "sweep.parallel")  # fmt: skip
 
 
 def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
@@ -60,13 +61,14 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
         free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
         others = ", data.cache_limit" * bool(spec.data.stream) + ", ps.shards" * bool(spec.ps)
+        others += ", checkpoint.interim" * bool(spec.interim_seconds)
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
             f"stopped. Only cluster.*{others}, train.max_time{free} can."
         )
     pace = Pace(**history.plan.get("pace", {}))
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
-    if last < (saved := max(folder.checkpoints.steps(), default=0)):
+    if last < (saved := folder.checkpoints.newest_step()):
         raise JobError(f"the run is at step {saved}, so it can't be cut to {last} steps.")
     extended = history.state == "succeeded" and last != history.plan.get("steps")
     if extended and (end := folder.checkpoints.latest(lambda *_: None)) and end.progress["stopped"]:

@@ -81,6 +81,7 @@ class Run:
             "reproducible_reason": " ".join(caveats) or None,
             "recoveries": history.recoveries,
             "workers": history.workers if live else 0,
+            "stragglers": list(history.stragglers.values()) if live else [],
             "step_time": history.step_time or None,
             "peak_memory": history.peaks.get("peak_memory"),
             "peak_gpu_memory": history.peaks.get("peak_gpu_memory") or None,
@@ -103,6 +104,7 @@ class Run:
             "fits": [{key: fit[key] for key in shown} for fit in fits],
             "reproducible": not caveats,
             "reproducible_reason": " ".join(dict.fromkeys(caveats)) or None,
+            "stragglers": [each for fit in fits for each in fit["stragglers"]],
             "recoveries": sum(fit["recoveries"] for fit in fits),
         }
 
@@ -203,6 +205,8 @@ class Run:
                     fit.scale(workers)
         elif workers > (shards := self.folder.spec().train.shards or 1):
             raise JobError(too_many_workers(workers, shards))
+        elif workers < 2 and self.folder.spec().cluster.audit:
+            raise JobError("the run has cluster.audit, and an audit needs a second worker.")
         self.folder.ask("workers", workers)
 
     def _stop(self, state: Stop, now: bool) -> None:

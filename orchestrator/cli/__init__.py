@@ -18,6 +18,7 @@ from orchestrator.cli import (
     runs,
     scripts,
     stats,
+    verify,
 )
 from orchestrator.cli.output import say
 from orchestrator.errors import OrchError
@@ -47,6 +48,7 @@ class _Orch(click.Group):
         *jobs.COMMANDS,
         stats.stats,
         *runs.COMMANDS,
+        verify.verify,
         dashboard.dashboard,
         *models.COMMANDS,
         decode.decode,

@@ -68,6 +68,7 @@ def describe_status(status: dict[str, Any]) -> str:
         "checkpoints": ", ".join(str(checkpoint["step"]) for checkpoint in status["checkpoints"]),
         "best": f"{unit} {best[unit]}, {best['metric']} {best['value']:.4g}" if best else "",
         "step time": _format_step_time(status["step_time"]),
+        "stragglers": "; ".join(map(_format_straggler, status["stragglers"])),
         "peak memory": _format_peak_memory(status),
         "recoveries": status["recoveries"],
         "reproducible": "yes" if status["reproducible"] else f"no: {status['reproducible_reason']}",
@@ -85,6 +86,10 @@ def describe_status(status: dict[str, Any]) -> str:
         rows[f"{actor['role']} {actor['index']}"] = f"pid {actor['pid']} on {actor['node']}"
     lines = [f"  {label:<13}{value}" for label, value in rows.items() if value]
     return "\n".join([status["id"], *lines])
+
+
+def _format_straggler(straggler: dict[str, Any]) -> str:
+    return "worker {index} on {node}, {slowness:g} times as slow".format(**straggler)
 
 
 def _format_peak_memory(status: dict[str, Any]) -> str:

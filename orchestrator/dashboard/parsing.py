@@ -45,6 +45,7 @@ _FIELDS: dict[str, dict[str, Any]] = {  # the fields that the pages rely on, wit
     "actor": _ACTOR,
     "fault": _ACTOR,
     "retire": _ACTOR,
+    "straggler": _ACTOR | {"node": str, "slowness": float | _NULL},
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from orchestrator.driver.progress import RunSchedule
 from orchestrator.driver.recorder import Recorder
@@ -18,6 +18,7 @@ from orchestrator.text import aligned
 def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder) -> RunSchedule:
     """Record what the run's first worker found, and compare every later worker with that."""
     timetable = RunSchedule.of(spec, task_info)
+    timetable = replace(timetable, extra_saves=tuple(folder.about.get("extra_saves", ())))
     # Data inside the run's folder gets a name that stays the same if the run is moved.
     inside = f"{folder.location.partition('?')[0]}/"
     sources = {name.replace(inside, IN_RUN): stamp for name, stamp in task_info.sources.items()}

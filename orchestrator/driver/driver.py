@@ -14,15 +14,17 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from orchestrator.driver import policy
+from orchestrator.driver.balance import Balance
 from orchestrator.driver.event_log import EventLog
 from orchestrator.driver.loading import SegmentReader, piece_calls
 from orchestrator.driver.operation import Operation
-from orchestrator.driver.plan import EVALUATOR, needs_collectives
+from orchestrator.driver.plan import EVALUATOR, needs_collectives, shards_side_by_side
 from orchestrator.driver.pool import ActorPool, Member
 from orchestrator.driver.provisioner import Provisioner
 from orchestrator.driver.retries import PREPARING, RetryBudget
 from orchestrator.driver.scanning import Scanning
 from orchestrator.driver.services import ServicePools
+from orchestrator.driver.stragglers import Stragglers
 from orchestrator.driver.workload import Workload
 from orchestrator.errors import OrchError
 from orchestrator.protocols import (
@@ -31,6 +33,7 @@ from orchestrator.protocols import (
     Report,
     RoleSpec,
     Setup,
+    Sharing,
     StatefulActor,
     TaskInfo,
     WorkerRole,
@@ -83,6 +86,8 @@ class Driver:
             cluster, settings, self.workers, self.services, self.evaluators, log, clock
         )
         self.retries = RetryBudget(settings.max_tries, has_logs=is_training)
+        balance = Balance(setup.spec.train.shards or 1, shards_side_by_side(setup))
+        self._stragglers = Stragglers(balance, log, clock)
 
         self.ended = False  # the workload sets this
         self.operation: Operation[Any] | None = None
@@ -150,7 +155,7 @@ class Driver:
         return {*self.group, *self._known_services} == {*chosen, *self.services.ready}
 
     def leavers(self) -> list[Member]:
-        """The workers and services that were told to terminate. Nobody waits for an evaluator."""
+        """The workers and services that have had notice. Nobody waits for an evaluator."""
         return [m for m in [*self.workers.members, *self.services.ready] if m.is_leaving]
 
     # What a workload may start
@@ -171,6 +176,19 @@ class Driver:
             self.operation.services = self._known_services
             self.provisioner.has_started = True
             self._log.enter("running")
+
+    def train(
+        self,
+        decision: policy.Train,
+        step: int,
+        lr_reductions: int,
+        on_done: Callable[[dict[Member, Report]], None],
+    ) -> None:
+        """Have the group train on from that step, each worker on its share of the shards."""
+        counts = self._stragglers.counts_for(self.group, step)
+        sharing = Sharing(counts, self._setup.spec.cluster.audit or 0.0)
+        arguments = decision.until, self.ticket, lr_reductions, sharing
+        self.start(decision, {m: m.call(WorkerRole.run, *arguments) for m in self.group}, on_done)
 
     def restore(
         self, members: list[Member], checkpoint: Checkpoint | None, read_segment: SegmentReader
@@ -262,6 +280,8 @@ class Driver:
     def _supervise(self, operation: Operation[Any]) -> None:
         if self._workload.should_interrupt(operation):
             operation.interrupt()
+        if isinstance(operation.decision, policy.Train) and not operation.broken:
+            self._outrun_stragglers(operation)
         stuck = operation.stuck_for(self._clock())
         timeout = self._setup.spec.cluster.heartbeat_timeout
         bound = _STUCK_TIMEOUTS * timeout
@@ -271,6 +291,15 @@ class Driver:
             self.provisioner.links.check()
         if stuck > bound:  # the probe found no dead link, so new connections may help
             operation.abort(f"no data moved between the workers for {bound:.0f} s")
+
+    def _outrun_stragglers(self, operation: Operation[Any]) -> None:
+        ps = self._setup.spec.ps
+        if ps and ps.mode == "async":  # no worker waits for another
+            return
+        self._stragglers.watch()
+        self._stragglers.swap(self.provisioner.has_spare)
+        if self._stragglers.wants_move:
+            operation.interrupt()
 
     def _in_use(self) -> set[Member]:
         busy = self.operation.members if self.operation else []
@@ -283,15 +312,15 @@ class Driver:
                 self.workers.drop(member, reason)
 
     def _release_leavers(self) -> None:
-        """An actor that was told to terminate leaves once it is idle and its state is safe."""
+        """An actor that has had notice leaves once it is idle and its state is safe."""
         leavers = [m for pool in self.provisioner.pools for m in pool.members if m.is_leaving]
         if not leavers:
             return
         if self.operation:
             busy = {*self.operation.members, *self.group, *self._known_services}
             leavers = [member for member in leavers if member not in busy]
-        free = self._workload.releasable(leavers)
-        self.provisioner.dismiss(free, reason="it was told to terminate")
+        for member in self._workload.releasable(leavers):
+            self.provisioner.dismiss([member], reason=member.notice)
 
     def _replace_workers_stuck_in_nccl(self, operation: Operation[Any]) -> None:
         """An abort ends most waits in NCCL, but not all: `ncclCommInitRank` ignores it."""

@@ -15,6 +15,8 @@ from orchestrator.spec.job import Spec
 EVALUATOR = "evaluator"
 ROWS_PER_SHARD = 32  # with fewer, a shard's fixed costs show, and batch norm grows noisy
 TOKENS_PER_SHARD = 256
+_ELASTIC_SHARDS = 4  # for each worker, so that a step follows the number of workers closely
+_FEWEST_ROWS = 8  # in a shard of an elastic job. With fewer, its rows cost less than it does.
 
 
 def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec]:
@@ -66,6 +68,14 @@ def cores_per_worker(spec: Spec, embedded: bool) -> int:
     return max(1, int(cluster.cpus_per_worker or fair_share))
 
 
+def shards_side_by_side(setup: Setup) -> int:
+    """How many shards a worker computes at once. An RL learner takes one after another."""
+    spec = setup.spec
+    if spec.cluster.gpus_per_worker or spec.rl:
+        return 1
+    return max(1, setup.cores // (spec.train.threads or 1))
+
+
 def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
     """Choose `train.shards` and `train.threads`, where the job leaves them out.
 
@@ -78,14 +88,25 @@ def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
         shards_per_problem = math.ceil(workers / problems)
         train = spec.replace("train", shards=shards_per_problem * problems).train
     # An RL step runs several small networks side by side, which keeps cores busy without shards.
-    if train.shards or spec.cluster.gpus_per_worker or spec.rl:
+    if train.shards or spec.rl:
         return spec.replace("train", shards=train.shards or workers, threads=train.threads or 1)
-    cores = cores_per_worker(spec, embedded)
     if spec.problems:
-        most_shards = (train.batch_tokens or 0) // TOKENS_PER_SHARD
+        usual_shards = (train.batch_tokens or 0) / TOKENS_PER_SHARD / workers
     else:
-        most_shards = train.batch_size // ROWS_PER_SHARD
-    per_worker = max(1, min(cores // (train.threads or 1), most_shards // workers))
+        usual_shards = train.batch_size / ROWS_PER_SHARD / workers
+    cores = 1 if spec.cluster.gpus_per_worker else cores_per_worker(spec, embedded)
+    per_worker = max(1, min(cores // (train.threads or 1), int(usual_shards)))
     # A worker's shards share one pool of intra-op threads, so only a lone shard can use more.
     threads = train.threads or (cores if per_worker == 1 else 1)
+    per_worker = max(per_worker, fewest_shards_per_worker(spec))
+    if spec.cluster.is_elastic and not spec.cluster.gpus_per_worker:
+        per_worker = max(per_worker, min(_ELASTIC_SHARDS, int(usual_shards)))
     return spec.replace("train", shards=per_worker * workers, threads=threads)
+
+
+def fewest_shards_per_worker(spec: Spec) -> int:
+    """With one each, a worker less would double the step. So an elastic job has two, if it can."""
+    rows = (spec.train.batch_tokens or 0) * ROWS_PER_SHARD // TOKENS_PER_SHARD
+    rows = rows if spec.problems else spec.train.batch_size
+    has_room = rows >= 2 * _FEWEST_ROWS * spec.cluster.most
+    return 2 if spec.cluster.is_elastic and has_room else 1

@@ -52,7 +52,7 @@ class EndEpoch:
 
 @dataclass(frozen=True)
 class Save:
-    pass
+    is_interim: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ class View:
     exported: bool
     out_of_time: bool = False
     has_async_score: bool = False  # the sidecar has delivered the pending score
-    leaving: bool = False  # an actor that was told to terminate is still needed
+    leaving: bool = False  # an actor that has had notice is still needed
+    interim_due: bool = False  # the servers have gone unsaved for `checkpoint.interim`
 
 
 def decide(view: View) -> Decision:
@@ -130,9 +131,7 @@ def decide(view: View) -> Decision:
         return feedback
 
     halting = finished or view.stop or not view.enough_actors
-    is_save_due = (
-        halting or view.overdue or step in progress.protected or timetable.checkpoints.due(step)
-    )
+    is_save_due = halting or view.overdue or step in progress.protected or timetable.saves_at(step)
     # While the run waits for the sidecar, it saves only the step that the sidecar is to score.
     is_save_early = awaits_sidecar and not view.stop and progress.pending != step
     if is_save_due and progress != view.saved and not is_save_early:
@@ -146,6 +145,8 @@ def decide(view: View) -> Decision:
         return End(view.stop)
     if feedback or not view.enough_actors:
         return Wait(for_workers=not awaits_sidecar)
+    if view.interim_due and not view.writing:
+        return Save(is_interim=True)
     return Train(_next_stop(step, timetable, view.suspect_steps))
 
 
@@ -176,7 +177,7 @@ def _feedback(timetable: RunSchedule, progress: Progress, finished: bool) -> Dec
 def should_interrupt(doing: Decision, view: View) -> bool:
     """Is there a reason to have the workers stop early, at a step that they agree on?"""
     if isinstance(doing, Train):
-        is_late = view.out_of_time or (view.overdue and not view.writing)
+        is_late = view.out_of_time or ((view.overdue or view.interim_due) and not view.writing)
         return bool(view.stop) or view.leaving or not view.grouped or is_late
     return isinstance(doing, Evaluate) and (bool(view.stop) or view.leaving)
 
@@ -185,4 +186,4 @@ def _next_stop(step: int, timetable: RunSchedule, suspect: range) -> int:
     if step in suspect:
         return step + 1
     stops = [timetable.last, suspect.start, *(every.after(step) for every in timetable.periods)]
-    return min(stop for stop in stops if stop > step)
+    return min(stop for stop in [*stops, *timetable.extra_saves] if stop > step)

@@ -42,6 +42,7 @@ class Member:
     generation: int = 0  # of the last group that it was in
     lost: str | None = None  # the reason, once it is gone
     is_dismissed: bool = False  # the driver ended it, and that counts as no fault
+    notice: str = ""  # why it must leave, once it is idle and its state is safe
     poll: Future[Report] | None = None  # the heartbeat that it has yet to answer
     polled_at: float = 0.0
     silence: float = 0.0  # seconds for which that heartbeat has been waiting
@@ -59,7 +60,7 @@ class Member:
 
     @property
     def is_leaving(self) -> bool:
-        return bool(self.report and self.report.leaving)
+        return bool(self.notice)
 
     def call(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -177,6 +178,12 @@ class ActorPool:
         self.members.remove(member)
         member.actor.kill()
 
+    def send_away(self, member: Member, reason: str) -> None:
+        """Give a member notice. A place for its replacement is asked for at once."""
+        if not member.is_leaving:
+            member.notice = reason
+            self._cluster.relocate(self.role, member.index)
+
     def _check(self, member: Member) -> None:
         if member.poll is not None and member.poll.done():
             report = member.outcome(member.poll)
@@ -185,8 +192,10 @@ class ActorPool:
             if report is not None:
                 self._listener.on_report(member, report)
                 member.report = report
+                if report.leaving:
+                    self.send_away(member, report.leaving)
         if member.preparing and member.is_leaving and not member.lost:
-            self.drop(member, "it was told to terminate before it was ready")
+            self.drop(member, f"{member.notice} before it was ready")
         if member.report and member.preparing and member.preparing.done():
             self._on_prepared(member, member.preparing)
         bound = self._setup.spec.cluster.heartbeat_timeout

@@ -123,6 +123,7 @@ class RunSchedule:
     has_sidecar: bool = False
     epochs: Every | None = None  # only for callbacks
     details: Every | None = None  # for TensorBoard
+    extra_saves: tuple[int, ...] = ()  # in a replay, the steps that the run itself has saved
 
     @classmethod
     def of(cls, spec: Spec, task_info: TaskInfo) -> Self:
@@ -162,6 +163,15 @@ class RunSchedule:
     @property
     def periods(self) -> list[Every]:
         return list(filter(None, [self.evaluations, self.checkpoints, self.epochs, self.details]))
+
+    def saves_at(self, step: int) -> bool:
+        return self.checkpoints.due(step) or step in self.extra_saves
+
+    def is_settled(self, progress: Progress) -> bool:
+        """Is this the state that any run passes through, whether or not it stops at that step?"""
+        step = progress.step
+        awaits_callbacks = self.epochs and self.epochs.due(step) and progress.concluded != step
+        return not (awaits_callbacks or progress.closed == step)
 
     def scores_at(self, step: int) -> bool:
         return any(every.due(step) for every in filter(None, [self.evaluations, self.epochs]))

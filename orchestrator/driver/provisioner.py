@@ -29,6 +29,7 @@ class Provisioner:
         self.target = settings.most  # the number of workers, which `orch scale` changes
         self.has_started = False  # once the work has begun, it can go on with fewer workers
         self.links = LinkMonitor(workers, settings.heartbeat_timeout, clock)
+        self.faulty_nodes: set[str] = set()  # their workers stay idle, so that no others go there
         self._required_pools = [workers, *services.pools]
         self.pools = [*self._required_pools]
         if evaluators:
@@ -50,19 +51,21 @@ class Provisioner:
 
     def choose_workers(self, may_grow: bool) -> list[Member]:
         """The workers that should form the group. Those that have the state come first."""
-        excluded = self.links.excluded()
-        ready = [member for member in self._workers.ready if member not in excluded]
+        ready = self._usable()
         ready.sort(key=lambda member: (not member.has_state, member.index))
         if not may_grow:
             return [member for member in ready if member.has_state]
         return ready[: self.target]
+
+    def has_spare(self) -> bool:
+        return sum(not member.is_leaving for member in self._usable()) > self.target
 
     def is_enough(self, chosen: list[Member]) -> bool:
         return len(chosen) >= self.needed(self._workers) and self._services.are_enough
 
     def adjust(self, may_grow: bool, in_use: Callable[[], set[Member]]) -> None:
         """Start the actors that are missing, and retire surplus workers that are idle."""
-        size = self.target + self._settings.spares
+        size = self.target + self._settings.spares + len(self._on_faulty_nodes())
         if all(self._is_placed(pool) for pool in self._required_pools):
             self.restart_timeout()
         if may_grow:
@@ -72,7 +75,7 @@ class Provisioner:
             if self._evaluators and workers_placed:
                 self._evaluators.grow(1)
         if len(self._workers.members) > size:
-            for member in self._workers.shrink(size, keep=in_use()):
+            for member in self._workers.shrink(size, keep={*in_use(), *self._on_faulty_nodes()}):
                 self._log.record("retire", role=member.role, index=member.index)
 
     def dismiss(self, members: Collection[Member], **event_fields: str) -> None:
@@ -109,7 +112,16 @@ class Provisioner:
             self._log.enter("preparing" if self._is_placed(pool) else "pending", reason)
 
     def _excluded(self, pool: ActorPool) -> dict[Member, str]:
-        return self.links.excluded() if pool is self._workers else {}
+        return self.links.excluded() | self._on_faulty_nodes() if pool is self._workers else {}
+
+    def _on_faulty_nodes(self) -> dict[Member, str]:
+        workers = self._workers.ready if self.faulty_nodes else []
+        found = [member for member in workers if member.node in self.faulty_nodes]
+        return {member: f"its node {member.node} has failed audits" for member in found}
+
+    def _usable(self) -> list[Member]:
+        excluded = self._excluded(self._workers)
+        return [member for member in self._workers.ready if member not in excluded]
 
     def _is_placed(self, pool: ActorPool) -> bool:
         return pool.placed - len(self._excluded(pool)) >= self.needed(pool)

@@ -72,7 +72,11 @@ class Recorder:
         for entry in logged:
             if entry.step > self.cursor:
                 self.cursor = entry.step
-                self.record("step", time=entry.time, step=entry.step, metrics=entry.metrics)
+                checks = {"checksums": entry.checksums, "digest": entry.digest}
+                checks = {name: value for name, value in checks.items() if value}
+                self.record(
+                    "step", time=entry.time, step=entry.step, metrics=entry.metrics, **checks
+                )
 
     def record_reports(self, reports: list[Report]) -> None:
         """Record what the workers returned from `run` or `end_epoch`."""

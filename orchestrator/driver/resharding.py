@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 
-from orchestrator.driver.plan import cores_per_worker
+from orchestrator.driver.plan import cores_per_worker, fewest_shards_per_worker
+from orchestrator.errors import JobError
 from orchestrator.protocols import TaskInfo
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
 from orchestrator.spec.job import Spec
@@ -41,8 +42,13 @@ def needs_fewer_shards(folder: RunFolder, spec: Spec, task_info: TaskInfo) -> bo
 def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) -> Spec:
     """Change the run's job, and return the new one."""
     if task_info.couples_rows:
+        if spec.cluster.audit:
+            message = (
+                f"{task_info.couples_rows}, so the run can have only one worker. Leave this out."
+            )
+            raise JobError(message, "cluster.audit")
         spec = spec.replace("cluster", workers=1)
-    spec = spec.replace("train", shards=spec.cluster.most)
+    spec = spec.replace("train", shards=_fewest_shards(spec))
     if "train.threads" in folder.about.get("chosen", []) and not spec.cluster.gpus_per_worker:
         spec = spec.replace("train", threads=cores_per_worker(spec, embedded))
     folder.write_spec(spec, ASKED_SPEC)
@@ -55,17 +61,22 @@ def reshard(folder: RunFolder, spec: Spec, task_info: TaskInfo, embedded: bool) 
         )
         folder.record("warning", message=message)
     else:
+        each = "one shard" if fewest_shards_per_worker(spec) == 1 else "two shards"
         message = (
-            "a model of this size is quicker with one shard for each worker, so the workers start "
+            f"a model of this size is quicker with {each} for each worker, so the workers start "
             "again with that. To be able to add workers later, set train.shards."
         )
         folder.record("note", message=message)
     return spec
 
 
+def _fewest_shards(spec: Spec) -> int:
+    return fewest_shards_per_worker(spec) * spec.cluster.most
+
+
 def _has_several_large_gradients(spec: Spec, task_info: TaskInfo) -> bool:
     shards = spec.train.shards or 1
-    if shards <= spec.cluster.most or spec.problems:  # a sequence uses each weight many times
+    if shards <= _fewest_shards(spec) or spec.problems:  # a sequence uses each weight many times
         return False
     dense = [each for each in task_info.parameters if not each.is_embedding]
     parameters = sum(math.prod(each.shape) for each in dense)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from orchestrator.driver.loading import PieceFile
@@ -16,6 +16,13 @@ from orchestrator.protocols import Checkpointed, Saved, WorkerRole
 from orchestrator.runs.checkpoints import Checkpoint, Checkpoints
 
 
+@dataclass(frozen=True)
+class SaveRequest:
+    progress: Progress
+    is_interim: bool = False
+    is_in_doubt: bool = False  # it may yet fail an audit, so it displaces no earlier checkpoint
+
+
 class Saver:
     """One checkpoint at a time. Every worker holds a copy, so any survivor can hand it over."""
 
@@ -24,9 +31,12 @@ class Saver:
         checkpoints: Checkpoints,
         keep: int,
         writer: Executor,
-        on_saved: Callable[[Progress], None],
+        on_saved: Callable[[SaveRequest, str], None],
     ) -> None:
-        self.newest = Progress()  # written, or under way
+        """`on_saved` also gets the digest of the workers' state."""
+        self.newest = Progress()  # written, or under way. Interim checkpoints don't count.
+        self.request = SaveRequest(self.newest)  # the latest
+        self._digest = ""
         self._checkpoints = checkpoints
         self._keep = keep
         self._writer = writer
@@ -65,7 +75,7 @@ class Saver:
 
     def begin(
         self,
-        progress: Progress,
+        request: SaveRequest,
         workers: list[Member],
         services: list[Member],
         events_written: Future[None],
@@ -75,7 +85,9 @@ class Saver:
         The checkpoint is written only after the events so far, because a driver that resumes from
         it won't log or score those steps again.
         """
-        self.newest = progress
+        self.request = request
+        if not request.is_interim:
+            self.newest = request.progress
         self._fetched = PieceFile()
         self._services = services
         self._events_written = events_written
@@ -92,7 +104,7 @@ class Saver:
         if writing is not None and writing.done():
             self._writing = None
             if writing.result():
-                self._on_saved(self.newest)
+                self._on_saved(self.request, self._digest)
         if self._copying and not self._copying.advance():
             return
         self._copying = None
@@ -111,8 +123,8 @@ class Saver:
         self._worker_calls = {}
         if len({copy.digest for copy in copies.values()}) > 1:
             raise RunFailed(
-                f"the workers hold different weights at step {self.newest.step}. Their "
-                "hardware differs or is faulty, or the optimizer is not deterministic."
+                f"the workers hold different weights at step {self.request.progress.step}. "
+                "Their hardware differs or is faulty, or the optimizer is not deterministic."
             )
         if len(parts) == len(self._service_calls):
             source = next(iter(calls))
@@ -124,7 +136,10 @@ class Saver:
                 self._worker_calls = calls  # so that another can take over from the source
                 self._copying = CallSequence(source, self._copy_pieces(source, missing))
             else:
-                self._writing = self._writer.submit(self._write, self.newest, copies[source], parts)
+                self._digest = copies[source].digest
+                self._writing = self._writer.submit(
+                    self._write, self.request, copies[source], parts
+                )
         if not self._worker_calls:
             self._service_calls = {}
 
@@ -138,7 +153,7 @@ class Saver:
             yield fetching
             self._fetched.add(checksum, fetching.result())
 
-    def _write(self, progress: Progress, copy: Saved, parts: dict[Member, Saved]) -> bool:
+    def _write(self, request: SaveRequest, copy: Saved, parts: dict[Member, Saved]) -> bool:
         """Returns False if a service is lost on the way.
 
         The services hand their segments over in turns, so only one or two of each are in memory.
@@ -157,8 +172,10 @@ class Saver:
             except ActorLost:
                 return False
         self._events_written.result()
+        progress = request.progress
         checkpoint = Checkpoint(progress.step, asdict(progress), copy.files, segments, copy.pieces)
-        self._checkpoints.write(checkpoint)
+        (self._checkpoints.interim if request.is_interim else self._checkpoints).write(checkpoint)
         self._stored_pieces = set(copy.pieces)
-        self._checkpoints.prune(self._keep, progress.protected)
+        if not request.is_in_doubt:
+            self._checkpoints.prune(self._keep, progress.protected)
         return True

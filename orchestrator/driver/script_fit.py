@@ -30,7 +30,6 @@ from orchestrator.protocols import (
     RoleSpec,
     Setup,
     TaskInfo,
-    WorkerRole,
 )
 from orchestrator.runs.folder import RunFolder, UserRequests
 
@@ -103,8 +102,7 @@ class ScriptFit:
         elif not driver.is_grouped(chosen):
             driver.regroup(self._on_grouped)
         else:
-            calls = {m: m.call(WorkerRole.run, ENDLESS, driver.ticket, 0) for m in driver.group}
-            driver.start(policy.Train(ENDLESS), calls, self._on_returned)
+            driver.train(policy.Train(ENDLESS), self.recorder.step, 0, self._on_returned)
 
     def should_interrupt(self, operation: Operation[Any]) -> bool:
         driver = self.driver

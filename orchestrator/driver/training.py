@@ -16,6 +16,7 @@ from typing import Any
 
 from orchestrator.driver import policy, resharding
 from orchestrator.driver.admission import admit
+from orchestrator.driver.audits import Audits
 from orchestrator.driver.driver import TICK, Driver
 from orchestrator.driver.evaluation import EvaluationProgress
 from orchestrator.driver.export import FromCheckpoint, ModelExport
@@ -24,7 +25,8 @@ from orchestrator.driver.pool import Member
 from orchestrator.driver.progress import Progress, RunSchedule
 from orchestrator.driver.recorder import Recorder
 from orchestrator.driver.retries import EVALUATING, SCORING
-from orchestrator.driver.saver import Saver
+from orchestrator.driver.save_times import SaveTimes
+from orchestrator.driver.saver import Saver, SaveRequest
 from orchestrator.driver.sidecar import Sidecar
 from orchestrator.driver.stalls import StallDetector
 from orchestrator.driver.time_budget import TimeBudget
@@ -39,6 +41,7 @@ from orchestrator.protocols import (
     RoleSpec,
     Score,
     Setup,
+    StatefulActor,
     TaskInfo,
     WorkerRole,
     coupling_warning,
@@ -47,6 +50,7 @@ from orchestrator.runs.checkpoints import Checkpoint, Damaged
 from orchestrator.runs.events import finite
 from orchestrator.runs.folder import SCAN, RunFolder, UserRequests
 
+_DIGEST_DIGITS = 16
 _LAST_SAVE = 60  # seconds for which a run that has failed waits for a checkpoint under way
 
 
@@ -80,6 +84,7 @@ class Training:
         self._saver = Saver(folder.checkpoints, spec.checkpoint.keep, writer, self._on_written)
         self._export = ModelExport(self.recorder, writer, exporter, bool(spec.ps))
         self._evaluation = EvaluationProgress()
+        self._audits = Audits(spec.cluster, self.driver.provisioner, self.recorder)
         self._time_budget = TimeBudget(spec.train.max_time, self.recorder, clock)
         self._stalls = StallDetector(spec.cluster.stall_warning, self.recorder, clock)
         self._sidecar: Sidecar | None = None
@@ -90,7 +95,8 @@ class Training:
         self._timetable: RunSchedule | None = None
         self._progress = Progress()
         self._written = self._progress  # of the newest checkpoint that is in the store
-        self._saved_at = clock()
+        self._save_times = SaveTimes(spec, clock)
+        self._discarding: Future[None] | None = None
         self._reading: Future[tuple[Checkpoint | None, list[Damaged]]] | None = None
         self._wanted = UserRequests()
         self._pending_error: OrchError | None = None  # fails the run once the state is saved
@@ -118,6 +124,9 @@ class Training:
         self._watch_for_stalls()
 
     def start_next(self) -> None:
+        if self._audits.has_failed:
+            self._discard_spoiled_checkpoints()
+            return
         decision = policy.decide(self._view())
         if isinstance(decision, policy.Restore | policy.Train | policy.EndEpoch):
             self._evaluation.clear()
@@ -129,7 +138,8 @@ class Training:
             case policy.Regroup():
                 self.driver.regroup(self._on_grouped)
             case policy.Train():
-                self._train(decision)
+                progress = self._progress
+                self.driver.train(decision, progress.step, progress.cuts, self._on_trained)
             case policy.Evaluate():
                 self._evaluation.start(self.driver, self._progress.step, self._on_evaluated)
             case policy.StartAsyncEval():
@@ -139,7 +149,7 @@ class Training:
             case policy.EndEpoch():
                 self._end_epoch(decision)
             case policy.Save():
-                self._save()
+                self._save(decision)
             case policy.Export():
                 self._export_model()
             case policy.End(state):
@@ -168,13 +178,13 @@ class Training:
     def _view(self) -> policy.View:
         driver = self.driver
         chosen = driver.chosen()
-        is_late = self._clock() - self._saved_at >= self._spec.checkpoint.interval
         return policy.View(
             self._timetable,
             self._progress,
             saved=self._saver.newest,
             writing=self._saver.busy,
-            overdue=is_late and self.recorder.step > 0,
+            overdue=self._save_times.is_overdue and self.recorder.step > 0,
+            interim_due=self._save_times.is_interim_due(self.recorder.step),
             has_state=driver.has_state,
             grouped=driver.is_grouped(chosen),
             enough_actors=driver.provisioner.is_enough(chosen),
@@ -226,9 +236,11 @@ class Training:
             self.recorder.record("warning", message=f"{damage}. It is skipped.")
 
         self._progress = Progress(**checkpoint.progress) if checkpoint else Progress()
-        self._written = self._progress
-        self._saver.start_from(self._progress)
-        self._saved_at = self._clock()
+        # A run that stops must leave an ordinary checkpoint, so an interim one counts as none.
+        self._written = Progress() if checkpoint and checkpoint.is_interim else self._progress
+        self._saver.start_from(self._written)
+        self._save_times.start_from(self._progress.step)
+        self._audits.start_from(self._progress.step)
         self.recorder.start_from(self._progress.step)
         if self._sidecar:
             self._sidecar.restart(self._progress.pending)
@@ -247,19 +259,36 @@ class Training:
         members = [member.index for member in self.driver.group]
         self.recorder.record("regroup", step=step, workers=len(members), members=members)
 
-    def _train(self, decision: policy.Train) -> None:
-        def on_done(reports: dict[Member, Report]) -> None:
+    def _on_trained(self, reports: dict[Member, Report]) -> None:
+        if not self._has_failed_audit(self.driver.group, list(reports.values())):
             report = self._record_reports(reports)
             self._set_step(report.step)
             self._progress = replace(self._progress, stopped=report.stopped)
 
-        calls = {
-            worker: worker.call(
-                WorkerRole.run, decision.until, self.driver.ticket, self._progress.cuts
-            )
-            for worker in self.driver.group
-        }
-        self.driver.start(decision, calls, on_done)
+    def _has_failed_audit(self, group: list[Member], reports: list[Report]) -> bool:
+        """If so, no worker's state counts any more, and the run goes back to a checkpoint."""
+        if not self._audits.review(group, reports):
+            return False
+        self.recorder.step = max(self.recorder.step, *(report.step for report in reports))
+        self.recorder.enter("recovering")
+        self.driver.group = []
+        for worker in self.driver.workers.members:
+            worker.has_state = False
+        return True
+
+    def _discard_spoiled_checkpoints(self) -> None:
+        """Called at each tick until it is done, and before anything else can stop the run."""
+        if self._saver.busy:
+            return
+        if self._discarding is None:
+            discard = self._folder.checkpoints.discard_after
+            self._discarding = self.recorder.link.fetch(discard, self._audits.cleared)
+        if self._discarding.done():
+            self._discarding.result()
+            self._discarding = None
+            self._audits.has_failed = False
+            if self._audits.error:
+                raise self._audits.error
 
     def _end_epoch(self, decision: policy.EndEpoch) -> None:
         def on_done(reports: dict[Member, Report]) -> None:
@@ -295,21 +324,30 @@ class Training:
         for remark in self._timetable.notes_on(before, self._progress):
             self.recorder.record("note", message=remark)
 
-    def _save(self) -> None:
+    def _save(self, decision: policy.Save) -> None:
         """The actors only copy their state here. The saver collects it while they train on."""
         stateful = self.driver.services.stateful
+        is_in_doubt = self._audits.is_in_doubt(self._progress.step)
+        request = SaveRequest(self._progress, decision.is_interim, is_in_doubt)
 
         def on_done(results: dict[Member, None]) -> None:
             events_written = self.recorder.write_all()
-            self._saver.begin(self._progress, self.driver.group, stateful, events_written)
-            self._saved_at = self._clock()
+            self._saver.begin(request, self.driver.group, stateful, events_written)
+            self._save_times.on_begun(request)
 
-        calls = {m: m.call(Checkpointed.save) for m in self.driver.group + stateful}
-        self.driver.start(policy.Save(), calls, on_done)
+        save_server = StatefulActor.save_changes if decision.is_interim else StatefulActor.save
+        calls = {worker: worker.call(Checkpointed.save) for worker in self.driver.group}
+        calls |= {server: server.call(save_server) for server in stateful}
+        self.driver.start(decision, calls, on_done)
 
-    def _on_written(self, progress: Progress) -> None:
-        self._written = progress
-        self.recorder.record("checkpoint", step=progress.step, best=progress.best)
+    def _on_written(self, request: SaveRequest, digest: str) -> None:
+        self._save_times.on_written(request)
+        if request.is_interim:
+            return
+        assert self._timetable
+        progress = self._written = request.progress
+        checks = {"digest": digest[:_DIGEST_DIGITS]} if self._timetable.is_settled(progress) else {}
+        self.recorder.record("checkpoint", step=progress.step, best=progress.best, **checks)
 
     def _export_model(self) -> None:
         assert self._timetable
@@ -329,7 +367,7 @@ class Training:
         if self._pending_error and state != "succeeded":
             raise self._pending_error
         if not self.driver.has_state:  # whatever came after the last checkpoint is gone
-            self.recorder.start_from(max(self._folder.checkpoints.steps(), default=0))
+            self.recorder.start_from(self._folder.checkpoints.newest_step())
         self.recorder.flush(now=True)
         self._folder.end(state, step=self.recorder.step)
         self.driver.ended = True
@@ -395,7 +433,9 @@ class Training:
         reason = str(member.lost)
         retries = self.driver.retries
         if member in self._saver.holders[:1]:
-            retries.count(f"to save step {self._saver.newest.step}", reason, extra_tries=1)
+            retries.count(
+                f"to save step {self._saver.request.progress.step}", reason, extra_tries=1
+            )
         if self._sidecar and member in self._sidecar.busy:
             retries.count(SCORING.format(self._progress.pending), reason)
 
@@ -406,6 +446,8 @@ class Training:
         if driver.provisioner.has_started and self.recorder.history.state != "recovering":
             self.recorder.enter("recovering")
         if isinstance(operation.decision, policy.Train):
+            reports = [report for report in operation.results.values() if report]
+            self._has_failed_audit(operation.members, reports)
             # With no survivor to tell the step, only the last heartbeat does.
             uncertainty = 0 if operation.furthest_step else self._steps_per_heartbeat
             driver.retries.suspect(step, uncertainty)

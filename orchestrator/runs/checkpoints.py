@@ -3,6 +3,10 @@
 Large state that changes slowly, such as a replay buffer, is stored in segments. These are files
 named by their checksums, which checkpoints share. A large state of the workers is cut into pieces,
 which are stored in the same way, so frozen weights are stored once.
+
+An **interim** checkpoint bounds what the loss of a server costs. It adds only the servers' changes
+to the segments of the one before, and soon gives way to the next. So it is kept apart, and only
+a run that recovers reads it.
 """
 
 from __future__ import annotations
@@ -23,6 +27,7 @@ from orchestrator.storage.store import Store
 FORMAT = 4
 MANIFEST = "manifest.json"
 SEGMENTS = "checkpoints/segments"
+_INTERIM = "interim"
 
 
 class Damaged(OrchError):
@@ -39,6 +44,7 @@ class Checkpoint:
     files: Files
     segments: list[Segment] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)  # joined, they are the workers' file
+    is_interim: bool = False
 
     @property
     def shared_files(self) -> set[str]:
@@ -53,15 +59,31 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, kind: str = "step") -> None:
         self._store = store
+        self._kind = kind
 
-    @staticmethod
-    def folder(step: int) -> str:
-        return f"checkpoints/step-{step}"
+    @property
+    def interim(self) -> Checkpoints:
+        return Checkpoints(self._store, _INTERIM)
+
+    def folder(self, step: int) -> str:
+        return f"checkpoints/{self._kind}-{step}"
 
     def steps(self) -> list[int]:
-        return list(filter(self._has_manifest, self._steps_with_folders()))
+        return list(filter(self.has_manifest, self.steps_among(self._store.names("checkpoints"))))
+
+    def has_manifest(self, step: int) -> bool:
+        return MANIFEST in self._store.names(self.folder(step))
+
+    def steps_among(self, names: Iterable[str]) -> list[int]:
+        """The steps of those folders of `checkpoints/` that are of this kind."""
+        found = (re.fullmatch(rf"{self._kind}-(\d+)", name) for name in names)
+        return sorted(int(match[1]) for match in found if match)
+
+    def newest_step(self) -> int:
+        """The step from which the run would go on."""
+        return max([0, *self.steps(), *self.interim.steps()])
 
     def write_segments(self, segments: Files) -> None:
         for checksum, data in segments.items():
@@ -121,7 +143,17 @@ class Checkpoints:
             for name, checksum in manifest["files"].items()
         }
         segments = [(unit, checksum) for unit, checksum in manifest["segments"]]
-        return Checkpoint(step, manifest["progress"], files, segments, manifest["pieces"])
+        is_interim = self._kind == _INTERIM
+        return Checkpoint(
+            step, manifest["progress"], files, segments, manifest["pieces"], is_interim
+        )
+
+    def read_whole(self, step: int) -> Checkpoint:
+        """Like `read`, but verify its segments and pieces too."""
+        checkpoint = self.read(step)
+        if damage := self._first_damage(sorted(checkpoint.shared_files)):
+            raise damage
+        return checkpoint
 
     def latest(self, skipped: Skipped) -> Checkpoint | None:
         """Return the newest checkpoint whose files and pieces are intact, whatever its segments."""
@@ -155,11 +187,25 @@ class Checkpoints:
 
         The damaged checkpoints are set aside.
         """
+        errors: list[Damaged] = []
+        newest = max(self.steps(), default=0)
+        for step in [step for step in reversed(self.interim.steps()) if step > newest]:
+            try:
+                return self.interim.read_whole(step), errors
+            except Damaged as damage:
+                errors.append(damage)
+                self.interim.set_aside(step)
         damaged: dict[int, Damaged] = {}
         checkpoint = self.resumable(damaged.__setitem__)
         for step in damaged:
             self.set_aside(step)
-        return checkpoint, list(damaged.values())
+        return checkpoint, [*errors, *damaged.values()]
+
+    def discard_after(self, step: int) -> None:
+        """Set aside every later checkpoint."""
+        for kind in self.interim, self:
+            for later in [each for each in kind.steps() if each > step]:
+                kind.set_aside(later)
 
     def at(self, step: int) -> Checkpoint:
         steps = self.steps()
@@ -201,21 +247,25 @@ class Checkpoints:
     def prune(self, keep: int, spared: Collection[int]) -> None:
         """Delete all checkpoints but the newest `keep` and the `spared` steps.
 
-        The leftovers of unfinished writes, and segments that no checkpoint uses, are deleted too.
+        An interim one is kept only while it is the newest of all. The leftovers of unfinished
+        writes, and segments that no checkpoint uses, are deleted too.
         """
-        folders = self._steps_with_folders()
-        steps = list(filter(self._has_manifest, folders))
-        kept = {*steps[-keep:], *spared}
-        for step in folders:
-            if step < steps[-1] and step not in kept:
-                self.set_aside(step)
-                self._store.delete(self.folder(step))
+        names = self._store.names("checkpoints")
+        steps = list(filter(self.has_manifest, self.steps_among(names)))
+        interim = list(filter(self.interim.has_manifest, self.interim.steps_among(names)))
+        newest = max([*steps, *interim])
+        kept = {self: {*steps[-keep:], *spared}, self.interim: {newest} & {*interim} - {*steps}}
+        for kind, kept_steps in kept.items():
+            for step in kind.steps_among(names):
+                if step <= newest and step not in kept_steps:
+                    kind.set_aside(step)
+                    self._store.delete(kind.folder(step))
         unused = set(self._store.names(SEGMENTS))
         if not unused:
             return
-        for step in kept:
+        for folder in (kind.folder(step) for kind, each in kept.items() for step in each):
             with suppress(Damaged):
-                manifest = self._read_manifest(self.folder(step))
+                manifest = self._read_manifest(folder)
                 unused -= {checksum for _, checksum in manifest["segments"]}
                 unused -= set(manifest["pieces"])
         for checksum in unused:
@@ -250,13 +300,6 @@ class Checkpoints:
         except Damaged:
             return {}
         return {manifest["places"][name]: checksum for name, checksum in manifest["files"].items()}
-
-    def _has_manifest(self, step: int) -> bool:
-        return MANIFEST in self._store.names(self.folder(step))
-
-    def _steps_with_folders(self) -> list[int]:
-        found = (re.fullmatch(r"step-(\d+)", name) for name in self._store.names("checkpoints"))
-        return sorted(int(match[1]) for match in found if match)
 
     def _read_manifest(self, folder: str) -> dict[str, Any]:
         try:

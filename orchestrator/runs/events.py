@@ -134,6 +134,12 @@ def describe(event: Event) -> str | None:
             return f"lost {role} {index}: {reason}"
         case {"event": "retire", "role": role, "index": index, "reason": str(reason)}:
             return f"{role} {index} left: {reason}"
+        case {"event": "straggler", "index": index, "node": node, "slowness": float(slowness)}:
+            return f"worker {index}, on {node}, is {slowness:g} times as slow as the median worker"
+        case {"event": "straggler", "index": index}:
+            return f"worker {index} is no longer slow"
+        case {"event": "rebalance", "step": step, "shards": shards}:
+            return f"from step {step}, the workers hold {', '.join(map(str, shards))} shards"
         case {"event": "rollback", "step": step}:
             return f"going back to step {step}"
         case {"event": "out_of_time"}:

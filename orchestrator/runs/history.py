@@ -61,6 +61,7 @@ class History:
     best: dict[str, Any] | None = None
     caveats: list[str] = field(default_factory=list)
     actors: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    stragglers: dict[int, dict[str, Any]] = field(default_factory=dict)  # by the worker's index
     trials: dict[int, Trial] = field(default_factory=dict)  # only a sweep has trials
     out_of_time: str = ""  # a caveat that train.max_time ended the run, cleared when it resumes
     peaks: dict[str, int] = field(default_factory=dict)  # a worker's peak use of memory
@@ -113,6 +114,7 @@ class History:
             case "attempt":
                 self.attempts += 1
                 self.actors.clear()
+                self.stragglers.clear()
             case "plan":
                 self.plan = event
             case "step":
@@ -143,13 +145,28 @@ class History:
             case "actor":
                 actor = {key: event[key] for key in ("role", "index", "pid", "node")}
                 self.actors[event["role"], event["index"]] = actor
+            case "straggler":
+                self._add_straggler(event)
             case "fault" | "retire":
-                self.actors.pop((event["role"], event["index"]), None)
-                if event["event"] == "fault":
-                    self._pending_faults += 1
+                self._remove_actor(event)
         if self.state in ("running", "succeeded"):
             self.recoveries += self._pending_faults
             self._pending_faults = 0
+
+    def _add_straggler(self, event: Event) -> None:
+        self.stragglers.pop(event["index"], None)
+        if event["slowness"] is not None:
+            fields = {key: event[key] for key in ("index", "node", "slowness")}
+            self.stragglers[event["index"]] = fields
+
+    def _remove_actor(self, event: Event) -> None:
+        if event["event"] == "fault":
+            self._pending_faults += 1
+        if event.get("is_replaced"):  # the event is about an earlier actor with that index
+            return
+        self.actors.pop((event["role"], event["index"]), None)
+        if event["role"] == "worker":
+            self.stragglers.pop(event["index"], None)
 
     def _add_trial(self, event: Event) -> None:
         fields = {key: value for key, value in event.items() if key not in ("time", "event")}

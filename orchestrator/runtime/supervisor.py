@@ -59,7 +59,7 @@ class Supervisor:
         restarts = 0
         again = False
         while folder.lease.renew():
-            saved = folder.checkpoints.steps()
+            saved = folder.checkpoints.newest_step()
             reason = self._attempt(again)
             if not folder.lease.renew():
                 return  # another process has taken the run over, and its folder is no longer ours
@@ -68,11 +68,11 @@ class Supervisor:
             if folder.history().state in ENDED:
                 break
             if stop := folder.wanted().stop:
-                folder.record("rollback", step=max(folder.checkpoints.steps(), default=0))
+                folder.record("rollback", step=folder.checkpoints.newest_step())
                 folder.end(stop, reason="it was stopped at once, so its last checkpoint stands")
                 break
             folder.record("fault", role="driver", index=0, reason=reason)
-            if folder.checkpoints.steps() != saved:
+            if folder.checkpoints.newest_step() != saved:
                 restarts = 0
             restarts += 1
             again = True

@@ -33,7 +33,8 @@ from orchestrator.text import short
 
 # The default, for up to this many workers. So their number doesn't change the weights.
 DEFAULT_SHARDS = 4
-_RELAYED = ("fault", "retire", "stall", "regroup")  # the driver's events that the user is told of
+# The driver's events that the user is told of.
+_RELAYED = ("fault", "retire", "stall", "regroup", "straggler", "rebalance")
 
 # By its folder, the identity of each fit in the blocks that this process has completed.
 completed: dict[str, str] = {}

@@ -42,6 +42,7 @@ FEATURES = {  # each with the keys that ask for it
     "mixed precision": ("train.precision",),
     "a cap on evaluation rows": ("eval.max_rows",),
     "the whole batch": ("train.whole_batch",),
+    "audits": ("cluster.audit",),
     NCCL: ("cluster.collectives",),
     XLA: ("train.xla",),
 }
@@ -114,6 +115,12 @@ _REFUSED = (
         (OBJECTIVE, RL),
         "only a model's step, which orch traces, can reach the other shards' rows. For the "
         "statistics of the whole batch, set train.shards to 1.",
+    ),
+    Refusal(
+        "audits",
+        (PS_ASYNC,),
+        "in async mode no two workers have the same weights, so none can check another. Set "
+        "ps.mode to sync.",
     ),
     Refusal(
         NCCL,

@@ -42,6 +42,7 @@ from orchestrator.spec.train import (
 )
 
 BATCH_TOKENS = 1024  # by default
+INTERIM_SECONDS = 10.0  # by default
 _OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
                "Lion", "Muon", "Nadam", "RMSprop", "SGD")  # fmt: skip
 _NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
@@ -79,6 +80,7 @@ class Eval(Section):
 class Checkpoint(Section):
     every: Count | None = None
     interval: Seconds = 600.0
+    interim: Seconds | None = None
     keep: Count = 3
     best: Text | None = None
     mode: Mode | None = None
@@ -103,6 +105,7 @@ class Cluster(Section):
     heartbeat_timeout: Annotated[float, Field(ge=1)] = 10.0
     stall_warning: Seconds = 300.0
     max_tries: Count = 3
+    audit: Annotated[float, Field(ge=0, le=1)] | None = None
     storage: Text | None = None
 
     @property
@@ -111,13 +114,18 @@ class Cluster(Section):
 
     @property
     def fewest(self) -> int:
-        """The number of workers below which training waits."""
-        return 1 if isinstance(self.workers, int) else self.workers.min
+        """The number of workers below which training waits. An audit needs two."""
+        given = 1 if isinstance(self.workers, int) else self.workers.min
+        return max(given, min(2, self.most)) if self.audit else given
+
+    @property
+    def is_elastic(self) -> bool:
+        return isinstance(self.workers, Workers) and self.workers.min < self.workers.max
 
     @property
     def at_start(self) -> int:
         """The number of workers that the first step waits for."""
-        return self.workers if isinstance(self.workers, int) else self.workers.min
+        return self.workers if isinstance(self.workers, int) else self.fewest
 
     @property
     def most(self) -> int:
@@ -232,6 +240,12 @@ class Spec(Section):
     @property
     def has_eval(self) -> bool:
         return bool(self.rl) or self.data.has_eval or any(p.has_eval for p in self.problems or [])
+
+    @property
+    def interim_seconds(self) -> float | None:
+        """The time between interim checkpoints, in a job with servers whose state can be lost."""
+        has_servers = self.ps or self.cluster.replay_shards
+        return (self.checkpoint.interim or INTERIM_SECONDS) if has_servers else None
 
     def sources(self) -> dict[str, str]:
         """Every file or function that gives rows, by its key."""
@@ -424,6 +438,18 @@ def _rules(spec: Spec) -> Rules:
         *((name in spec.environment.variables, f"environment.variables.{name}",
            "this is a secret, so its value must not be in the job. Set it on the nodes.")
           for name in spec.environment.secrets),
+        (spec.checkpoint.interim and not spec.interim_seconds, "checkpoint.interim",
+         "this bounds what a lost parameter server or replay server costs, and the job has "
+         "neither. Set checkpoint.interval."),
+        (cluster.audit and spec.script, "cluster.audit",
+         "a script's callbacks have acted on each step, so a fit can't go back to before a "
+         "spoiled one. Leave this out, or write a job file."),
+        (cluster.audit and cluster.most < 2, "cluster.audit",
+         "an audit needs a second worker. Set cluster.workers to 2 or more."),
+        (cluster.audit and train.deterministic is False, "cluster.audit",
+         "with train.deterministic set to false, sound workers differ too. Keep one of the two."),
+        (cluster.audit and spec.rl and spec.rl.algorithm == "cem", "cluster.audit",
+         "cem computes no gradients, so it has no shards to audit. Leave this out."),
         (cluster.fewest > cluster.most, "cluster.workers", "min is larger than max."),
         (train.shards and cluster.most > train.shards, "cluster.workers",
          too_many_workers(cluster.most, train.shards or 0)),

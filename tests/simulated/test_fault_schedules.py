@@ -47,7 +47,7 @@ def disturb(world, random):
                 victim.frozen = victim.doing != "prepare"
         case "terminate":
             for victim in victims:
-                victim.leaving = True
+                victim.leaving = "it was told to terminate"
         case "scale":
             world.folder.ask("workers", random.randint(1, 4))
         case "room":

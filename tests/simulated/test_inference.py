@@ -51,7 +51,7 @@ def freeze(actor):
 
 
 def terminate(actor):
-    actor.leaving = True
+    actor.leaving = "it was told to terminate"
 
 
 def die(actor):

@@ -223,7 +223,7 @@ def test_workers_that_are_told_to_terminate_leave_and_no_step_is_lost(doing, wor
     world.until(lambda: any(worker.doing == doing for worker in world.placed))
     leavers = world.placed[:told]
     for worker in leavers:
-        worker.leaving = True
+        worker.leaving = "it was told to terminate"
     world.until(lambda: world.driver.ended or not any(w.alive for w in leavers), seconds=8)
     assert_undisturbed(world.finish())
     assert not world.events("rollback") and not world.events("fault")
@@ -233,7 +233,7 @@ def test_workers_that_are_told_to_terminate_leave_and_no_step_is_lost(doing, wor
 def test_the_last_worker_saves_the_step_that_it_finishes():
     world = World(cluster={"workers": 1}, train={"steps": 99}, **RARELY).reach(40)
     (worker,) = world.placed
-    worker.leaving = True
+    worker.leaving = "it was told to terminate"
     world.until(lambda: not worker.alive)
     assert world.folder.checkpoints.steps() == [worker.step] and 40 <= worker.step <= 44
     assert world.events("retire")[0]["reason"] == "it was told to terminate"
@@ -243,7 +243,7 @@ def test_the_last_worker_saves_the_step_that_it_finishes():
 
 def test_a_worker_with_an_heir_leaves_without_a_checkpoint():
     world = World(train={"steps": 99}, **RARELY).reach(40)
-    world.placed[0].leaving = True
+    world.placed[0].leaving = "it was told to terminate"
     assert_undisturbed(world.finish(), 99)
     assert steps_of(world, "checkpoint") == [99]
 
@@ -251,7 +251,9 @@ def test_a_worker_with_an_heir_leaves_without_a_checkpoint():
 @pytest.mark.parametrize("job", [{"ps": {"shards": 2}}, {"rl": RL}])
 def test_a_server_that_is_told_to_terminate_is_saved_first(job):
     world = World(eval={"every": 99}, checkpoint={"every": 99, "best": "loss"}, **job).reach(8)
-    next(actor for actor in world.placed if getattr(actor, "steps", None)).leaving = True
+    next(
+        actor for actor in world.placed if getattr(actor, "steps", None)
+    ).leaving = "it was told to terminate"
     assert_undisturbed(world.finish(), 14 if "rl" in job else 20)
     assert steps_of(world, "restore")[0] >= 8 and not world.events("rollback")
 
@@ -259,6 +261,6 @@ def test_a_server_that_is_told_to_terminate_is_saved_first(job):
 def test_under_nccl_a_worker_leaves_without_the_others():
     cluster = {"workers": 3, "gpus_per_worker": 1, "collectives": "nccl"}
     world = World(cluster=cluster, **RARELY).reach(8)
-    workers_of(world)[1].leaving = True
+    workers_of(world)[1].leaving = "it was told to terminate"
     assert_undisturbed(world.finish())
     assert not world.events("restore") and not world.events("rollback")

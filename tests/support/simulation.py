@@ -21,18 +21,20 @@ from orchestrator.errors import ActorLost, GroupBroken
 from orchestrator.protocols import (
     LANES,
     Decoded,
+    Dispute,
     Logged,
     PartialScore,
     Report,
     Saved,
     Score,
     Setup,
+    ShardTime,
     TaskInfo,
 )
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.job import Spec
 from orchestrator.storage.buckets.bucket import as_file
-from workers.comm.tree import share
+from workers.comm.tree import held_by_rank, share
 
 TICK = 0.25
 SHARDS = 8  # of an evaluation
@@ -104,7 +106,7 @@ class FakeActor:
 
     def __init__(self, world, index):
         self.world, self.index, self.node = world, index, f"node{index}"
-        self.alive, self.frozen, self.placed, self.leaving = True, False, False, False
+        self.alive, self.frozen, self.placed, self.leaving = True, False, False, ""
         self.step, self.logged, self.copy = 0, [], None
         self.threads = {"main": [], "control": [], "transfer": [], "probe": []}
 
@@ -184,6 +186,8 @@ class FakeService(FakeActor):
         yield from self.delay()
         self.copy = list(self.steps)
 
+    save_changes = save
+
     def collect(self, with_files):
         pieces = (
             json.dumps([self.index, part]).encode() for part in (self.copy[:5], self.copy[5:])
@@ -203,11 +207,13 @@ class FakeWorker(FakeActor):
         self.evaluation, self.scored = 0, {}
         self.incoming, self.outgoing = [], {}  # the pieces of large files
         self.segments = 0  # that it was given for an export
+        self.slowness, self.shard_time = 1.0, ShardTime()  # its steps only report to be slower
+        self.is_corrupt = False
 
     def report(self):
         waited = 0 if self.waiting_since is None else self.world.now - self.waiting_since
         more = {"evaluation": self.evaluation, "scored": dict(self.scored)}
-        return replace(super().report(), in_collective=waited, **more)
+        return replace(super().report(), in_collective=waited, shard_time=self.shard_time, **more)
 
     def reaches(self, node):
         return frozenset({self.node, node}) not in self.world.dead_links
@@ -297,7 +303,8 @@ class FakeWorker(FakeActor):
             yield from self.collective("settled")
         return self.step
 
-    def run(self, until, ticket, cuts):
+    def run(self, until, ticket, cuts, sharing):
+        audited, is_stopping = 0, False
         while self.step < until:
             self.world.hook("step", self)
             while self.world.hung:
@@ -309,16 +316,40 @@ class FakeWorker(FakeActor):
                     shard.advance(self.step)
             for server in (yield from self.served("ps")) if self.spec.ps else []:
                 server.advance(self.step)
-            peers = yield from self.collective((self.step, ticket <= self.interrupted))
-            assert {step for step, _ in peers} == {self.step}
+            seconds = self.seconds_on_shards(sharing)
+            ours = self.step, ticket <= self.interrupted, seconds, self.is_corrupt
+            steps, stops, times, are_corrupt = zip(*(yield from self.collective(ours)), strict=True)
+            assert set(steps) == {self.step}
+            if self.is_audited(sharing, until, is_stopping):
+                if bad := tuple(rank for rank, is_bad in enumerate(are_corrupt) if is_bad):
+                    verdict = (bad, ()) if len(steps) > 2 else ((), (0, 1))
+                    dispute = Dispute(self.step + 1, *verdict)
+                    return replace(self.report(), audited=audited, dispute=dispute)
+                audited = self.step + 1
+            self.weights ^= any(are_corrupt)
+            before = self.shard_time
+            self.shard_time = ShardTime(
+                before.turns + 1, before.on_shards + seconds, before.in_all + max(times)
+            )
             self.world.applied.append(self.step)
             self.world.cuts.add((self.step, cuts))
             self.weights, self.step = advance(self.weights, self.step), self.step + 1
             if self.step % self.spec.train.log_every == 0:
                 self.logged.append(Logged(self.step, self.world.now, {"loss": self.weights}))
-            if any(flag for _, flag in peers):
+            is_stopping = any(stops)
+            if is_stopping and (audited == self.step or not sharing.audit or len(steps) == 1):
                 break
-        return self.report()
+        return replace(self.report(), audited=audited)
+
+    def seconds_on_shards(self, sharing):
+        shards, assignment = self.spec.train.shards or 64, self.assignment
+        held = held_by_rank(shards, assignment.size, sharing.counts)[assignment.rank]
+        return self.slowness * len(held) if self.spec.train.shards else 1.0
+
+    def is_audited(self, sharing, until, is_stopping):
+        if not sharing.audit or self.assignment.size == 1:
+            return False
+        return is_stopping or self.step + 1 == until or self.step % round(1 / sharing.audit) == 0
 
     def end_epoch(self, feedback):
         """The callbacks run on the first worker, whose state the others then take."""
@@ -449,6 +480,7 @@ class World:
         self.stuck_generations = set()  # whose connections carry nothing, though new ones would
         self.batches, self.scored_batches = 0, 0  # in a shard of an evaluation; and scored in all
         self.scans = 0
+        self.relocated = []  # the actors whose replacements' places were asked for
         self.pieces = 0  # of a prediction or a decoding, that ran to their end
         self.is_large = False  # the workers' state is stored in pieces
         self.heeds_abort = True
@@ -507,6 +539,9 @@ class World:
 
     def release(self, role, index):
         pass
+
+    def relocate(self, role, index):
+        self.relocated.append((role.name, index))
 
     def rendezvous(self):
         return "nowhere", 0

@@ -25,7 +25,7 @@ from orchestrator.formats.arrays import Array
 from workers.backend.memory import aligned
 from workers.comm.shared_memory import Messages
 from workers.comm.streamed import Streamed
-from workers.comm.tree import Add, add_on_host, share, subtrees, tree_sum
+from workers.comm.tree import Add, add_on_host, subtrees, tree_sum
 
 # A longer buffer is summed in buckets of this size, which bounds the memory for receiving.
 _BUCKET_BYTES = 1 << 25
@@ -83,13 +83,14 @@ class _Level:
 
 
 class OrderedAllReduce:
-    def __init__(self, shards: int, group: Collectives, add: Add = add_on_host) -> None:
+    def __init__(self, held: list[range], group: Collectives, add: Add = add_on_host) -> None:
+        """`held` has each worker's shards."""
         self._group = group
         self._add = add
         self._rank = group.rank
-        self._levels = _levels(shards, group.hosts, group.rank)
+        self._levels = _levels(held, group.hosts, group.rank)
         self._slices: dict[int, list[list[dict[int, slice]]]] = {}  # by length, level and team
-        self.nodes = subtrees(share(shards, group.rank, group.size), range(shards))
+        self.nodes = subtrees(held[group.rank], range(held[-1].stop))
 
     def __call__(self, sums: Sequence[Array | Streamed], interrupt: bool) -> tuple[Array, bool]:
         """Take this worker's sum at each of its `nodes`.
@@ -191,14 +192,13 @@ def exchange_into(group: Collectives, sends: Messages, receives: Messages, is_pr
             array[...] = theirs
 
 
-def _levels(shards: int, hosts: list[range], rank: int) -> list[_Level]:
+def _levels(held: list[range], hosts: list[range], rank: int) -> list[_Level]:
     """This worker's teams. A level is left out if no worker would have a peer in it."""
-    root = range(shards)
+    root = range(held[-1].stop)
     size = hosts[-1].stop
 
     def nodes_of(ranks: range) -> list[range]:
-        first, last = share(shards, ranks[0], size), share(shards, ranks[-1], size)
-        return subtrees(range(first.start, last.stop), root)
+        return subtrees(range(held[ranks[0]].start, held[ranks[-1]].stop), root)
 
     levels = []
     home = next(host for host in hosts if rank in host)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from orchestrator.formats.arrays import Array
 from workers.backend.memory import on_host
 from workers.comm.all_reduce import Collectives, OrderedAllReduce, exchange_into
 from workers.comm.streamed import add_when_read, awaited, readable
-from workers.comm.tree import Add, add_on_host, share, subtrees_by_rank, tree_sum
+from workers.comm.tree import Add, add_on_host, held_by_rank, subtrees_by_rank, tree_sum
 
 _MOST_FOR_ONE_EXCHANGE = 8  # workers, each of which sends its sums to every other
 
@@ -86,18 +87,22 @@ ALONE: Communicator = LocalCommunicator(1)
 class GroupCommunicator:
     """The communicator of several workers. Each holds consecutive shards."""
 
-    def __init__(self, shards: int, group: Collectives, add: Add = add_on_host) -> None:
+    def __init__(
+        self, shards: int, group: Collectives, add: Add = add_on_host, counts: Sequence[int] = ()
+    ) -> None:
+        """`counts` says how many shards each worker holds. By default they share them evenly."""
+        held = held_by_rank(shards, group.size, counts)
         self._group = group
         self._add = partial(add_when_read, add)
-        self._all_reduce = OrderedAllReduce(shards, group, add)
-        self._all_reduce_on_host = OrderedAllReduce(shards, group)
+        self._all_reduce = OrderedAllReduce(held, group, add)
+        self._all_reduce_on_host = OrderedAllReduce(held, group)
         self._root = range(shards)
-        self._nodes = subtrees_by_rank(shards, group.size)
+        self._nodes = subtrees_by_rank(shards, group.size, counts)
         self._summed = set(chain(*self._nodes))
         self.spans_hosts = len(group.hosts) > 1
         self.rank = group.rank
         self.size = group.size
-        self.held = share(shards, group.rank, group.size)
+        self.held = held[group.rank]
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:
@@ -153,6 +158,13 @@ class GroupCommunicator:
         """Each worker holds consecutive shards, so the order of ranks is the order of shards."""
         peers = self.all_gather({str(i): array for i, array in enumerate(sparse)})
         return [np.concatenate([peer[str(i)] for peer in peers]) for i in range(len(sparse))]
+
+
+def without_overlap(group: Communicator) -> Communicator:
+    """The same group, for which a stage's results come whole, and are never `Streamed`."""
+    plain = copy.copy(group)
+    plain.spans_hosts = False
+    return plain
 
 
 def sum_held(

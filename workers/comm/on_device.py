@@ -37,14 +37,16 @@ class DeviceCommunicator:
 
     spans_hosts = False  # Horovod's collectives take only whole tensors
 
-    def __init__(self, shards: int, host: Communicator, group: HorovodGroup) -> None:
+    def __init__(
+        self, shards: int, host: Communicator, group: HorovodGroup, counts: Sequence[int] = ()
+    ) -> None:
         self._host = host
         self._group = group
         self._root = range(shards)
         self.rank = host.rank
         self.size = host.size
         self.held = host.held
-        self._nodes = subtrees_by_rank(shards, self.size)
+        self._nodes = subtrees_by_rank(shards, self.size, counts)
         self._summed = {node for nodes in self._nodes for node in nodes}
 
     def reduce(self, partials: Iterable[Partial], interrupt: bool = False) -> Partial:

@@ -7,7 +7,8 @@ holds which shard. A node of the tree is the range of the shards under it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,17 @@ def subtrees(held: range, node: range) -> list[range]:
     return [found for half in _halves(node) for found in subtrees(held, half)]
 
 
-def subtrees_by_rank(shards: int, workers: int) -> list[list[range]]:
+def held_by_rank(shards: int, workers: int, counts: Sequence[int] = ()) -> list[range]:
+    """Each worker's consecutive shards: as many as `counts` says, or else a near-equal share."""
+    if not counts:
+        return [share(shards, rank, workers) for rank in range(workers)]
+    assert (len(counts), sum(counts)) == (workers, shards)
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def subtrees_by_rank(shards: int, workers: int, counts: Sequence[int] = ()) -> list[list[range]]:
     """The nodes whose sums each worker can make from its own shards."""
-    return [subtrees(share(shards, rank, workers), range(shards)) for rank in range(workers)]
+    return [subtrees(held, range(shards)) for held in held_by_rank(shards, workers, counts)]
 
 
 def add_on_host(left: Any, right: Any, out: Array | None = None) -> Any:

@@ -100,6 +100,14 @@ class Blocks:
                         return found[0], self._describe_cell(block, row, found[0])
         return None
 
+    def places(self, blocks: Array, rows: Array) -> list[str]:
+        """The file and row that each came from, given its block and its index in that block."""
+        if mask := self._mask:
+            rows = rows.copy()
+            for block in np.unique(blocks).tolist():
+                rows[blocks == block] = np.flatnonzero(mask(block))[rows[blocks == block]]
+        return list(map(self._place, blocks.tolist(), rows.tolist()))
+
     def _first_in(
         self, blocks: Sequence[int], name: str, is_it: Callable[[Any], bool]
     ) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,6 +53,9 @@ class Reader(Protocol):
     def take(self, epoch: int, index: int, shards: range) -> list[Columns | None]:
         """Each shard's rows of an epoch's batch, or None if it has none."""
 
+    def places(self, epoch: int, index: int, shard: int) -> list[str]:
+        """The file and row that each of a shard's rows came from."""
+
 
 class RowFeed:
     """`batch` and `batches` are pure functions of their arguments."""
@@ -81,6 +85,7 @@ class RowFeed:
         self._batching = Batching(
             self.steps_per_epoch * size if draw else self.rows, size, self.shards
         )
+        self.seconds = 0.0  # that it has spent on making batches
         self.copy_to_device: Callable[[Array], Any] | None = None
         self.use(data)
 
@@ -132,6 +137,7 @@ class RowFeed:
 
     def batches(self, step: int, shards: range | None = None) -> list[Batch]:
         """Those shards of a step, or all of them."""
+        began = time.perf_counter()
         shards = range(self.shards) if shards is None else shards
         epoch, index = divmod(step, self.steps_per_epoch)
         parts = [self._batching.part(index, shard) for shard in shards]
@@ -145,7 +151,12 @@ class RowFeed:
             arrays = list(self._finished(columns, step, shard).values()) if columns else []
             key = layer_key(self._spec.seed, step, shard)
             batches.append(Batch(arrays, len(part), step_rows, key, start=part.start))
+        self.seconds += time.perf_counter() - began
         return batches
+
+    def places(self, step: int, shard: int) -> list[str]:
+        """Where a shard's rows came from, unless they were drawn at random for that step."""
+        return [] if self._draw else self._reader.places(*divmod(step, self.steps_per_epoch), shard)
 
     def _finished(self, columns: Columns, step: int, shard: int) -> Columns:
         if not self._transform:

@@ -53,6 +53,15 @@ class WindowReader:
     def take(self, epoch: int, index: int, shards: range) -> list[Columns | None]:
         return [self._take(epoch, self._batching.positions(index, s), shards) for s in shards]
 
+    def places(self, epoch: int, index: int, shard: int) -> list[str]:
+        places = []
+        for lap in _wrapped(self._batching.positions(index, shard), self._stored_rows):
+            for window, indices in self._order.locate(epoch, lap):
+                starts = np.cumsum([0, *(self._data.counts[block] for block in window)])
+                within = np.searchsorted(starts, indices, "right") - 1
+                places += self._data.places(np.array(window)[within], indices - starts[within])
+        return places
+
     def _take(self, epoch: int, positions: range, shards: range) -> Columns | None:
         if not positions:
             return None

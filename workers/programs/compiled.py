@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -78,7 +78,7 @@ class CompiledProgram(Program[Sequence[Batch]]):
     def stages(
         self, step: int, batch: Sequence[Batch], communicator: Communicator
     ) -> Iterator[Stage]:
-        yield Stage(partial(self._compute, batch), self._metrics, self._apply, layout=self.layout)
+        yield Stage(batch, self._compute, self._metrics, self._apply, layout=self.layout)
 
     def finish(self, step: int, batch: Sequence[Batch], metrics: Sequence[Array]) -> StepResult:
         (sums,) = metrics
@@ -148,7 +148,8 @@ class CompiledProgram(Program[Sequence[Batch]]):
     def _differentiate(self, done: Pass) -> Tensors:
         self._draws_in_loop = done.scope.drew_in_loop
         weights, dtype = self._model.trainable_weights, self._dtype
-        forward_ops = len(done.loss.graph.get_operations()) if self._spec.train.recompute else 0
+        recomputes = self._spec.train.recompute and not tf.executing_eagerly()
+        forward_ops = len(done.loss.graph.get_operations()) if recomputes else 0
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
         if forward_ops:
             recompute(done.loss, forward_ops)

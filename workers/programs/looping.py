@@ -16,7 +16,7 @@ import numpy as np
 
 from orchestrator.formats.arrays import Array
 from workers.backend.memory import aligned, on_host
-from workers.comm.communicator import Communicator, Partial
+from workers.comm.communicator import Communicator
 from workers.programs.step_loop import StepLoop
 from workers.protocols import Stage, StatePart, digest
 
@@ -99,17 +99,12 @@ class Looping:
 
         for _ in range(2):
             stage = make_stage()
-            total = alone.reduce(stage.compute(alone))
+            total = alone.reduce(stage.compute(stage.inputs, alone))
             stage.apply(total)
         if outcome(on_host(total.dense)) == outcome(loop.last_total(twice)):
             self._loop, self._shapes = loop, _shapes_of(inputs)
             by_bytes = _MOST_TURN_BYTES // sum(each.nbytes for each in inputs)
             self.length = max(1, min(self._most_steps, by_bytes, int(_LONGEST_TURN / step_seconds)))
-
-
-def taken_stage(rows: Array) -> Stage:
-    """The stage of steps that the loop has taken already. A lone worker has no group to break."""
-    return Stage(lambda _: [Partial(rows)], lambda _: rows, lambda _: None, is_summed=True)
 
 
 def _shapes_of(inputs: Inputs) -> list[Any]:

@@ -83,7 +83,8 @@ class OwnObjective(Program[Sequence[Batch]]):
         self, step: int, batch: Sequence[Batch], communicator: Communicator
     ) -> Iterator[Stage]:
         yield Stage(
-            compute=lambda _: map(self._compute, batch),
+            inputs=batch,
+            compute=lambda batches, _: map(self._compute, batches),
             metrics=lambda total: np.asarray(total.dense),
             apply=partial(self._apply, step),
         )

@@ -116,7 +116,8 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         self._before = self._begin() if self._begin else []
         for stage, buffer in enumerate(self._buffers):
             yield Stage(
-                compute=partial(self._compute, stage, batch),
+                inputs=batch,
+                compute=partial(self._compute, stage),
                 metrics=partial(self._metrics, buffer),
                 apply=partial(self._apply, stage),
                 undo=self._undo if stage == 0 else None,

@@ -17,7 +17,7 @@ from workers.comm.communicator import Communicator
 from workers.data.feed import Batch, RowFeed, prefetched
 from workers.programs.compiled import CompiledProgram
 from workers.programs.forward import Forward
-from workers.programs.looping import MOST_STEPS, Inputs, Looping, taken_stage
+from workers.programs.looping import MOST_STEPS, Inputs, Looping
 from workers.programs.sharded import ShardFunction
 from workers.programs.step_loop import StepLoop
 from workers.programs.variables import KerasWeights
@@ -95,7 +95,7 @@ class SeveralSteps(Program[Turn]):
         taken = 0
         if (rows := self._looping.take(turn.stacked)) is not None:
             taken = len(rows)
-            yield taken_stage(rows)
+            yield Stage.of_total(rows)
         for offset, shards in enumerate(turn.steps[taken:], taken):
             with self._looping.timing(communicator):
                 yield replace(self._stage(step + offset, shards, communicator), step_offset=offset)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol, Self
 
 import tensorflow as tf
@@ -18,6 +21,29 @@ from workers.programs.overlap import Overlap
 
 Extras = Callable[[Batch], list[Array]]  # a shard's inputs besides its batch, such as its seed
 Rework = Callable[[Graph], Graph]  # makes a replacement for a graph, such as an XLA version
+Watch = Callable[[Callable[[], Tensors]], Tensors]  # makes one shard's call, and looks on
+
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def run_eagerly(watch: Watch) -> Iterator[None]:
+    """Inside, each shard's function is called as it is, through `watch`, and not as a graph."""
+    token = _watch.set(watch)
+    try:
+        yield
+    finally:
+        _watch.reset(token)
+
+
+def watched_calls(
+    function: Callable[..., Tensors], batches: Sequence[Batch], extras: Extras
+) -> Iterator[Tensors | None] | None:
+    """Inside `run_eagerly`, the outputs for each of those batches, which must all have rows."""
+    if (watch := _watch.get()) is None:
+        return None
+    inputs = ([*batch.looked_up, *extras(batch), *batch.arrays] for batch in batches)
+    return (watch(partial(function, *map(tf.convert_to_tensor, each))) for each in inputs)
 
 
 class ShardThreads:
@@ -88,6 +114,8 @@ class ShardFunction:
     def map(
         self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
     ) -> Iterator[Tensors | None]:
+        if watched := watched_calls(self._function, batches, extras):
+            return watched
         calls = [self._bind(extras(batch), batch) for batch in batches if batch.rows]
         results = (call() for call in calls) if self._eager else self._threads.run(calls)
         return (next(results) if batch.rows else None for batch in batches)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from workers.backend.graphs import Graph, Tensors, spec_of
 from workers.comm.communicator import ALONE, Communicator
 from workers.data.feed import Batch
-from workers.programs.sharded import Extras
+from workers.programs.sharded import Extras, watched_calls
 from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
 from workers.whole_batch.segments import Segments, cut
 from workers.whole_batch.tracing import SplitGraphs
@@ -32,6 +32,8 @@ class SplitFunction:
     def map(
         self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
     ) -> Iterator[Tensors | None]:
+        if watched := watched_calls(self._graphs.function, batches, extras):
+            return watched
         calls = [self._call(batch, extras) if batch.rows else None for batch in batches]
         return iter(self._runner.run(calls, group))
 

@@ -106,6 +106,19 @@ class Catalog:
         return np.arange(unit, table.rows, self.units)
 
 
+def encode_changes(changes: list[tuple[Array, Array]]) -> bytes:
+    """A segment that follows a unit's whole one. Each table has some rows' indices and values."""
+    arrays = {f"rows.{index}": rows for index, (rows, _) in enumerate(changes)}
+    arrays |= {str(index): values for index, (_, values) in enumerate(changes)}
+    data: bytes = safetensors.save(arrays)
+    return data
+
+
+def decode_changes(segment: bytes) -> list[tuple[Array, Array]]:
+    arrays = safetensors.load(segment)
+    return [(arrays[f"rows.{index}"], arrays[str(index)]) for index in range(len(arrays) // 2)]
+
+
 def decode_segment(segment: bytes) -> tuple[Catalog, list[Array]]:
     arrays = safetensors.load(segment)
     tables = tuple(

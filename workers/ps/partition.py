@@ -34,6 +34,7 @@ class TablePartition:
         parts = 1 + with_slots * len(table.rule.slots)
         self._blocks = np.empty((len(units), self._depth, parts, table.width), np.float32)
         self._values = self._blocks.reshape(-1, parts, table.width)
+        self._unsaved = np.zeros(len(self._values), bool)  # the rows written since the last save
         self._lock = threading.Lock()  # a checkpoint is read on another thread
         self._changed: Array | None = None  # a mask of the rows written since the snapshot
         self._before: list[Sparse] = []  # those rows' places, and their values at the snapshot
@@ -46,6 +47,14 @@ class TablePartition:
     def load(self, unit: int, block: Array) -> None:
         self._blocks[self.units.index(unit)] = block[:, : self._blocks.shape[2]]
 
+    def load_changes(self, unit: int, rows: Array, values: Array) -> None:
+        self._blocks[self.units.index(unit), rows] = values
+
+    def take_unsaved(self) -> dict[int, Array]:
+        """By unit, a mask of its rows that have been written since the last call."""
+        unsaved, self._unsaved = self._unsaved, np.zeros_like(self._unsaved)
+        return dict(zip(self.units, unsaved.reshape(-1, self._depth), strict=True))
+
     def weights(self, ids: Array) -> Array:
         return np.asarray(self._values[self._places(ids), 0])
 
@@ -54,6 +63,7 @@ class TablePartition:
 
     def write(self, ids: Array, values: Array) -> None:
         places = self._places(ids)
+        self._unsaved[places] = True
         with self._lock:
             if self._changed is not None:
                 first_written = places[~self._changed[places]]
@@ -83,6 +93,17 @@ class TablePartition:
             in_unit = places // self._depth == index
             block[places[in_unit] % self._depth] = values[in_unit]
         return np.asarray(block)
+
+    def rows_at_snapshot(self, unit: int, rows: Array) -> Array:
+        """Like `block(unit)[rows]`, but it reads no others. The indices must be in rising order."""
+        wanted = self.units.index(unit) * self._depth + rows
+        with self._lock:
+            found = self._values.take(wanted, 0)
+            before = list(self._before)
+        for places, values in before:
+            is_wanted = np.isin(places, wanted)
+            found[wanted.searchsorted(places[is_wanted])] = values[is_wanted]
+        return found
 
     def _places(self, ids: Array) -> Array:
         depth, unit = np.divmod(ids, self.units.stop)

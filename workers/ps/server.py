@@ -17,8 +17,9 @@ from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Setup, TaskInfo
 from workers.data.order import Stream
 from workers.failures import reports_errors
-from workers.ps.catalog import Catalog, decode_segment
+from workers.ps.catalog import Catalog, decode_changes, decode_segment
 from workers.ps.partition import Sparse, TablePartition, merged
+from workers.ps.saving import StoredUnit, segments_of
 from workers.ps.sequencer import UpdateSequencer
 from workers.services import memory_problem
 from workers.stateful_actor import BaseStatefulActor, Segment, with_checksum
@@ -49,10 +50,18 @@ class ParameterServer(BaseStatefulActor):
         self._applied: dict[int, Gradients] = {}  # what was staged for the step before
         self._catalog = Catalog(())
         self._chunks: set[Chunk] | None = None  # those loaded so far; None after a restore
+        self._stored: dict[int, StoredUnit] = {}  # by unit: what the last checkpoint has of it
         self._saving = iter([])  # an unfinished save would keep the old rows in memory
 
     @reports_errors
     def take(self, unit: int, segment: bytes) -> None:
+        _, checksum, _ = with_checksum(unit, segment)
+        if unit in self._stored:
+            for rows, changes in zip(self._partitions, decode_changes(segment), strict=True):
+                rows.load_changes(unit, *changes)
+            self._stored[unit].add_changes(checksum, len(segment))
+            return
+        self._stored[unit] = StoredUnit([checksum], len(segment))
         catalog, blocks = decode_segment(segment)
         if self._setup.purpose != "train":
             catalog = catalog.embeddings
@@ -61,23 +70,14 @@ class ParameterServer(BaseStatefulActor):
             rows.load(unit, block)
 
     def _snapshot(self) -> Iterator[Segment]:
+        self._stored = {}
+        return self._snapshot_of_changes()
+
+    def _snapshot_of_changes(self) -> Iterator[Segment]:
         for rows in self._partitions:
             rows.snapshot()
-        return self._segments(self._catalog, self._partitions)
-
-    @staticmethod
-    def _segments(catalog: Catalog, partitions: list[TablePartition]) -> Iterator[Segment]:
-        for unit in partitions[0].units if partitions else []:
-            blocks = [rows.block(unit) for rows in partitions]
-            for rows, block in zip(partitions, blocks, strict=True):
-                if not np.isfinite(block).all():
-                    raise RunFailed(
-                        f"the table {rows.table.name} became NaN or infinite. Lower the learning "
-                        "rate, or clip the gradients. Earlier checkpoints are kept."
-                    )
-            yield with_checksum(unit, catalog.segment(blocks))
-        for rows in partitions:
-            rows.snapshot(on=False)
+        unsaved = [rows.take_unsaved() for rows in self._partitions]
+        return segments_of(self._catalog, self._partitions, unsaved, self._stored)
 
     # For workers. A call from a group that has since been replaced changes nothing.
 

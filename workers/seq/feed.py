@@ -93,18 +93,32 @@ class TokenFeed:
 
     def batches(self, step: int, shards: Sequence[int]) -> list[TokenBatch]:
         self._chosen = self._choose(step)
-        rows = {p: self._batches[p].rows(int(self._problem_stats.taken[p])) for p in self._chosen}
+        rows = self._rows_by_problem()
         step_rows = sum(map(len, rows.values()))
         tokens = sum(self._corpora[p].tokens(rows[p]) for p in rows)
         batches = []
         for shard in shards:
-            problem = next(p for p in rows if shard in self._shards[p])
-            own = self._shards[problem]
-            part = share(len(rows[problem]), own.index(shard), len(own))
-            arrays = self._corpora[problem].arrays(rows[problem][part]) if part else []
+            problem, own = self._rows_of(shard, rows)
+            arrays = self._corpora[problem].arrays(own) if len(own) else []
             key = layer_key(self._spec.seed, step, shard)
-            batches.append(TokenBatch(arrays, len(part), step_rows, key, (), problem, tokens))
+            batches.append(TokenBatch(arrays, len(own), step_rows, key, (), problem, tokens))
         return batches
+
+    def places(self, shard: int) -> list[str]:
+        """The problem and the row of each of a shard's examples, in the step under way."""
+        problem, own = self._rows_of(shard, self._rows_by_problem())
+        name = (self._spec.problems or [])[problem].name
+        return [f"the problem {name!r}, row {row + 1}" for row in self._corpora[problem].rows[own]]
+
+    def _rows_by_problem(self) -> dict[int, Array]:
+        return {p: self._batches[p].rows(int(self._problem_stats.taken[p])) for p in self._chosen}
+
+    def _rows_of(self, shard: int, rows: dict[int, Array]) -> tuple[int, Array]:
+        """A shard's problem, and its part of that problem's rows."""
+        problem = next(p for p in rows if shard in self._shards[p])
+        shards = self._shards[problem]
+        part = share(len(rows[problem]), shards.index(shard), len(shards))
+        return problem, rows[problem][part.start : part.stop]
 
     def commit(self, feedback: Array) -> None:
         """The feedback is the step's metric sums, which are the same on every worker."""

@@ -15,7 +15,7 @@ from workers.backend.graphs import Tensors, tensor_view
 from workers.backend.memory import leading
 from workers.comm.communicator import Communicator, Partial
 from workers.data.order import layer_key
-from workers.programs.looping import Inputs, Looping, taken_stage
+from workers.programs.looping import Inputs, Looping
 from workers.programs.overlap import Overlap
 from workers.programs.sharded import ShardThreads
 from workers.programs.step_loop import StepLoop
@@ -121,7 +121,7 @@ class ShippedProgram(Program[Turn]):
         stacked = self.looping.stack(map(self._inputs, orders) if group.size == 1 else ())
         if (rows := self.looping.take(stacked)) is not None:
             taken = len(rows)
-            yield taken_stage(rows)
+            yield Stage.of_total(rows)
         for order in orders[taken:]:
             with self.looping.timing(group):
                 yield from self._stages_of_step(order)
@@ -164,7 +164,8 @@ class ShippedProgram(Program[Turn]):
         before = self._begin() if self._begin else []
         for index, stage in enumerate(self._step.stages):
             yield Stage(
-                compute=partial(self._compute, index, order),
+                inputs=order,
+                compute=partial(self._compute, index),
                 metrics=partial(_leading_sums, stage.metric_count),
                 apply=partial(self._apply, index),
                 undo=partial(self._undo, before) if index == 0 else None,
@@ -257,4 +258,4 @@ def _leading_sums(count: int, total: Partial) -> Array:
 
 def _barrier() -> Stage:
     """A stage that computes nothing. Its collective keeps the workers at the same position."""
-    return Stage(lambda _: [Partial(_NO_SUMS)], lambda _: _NO_SUMS, lambda _: None, is_summed=True)
+    return Stage.of_total(_NO_SUMS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from orchestrator.bundle.code import Load
@@ -28,6 +28,8 @@ class Task:
     metric_count: int  # how many sums the training metrics are computed from
     steps_per_epoch = 0
     pace = Pace()
+    # From a step and a shard, where each of its rows came from. Without it, a NaN is not traced.
+    places: Callable[[int, int], Sequence[str]] | None = None
     model_lacks = ""  # what `weights.model` lacks, compared with the exported model
 
     def __init__(self, setup: Setup, load: Load) -> None:
@@ -61,6 +63,11 @@ class Task:
 
     def metrics(self, sums: Array) -> Metrics:
         raise NotImplementedError
+
+    @property
+    def feed_seconds(self) -> float:
+        """The time so far in which another thread has made this worker's batches."""
+        return 0.0
 
     def synchronize(self, step: int) -> int:
         """Bring any state that other actors keep to the same step as this worker, and return it."""

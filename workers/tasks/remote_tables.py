@@ -99,6 +99,8 @@ class RemoteTablesTask(SupervisedTask):
         self._tables = self._bound.tables = Tables(self._model, self._optimizer, setup, services)
         self.weights = self._variables = _WeightsWithStubs(self._model, optimizers)
         self.state_parts["tables"] = self._tables
+        if self._ps.mode == "async":  # a worker's batch is not that of its step
+            self.places = None
 
     def info(self) -> TaskInfo:
         size = sum(4 * table.rows * table.width for table in self._tables.catalog.tables)

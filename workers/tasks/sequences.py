@@ -54,6 +54,7 @@ _AT_ONCE = 16  # evaluation batches, between two looks for an interrupt
 class SequenceTask(Task):
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         super().__init__(setup, load)
+        self.places = lambda _, shard: self.feed.places(shard)
         spec = setup.spec
         self._views = problems.views(spec.problems)
         call = partial(seeded_call, spec, load)

@@ -68,6 +68,7 @@ class SupervisedTask(Task):
         keras.backend.clear_session(free_memory=False)  # so layers and metrics get the same names
         self._data = SupervisedData(setup, load, note)
         self.steps_per_epoch = self._data.steps_per_epoch
+        self.places = lambda step, shard: self.feed.places(step, shard)
 
         note("building the model")
         self.schedules = Schedules(self._spec, load, self.steps_per_epoch)
@@ -133,7 +134,8 @@ class SupervisedTask(Task):
             program = OwnStepProgram(self._own_step, len(self._shards), compiler, plan)
             program.prepare(first)
             for stage in program.stages(0, [first], ALONE):
-                stage.apply(self._as_applied(stage.layout, ALONE.reduce(stage.compute(ALONE))))
+                total = ALONE.reduce(stage.compute(stage.inputs, ALONE))
+                stage.apply(self._as_applied(stage.layout, total))
         else:
             noise = self._spec.train.weight_noise
             passes = partial(
@@ -158,6 +160,10 @@ class SupervisedTask(Task):
             return feed, program
         several = SeveralSteps(feed, program, self._variables, self._spec)
         return several, several
+
+    @property
+    def feed_seconds(self) -> float:
+        return self.feed.seconds
 
     def metrics(self, sums: Array) -> Metrics:
         return self._metric_sums.results(sums)

@@ -29,7 +29,7 @@ class SplitGraphs:
         usual: Sequence[Shape],
         usual_step_rows: int,
     ) -> None:
-        self._function = function
+        self.function = function
         self._plan = plan
         self._usual = usual
         self._usual_step_rows = usual_step_rows
@@ -65,7 +65,7 @@ class SplitGraphs:
     ) -> Graph:
         if (key := (signature, step_rows)) not in self._by_signature:
             self._by_signature[key] = traced_with_collectives(
-                self._function, list(signature), self._plan, rows, step_rows
+                self.function, list(signature), self._plan, rows, step_rows
             )
         return self._by_signature[key]
 

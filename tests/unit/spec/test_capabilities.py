@@ -30,6 +30,7 @@ ASKING = {
     "mixed precision": {"train": {"precision": "mixed_bfloat16"}},
     "a cap on evaluation rows": {"eval": {"max_rows": 5}},
     "the whole batch": {"train": {"whole_batch": True}},
+    "audits": {"cluster": {"audit": 0.01, "workers": 2}},
     capabilities.NCCL: {"cluster": {"collectives": "nccl", "gpus_per_worker": 1}},
     capabilities.XLA: {"train": {"xla": True}},
 }
@@ -51,7 +52,7 @@ def test_a_job_is_refused_exactly_where_the_table_says():
                 assert Spec.parse(spec.values()) == spec  # as a stored job is read
     assert refused == capabilities.refused()
     of_traced_steps = capabilities.NCCL, capabilities.XLA, "the whole batch"
-    assert len({each for each in refused if each[0] not in of_traced_steps}) <= 12
+    assert len({each for each in refused if each[0] not in of_traced_steps}) <= 13
 
 
 def test_the_docs_have_the_table():

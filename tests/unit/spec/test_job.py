@@ -183,6 +183,10 @@ def test_a_users_own_workers_module_runs_or_is_named(check, tmp_path):
         (16, {"batch_size": 1024, "threads": 4}, 1, (4, 4)),
         (16, {"shards": 4}, 1, (4, 1)),
         (16, {"shards": 4}, 4, (4, 1)),
+        (8, {"batch_size": 4096}, "{max: 8}", (32, 1)),
+        (8, {"batch_size": 256}, "{min: 4, max: 8}", (16, 1)),
+        (32, {"batch_size": 128}, "{max: 8}", (16, 4)),
+        (8, {"batch_size": 64}, "{max: 8}", (8, 1)),
     ],
 )
 def test_shards_and_threads_fill_the_cores_and_no_more(
@@ -194,7 +198,8 @@ def test_shards_and_threads_fill_the_cores_and_no_more(
     ).spec
     chosen = with_arithmetic(spec, embedded=True).train
     assert (chosen.shards, chosen.threads) == expected
-    assert cores_per_worker(spec, embedded=True) * workers == max(cores, workers)
+    most = spec.cluster.most
+    assert cores_per_worker(spec, embedded=True) * most == max(cores, most)
 
 
 def test_room_is_counted_node_by_node():

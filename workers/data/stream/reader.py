@@ -65,6 +65,16 @@ class StreamReader:
         self._keep_only([key for parts in wanted for key, _ in parts])
         return [self._rows(parts) if parts else None for parts in wanted]
 
+    def places(self, epoch: int, index: int, shard: int) -> list[str]:
+        places = []
+        for key, within in self._locate(epoch, index, shard):
+            portions = self._lanes(epoch)[key.lane].windows[key.window]
+            groups = np.concatenate([np.full(len(each.rows), each.group) for each in portions])
+            rows = np.concatenate([self._rows_in_group(epoch, each) for each in portions])
+            taken = self._order_of(key, len(rows))[within]
+            places += self._data.places(groups[taken], rows[taken])
+        return places
+
     def _lane_of(self, shard: int) -> int:
         return 0 if self._seed is None else shard
 
@@ -124,18 +134,28 @@ class StreamReader:
     # On other threads
 
     def _read(self, epoch: int, portion: Portion) -> Columns:
+        if len(portion.rows) == self._data.counts[portion.group]:
+            return self._data.undecoded(portion.group)
+        return self._data.undecoded(portion.group, self._rows_in_group(epoch, portion))
+
+    def _rows_in_group(self, epoch: int, portion: Portion) -> Array:
+        """Lanes that share a row group each get a random part of its rows."""
         group, count = portion.group, self._data.counts[portion.group]
         if len(portion.rows) == count:
-            return self._data.undecoded(group)
+            return np.arange(count)
         assert self._seed is not None
         shared = generator(self._seed, Stream.SHARED_ROW_GROUP, epoch, group).permutation(count)
-        return self._data.undecoded(group, np.sort(shared[portion.rows.start : portion.rows.stop]))
+        return np.sort(shared[portion.rows.start : portion.rows.stop])
 
     def _join(self, key: _WindowKey, parts: list[Future[Columns]]) -> _Window:
         columns = joined_columns([part.result() for part in parts])
         parts.clear()  # they hold a second copy
-        rows = np.arange(length_of(columns))
+        rows = self._order_of(key, length_of(columns))
+        return _Window(columns if self._data.image else self._encode(columns), rows)
+
+    def _order_of(self, key: _WindowKey, length: int) -> Array:
+        rows = np.arange(length)
         if self._seed is not None:
             number = key.window * self._batching.shards + key.lane
             generator(self._seed, Stream.SHARD_WINDOWS, key.epoch, number).shuffle(rows)
-        return _Window(columns if self._data.image else self._encode(columns), rows)
+        return rows

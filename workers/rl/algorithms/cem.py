@@ -14,7 +14,7 @@ import numpy as np
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Pace
 from workers.backend.memory import on_host
-from workers.comm.communicator import Communicator, Partial
+from workers.comm.communicator import Communicator
 from workers.comm.tree import share
 from workers.data.order import Stream, generator
 from workers.loop import take_step
@@ -91,12 +91,7 @@ class Generations(Program[list[Arrays]]):
     def stages(self, step: int, batch: list[Arrays], communicator: Communicator) -> Iterator[Stage]:
         """The feed has gathered every learner's scores, so there is nothing left to sum."""
         scores = np.concatenate([each["scores"] for each in batch])
-        yield Stage(
-            compute=lambda _: [Partial(scores)],
-            metrics=lambda _: scores,
-            apply=lambda _: self._refit(scores),
-            is_summed=True,
-        )
+        yield Stage.of_total(scores, lambda _: self._refit(scores))
 
     def finish(self, step: int, batch: list[Arrays], metrics: Sequence[Array]) -> StepResult:
         (scores,) = metrics

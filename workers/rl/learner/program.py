@@ -103,7 +103,7 @@ class GradientProgram(Program[RoundBatches]):
         rates = self._rates[first : first + len(columns[0])]
         learned: Tensors = []
 
-        def compute(_: Communicator) -> list[Partial]:
+        def compute(columns: list[Array], _: Communicator) -> list[Partial]:
             *learned[:], means, errors = self._chunk_graph(*self._learned, rates, *columns)
             self._errors.append(on_host(errors))
             return [Partial(on_host(means))]
@@ -111,15 +111,19 @@ class GradientProgram(Program[RoundBatches]):
         def apply(_: Partial) -> None:
             self._learned = learned
 
-        return Stage(compute, lambda total: total.dense, apply, is_summed=True, step_offset=first)
+        return Stage(
+            columns, compute, lambda total: total.dense, apply, is_summed=True, step_offset=first
+        )
 
     def _step_stage(self, index: int, columns: list[Array]) -> Stage:
         rates = self._rates[index]
+        own_errors: list[Array] = []
 
-        def compute(_: Communicator) -> list[Partial]:
-            shards = zip(*columns, strict=True)
+        def compute(inputs: list[Array], _: Communicator) -> list[Partial]:
+            shards = zip(*inputs, strict=True)
             outputs = [self._gradient_graph(*self._learned, rates, *shard) for shard in shards]
-            self._errors.append(np.array([[on_host(errors) for _, errors in outputs]]))
+            if inputs is columns:  # and not another learner's, in an audit
+                own_errors[:] = [on_host(errors) for _, errors in outputs]
             return [Partial(on_host(dense)) for dense, _ in outputs]
 
         def metrics(total: Partial) -> Array:
@@ -127,9 +131,10 @@ class GradientProgram(Program[RoundBatches]):
             return means
 
         def apply(total: Partial) -> None:
+            self._errors.append(np.array([own_errors]))
             self._learned = self._update_graph(*self._learned, rates, total.dense)
 
-        return Stage(compute, metrics, apply, step_offset=index)
+        return Stage(columns, compute, metrics, apply, step_offset=index)
 
     # Graphs
 

@@ -12,6 +12,7 @@ const KEY = {
   recovering: "recovering",
   regroup: "regroup",
   fault: "fault",
+  "slow or stalled": "stall",
   rollback: "rollback",
   resumed: "resumed",
   checkpoint: "checkpoint",
@@ -83,7 +84,10 @@ class ActorLanes {
         );
       // falls through
       case "retire":
-        this.#end(this.#lane(event), time);
+        if (!event.is_replaced) this.#end(this.#lane(event), time);
+        break;
+      case "straggler":
+        if (event.slowness) this.#lane(event).marks.push(this.#mark(time, "stall", event.text));
         break;
       case "regroup":
         this.#regroup(event);

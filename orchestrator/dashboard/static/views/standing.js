@@ -76,6 +76,9 @@ function trainingTiles({ run, plan, events }) {
   const [name, value] = headline(run.metrics)[0] ?? [];
   const faults = events.filter(({ event }) => event === "fault");
   const last = faults.at(-1);
+  const stragglers = (run.stragglers ?? [])
+    .map(({ index, slowness }) => `worker ${index} is ${slowness}× as slow`)
+    .join(", ");
   const at = (step) =>
     plan.pace
       ? `at env step ${format.count(envStepsAt(step, plan.pace))}`
@@ -99,7 +102,7 @@ function trainingTiles({ run, plan, events }) {
       "Workers",
       format.count(run.workers),
       null,
-      run.peak_memory > 0 && `${format.bytes(run.peak_memory)} each, at most`,
+      stragglers || (run.peak_memory > 0 && `${format.bytes(run.peak_memory)} each, at most`),
     ),
     tile(
       "Faults survived",

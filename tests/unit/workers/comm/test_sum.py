@@ -45,11 +45,11 @@ class Threads:
         return array
 
 
-def on_each(shards, workers, act):
+def on_each(shards, workers, act, counts=()):
     lines = {pair: SimpleQueue() for pair in permutations(range(workers), 2)}
 
     def work(rank):
-        return act(rank, GroupCommunicator(shards, Threads(rank, workers, lines)))
+        return act(rank, GroupCommunicator(shards, Threads(rank, workers, lines), counts=counts))
 
     with ThreadPoolExecutor(workers) as threads:
         return list(threads.map(work, range(workers)))
@@ -216,3 +216,19 @@ def test_all_workers_use_small_buckets_only_if_one_of_them_streams(monkeypatch, 
     totals, _ = on_hosts(4, [2, 1, 1], rows)
     assert {total.dense.tobytes() for total in totals} == {wanted.tobytes()}
     assert len(calls) == 4 * buckets
+
+
+@given(st.lists(st.integers(1, 6), min_size=2, max_size=5), st.integers(0, 99))
+def test_any_counts_of_shards_give_the_same_sum(counts, seed):
+    random, shards = np.random.default_rng(seed), sum(counts)
+    parts = (random.normal(size=(shards, 9)) * 10.0 ** random.integers(9, size=(shards, 9))).astype(
+        "f"
+    )
+    alone = LocalCommunicator(shards).reduce(map(Partial, parts)).dense
+
+    def act(rank, group):
+        assert len(group.held) == counts[rank]
+        ours = parts[group.held]
+        return group.reduce(map(Partial, ours)).dense.tobytes(), group.sum_small(ours).tobytes()
+
+    assert set(on_each(shards, len(counts), act, counts)) == {(alone.tobytes(),) * 2}

@@ -120,3 +120,43 @@ def test_the_ledger_turns_a_stale_update_away_and_holds_nobody_up():
     (window,) = sequencer.admit(2, sums, range(5), 9, False).windows
     assert (window.step, window.sums) == (5, 5)
     assert window.metrics == {"staleness": 0.4, "staleness_max": 2, "recomputed": 1}
+
+
+def test_changes_are_small_and_restore_the_rows_of_the_moment_of_their_save():
+    def server():
+        new = ParameterServer()
+        new.prepare(setup_of(job_of(ps={"shards": 1})))
+        return new
+
+    def push(ids):
+        gradients = {0: (ids, random.normal(size=(len(ids), 8)).astype("float32"))}
+        live.push(1, gradients, TERMS)
+
+    rows, random, live, files = 48_000, np.random.default_rng(0), server(), {}
+    live.join(
+        1,
+        0,
+        Catalog((Table("t", rows, 8, Initializer("uniform", 0, 1), UpdateRule("sgd")),)),
+        0,
+        {},
+    )
+    sizes, lengths = [], []
+    for _ in range(24):
+        wanted = live._partitions[0].read(np.arange(rows))
+        live.save_changes()
+        push(np.unique(random.integers(rows, size=rows // 20)))  # while the save is under way
+        saved = collected(live)
+        files |= saved.files
+        sizes.append(sum(map(len, saved.files.values())))
+        lengths.append(len(saved.segments))
+
+        restored = server()
+        for unit, checksum in saved.segments:
+            restored.take(unit, files[checksum])
+        assert np.array_equal(restored._partitions[0].read(np.arange(rows)), wanted)
+        assert restored._stored == live._stored
+    assert np.median(sizes) < sizes[0] / 10
+    assert max(lengths) > 10 * 24 > lengths[-1]  # each unit was written whole again
+
+    live.save()
+    assert len(collected(live).segments) == 24
