@@ -14,7 +14,9 @@ JOBS = {
 
 def world_of(kind):
     more = {"data": {"train": "t.csv"}} if kind == "ps" else {}
-    return World(checkpoint={"every": 100, "keep": 2}, **JOBS[kind], **more)
+    world = World(checkpoint={"every": 100, "keep": 2, "best": "loss"}, **JOBS[kind], **more)
+    world.score = lambda step, weights: -step
+    return world
 
 
 def kill_a_server(world):

@@ -32,6 +32,10 @@ class RootOfWeight(keras.Layer):
         return ops.sqrt(x * self.scale)
 
 
+def relative_error(y, guess):
+    return ops.abs(y - guess) / y
+
+
 def build(hparams):
     way = hparams["way"]
     x, ids = keras.Input((3,), name="x"), keras.Input((), dtype="int32", name="id")
