@@ -1,44 +1,32 @@
-"""The key-value store at which a Horovod group meets. Horovod's own server binds every interface.
+"""The server at which a group of workers meets.
 
-Forming a group of N takes about N² requests, each on a connection of its own. So one thread serves
-them all, and it parses only as much of HTTP as Horovod's client uses.
+Each worker makes one request, a line with the name of its group and its own address. The answer is
+a line with the address of the worker that came just before it, which is empty for the first. The
+workers learn the other addresses from each other (`workers/comm/group.py`). So no request waits for
+another, and neither a request nor its answer grows with the group.
 """
 
 from __future__ import annotations
 
-import re
-import select
+import selectors
 import socket
 import threading
-import time
-from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 
-_LONGEST_REQUEST = 1 << 20
-_PATIENCE = 0.05  # seconds for which a missing key is awaited. Horovod would sleep after a miss.
-_LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
-
-
-@dataclass(eq=False)
-class _Client:
-    connection: socket.socket
-    received: bytes = b""
-    unsent: bytes | None = None  # the rest of its answer, or None until it has one
+_LONGEST_REQUEST = 256  # bytes. An answer is shorter, so it always fits in a socket's buffer.
+_CLOSE_CHECK_SECONDS = 0.2
 
 
 class Rendezvous:
-    """It serves one generation of one group, on one address."""
+    """It serves on one address, from one thread, which never waits for any one client."""
 
     def __init__(self, host: str) -> None:
         self._listener = socket.create_server((host, 0), backlog=4096)  # a dropped SYN costs 1 s
         self._listener.setblocking(False)
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
-        self._poller = select.epoll()
-        self._clients: dict[int, _Client] = {}
-        self._values: dict[bytes, bytes] = {}
-        self._waiting: dict[bytes, set[_Client]] = {}
-        self._deadlines: deque[tuple[float, bytes, _Client]] = deque()
+        self._selector = selectors.DefaultSelector()
+        self._requests: dict[socket.socket, bytes] = {}  # as much of each as has arrived
+        self._latest: dict[bytes, bytes] = {}  # by group: the address of its latest worker
         self._closed = threading.Event()
         threading.Thread(target=self._serve, name="rendezvous", daemon=True).start()
 
@@ -46,88 +34,48 @@ class Rendezvous:
         self._closed.set()
 
     def _serve(self) -> None:
-        # If it stayed open, a late client would connect and wait for ever.
-        with self._listener, self._poller:
-            self._poller.register(self._listener, select.EPOLLIN)
+        # If the listener stayed open, a late client would connect and wait for ever.
+        with self._listener, self._selector:
+            self._selector.register(self._listener, selectors.EVENT_READ)
             while not self._closed.is_set():
-                for descriptor, _ in self._poller.poll(_PATIENCE if self._deadlines else 0.2):
-                    if descriptor == self._listener.fileno():
+                for key, _ in self._selector.select(_CLOSE_CHECK_SECONDS):
+                    if key.fileobj is self._listener:
                         self._accept()
-                    elif client := self._clients.get(descriptor):
-                        if client.unsent is None:
-                            self._read(client)
-                        else:
-                            self._write(client)
-                while self._deadlines and self._deadlines[0][0] < time.monotonic():
-                    _, key, client = self._deadlines.popleft()
-                    self._waiting.get(key, set()).discard(client)
-                    self._answer(client, None)
-            for client in list(self._clients.values()):
+                    else:
+                        self._read(key.data)
+            for client in list(self._requests):
                 self._hang_up(client)
 
     def _accept(self) -> None:
         with suppress(OSError):  # the client has gone, or there is no free descriptor yet
-            connection, _ = self._listener.accept()
-            connection.setblocking(False)
-            self._clients[connection.fileno()] = _Client(connection)
-            self._poller.register(connection, select.EPOLLIN)
+            client, _ = self._listener.accept()
+            client.setblocking(False)
+            self._requests[client] = b""
+            self._selector.register(client, selectors.EVENT_READ, data=client)
 
-    def _read(self, client: _Client) -> None:
+    def _read(self, client: socket.socket) -> None:
         try:
-            more = client.connection.recv(1 << 16)
+            more = client.recv(_LONGEST_REQUEST)
         except BlockingIOError:
             return
         except OSError:
             more = b""
-        client.received += more
-        if not more or len(client.received) > _LONGEST_REQUEST:
+        self._requests[client] += more
+        request, is_whole, _ = self._requests[client].partition(b"\n")
+        if not more or len(request) >= _LONGEST_REQUEST:
             self._hang_up(client)
-            return
-        head, is_whole, body = client.received.partition(b"\r\n\r\n")
-        length = _LENGTH.search(head + b"\r\n")
-        if is_whole and len(body) >= (int(length[1]) if length else 0):
-            method, _, rest = head.partition(b" ")
-            self._handle(client, method, rest.partition(b" ")[0], body)
-
-    def _handle(self, client: _Client, method: bytes, key: bytes, body: bytes) -> None:
-        if method == b"PUT":
-            self._values[key] = body
-            for other in self._waiting.pop(key, ()):
-                self._answer(other, body)
-        if method != b"GET":  # a DELETE needs nothing: the whole store goes with its generation
-            self._answer(client, b"")
-        elif key in self._values:
-            self._answer(client, self._values[key])
-        else:
-            self._waiting.setdefault(key, set()).add(client)
-            self._deadlines.append((time.monotonic() + _PATIENCE, key, client))
-
-    def _answer(self, client: _Client, value: bytes | None) -> None:
-        if client.unsent is None:
-            status, body = (b"404 Not Found", b"") if value is None else (b"200 OK", value)
-            client.unsent = b"HTTP/1.0 %b\r\nContent-Length: %d\r\n\r\n%b" % (
-                status,
-                len(body),
-                body,
-            )
-            self._write(client)
-
-    def _write(self, client: _Client) -> None:
-        """Send what can be sent without blocking, since a worker may be frozen in mid-request."""
-        assert client.unsent is not None
-        try:
-            client.unsent = client.unsent[client.connection.send(client.unsent) :]
-        except BlockingIOError:
-            pass
-        except OSError:
-            client.unsent = b""
-        if client.unsent:
-            self._poller.modify(client.connection, select.EPOLLOUT)
-        else:
+        elif is_whole:
+            with suppress(OSError):  # the worker has died, and the driver will notice that
+                client.send(self._answer(request))
             self._hang_up(client)
 
-    def _hang_up(self, client: _Client) -> None:
-        client.unsent = b""
-        del self._clients[client.connection.fileno()]
-        self._poller.unregister(client.connection)
-        client.connection.close()
+    def _answer(self, request: bytes) -> bytes:
+        group, _, address = request.partition(b" ")
+        previous = self._latest.get(group, b"")
+        self._latest[group] = address
+        return previous + b"\n"
+
+    def _hang_up(self, client: socket.socket) -> None:
+        del self._requests[client]
+        self._selector.unregister(client)
+        client.close()
