@@ -26,7 +26,8 @@ from orchestrator.runtime.rendezvous import Rendezvous
 from tests.support.pool import pool_of
 from workers.comm import shared_memory
 from workers.comm.communicator import GroupCommunicator, Partial
-from workers.comm.group import Group, Mesh
+from workers.comm.group import Group
+from workers.comm.mesh import Mesh
 from workers.comm.tree import subtrees_by_rank
 
 HOST = "127.0.0.1"

@@ -46,7 +46,7 @@ TICK = 0.05  # the longest wait between two ticks, in seconds
 # Only this many calls can end a wait early. If all could, each answer would cost a look at all.
 _WATCHED_CALLS = 8
 _STUCK_TIMEOUTS = 6  # heartbeat timeouts for which a collective may move no data
-_SECONDS_PER_PAIR = 0.002  # a regroup gets this much longer for each pair of workers
+_SECONDS_PER_WORKER = 0.02  # a regroup gets this much longer for each worker
 
 
 class Driver:
@@ -286,7 +286,7 @@ class Driver:
         timeout = self._setup.spec.cluster.heartbeat_timeout
         bound = _STUCK_TIMEOUTS * timeout
         if isinstance(operation.decision, policy.Regroup):
-            bound += _SECONDS_PER_PAIR * len(operation.members) ** 2
+            bound += _SECONDS_PER_WORKER * len(operation.members)
         if stuck > timeout and not operation.broken:
             self.provisioner.links.check()
         if stuck > bound:  # the probe found no dead link, so new connections may help

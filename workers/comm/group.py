@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import errno
 import math
 import os
 import re
-import select
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,9 +22,8 @@ from orchestrator.formats.arrays import Array
 from orchestrator.protocols import RankAssignment
 from workers.backend.memory import on_host
 from workers.comm import build, nccl
+from workers.comm.mesh import Mesh
 from workers.comm.shared_memory import Messages, SharedMemoryTransport
-
-_ABORT_CHECK_MILLISECONDS = 20
 
 
 class Group:
@@ -199,112 +196,6 @@ class Group:
     def _abort(self) -> None:
         if self._hvd is not None:
             self._library.horovod_abort()
-
-
-class Mesh(ExitStack):
-    """One worker's connections to all the others. Leaving the `with` block closes them.
-
-    The rendezvous tells each worker only of the one that arrived just before it. That one passes on
-    the list of all earlier workers. Each worker connects to the earlier ones, and accepts the later
-    ones. So while a worker is late, the others connect to each other and then wait in silence.
-
-    Every message is a line of text. A worker's entry in the list is "rank:host:port".
-    """
-
-    def __init__(self, assignment: RankAssignment, raise_if_aborted: Callable[[], None]) -> None:
-        super().__init__()
-        self._assignment = assignment
-        self._raise_if_aborted = raise_if_aborted  # it is called during every wait
-        # A port may be used again, so a worker of an old group or another run could reach ours.
-        self._group = f"{assignment.generation}@{assignment.rendezvous[1]}"
-        self._peers: dict[int, socket.socket] = {}  # by rank
-
-    def connect(self) -> dict[int, socket.socket]:
-        """A connection to each peer, by rank. Every worker of the group must call this."""
-        address = (self._assignment.node, 0)
-        try:
-            with socket.create_server(address, backlog=self._assignment.size) as listener:
-                self._meet(listener)
-        except OSError as error:
-            raise GroupBroken(f"the workers could not connect to each other: {error}") from error
-        return self._peers
-
-    def announce(self, entry: str) -> str:
-        """Give the rendezvous our entry. Returns the previous worker's, or "" to the first."""
-        with self._open(self._assignment.rendezvous) as server:
-            self._send_line(server, f"{self._group} {entry}")
-            return self._receive_line(server)
-
-    def _meet(self, listener: socket.socket) -> None:
-        host, port = listener.getsockname()
-        entry = f"{self._assignment.rank}:{host}:{port}"
-        peer_count = self._assignment.size - 1
-        earlier = []
-        if previous := self.announce(entry):
-            earlier = self._receive_line(self._connect_to(previous)).split()
-        if len(earlier) < peer_count:
-            # Only the next worker knows our port so far. All later ones wait for this list.
-            self._send_line(self._accept(listener), " ".join([*earlier, entry]))
-        for other in earlier:
-            if other != previous:
-                self._connect_to(other)
-        while len(self._peers) < peer_count:
-            self._accept(listener)
-
-    def _connect_to(self, entry: str) -> socket.socket:
-        rank, host, port = entry.split(":")
-        peer = self._open((host, int(port)))
-        self._send_line(peer, f"{self._group} {self._assignment.rank}")
-        self._peers[int(rank)] = peer
-        return peer
-
-    def _accept(self, listener: socket.socket) -> socket.socket:
-        self._wait(listener, select.POLLIN)
-        peer, (host, _) = listener.accept()
-        self.enter_context(peer)
-        peer.setblocking(False)
-        group, _, rank = self._receive_line(peer).partition(" ")
-        if group != self._group:
-            raise ConnectionError(f"a connection from {host} is not from a worker of this group")
-        self._peers[int(rank)] = peer
-        return peer
-
-    def _open(self, address: tuple[str, int]) -> socket.socket:
-        connection = self.enter_context(socket.socket())
-        connection.setblocking(False)
-        code = connection.connect_ex(address)
-        if code == errno.EINPROGRESS:
-            self._wait(connection, select.POLLOUT)
-            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, f"{os.strerror(code)} at {address[0]}:{address[1]}")
-        return connection
-
-    def _send_line(self, connection: socket.socket, line: str) -> None:
-        unsent = f"{line}\n".encode()
-        while unsent:
-            self._wait(connection, select.POLLOUT)
-            unsent = unsent[connection.send(unsent) :]
-
-    def _receive_line(self, connection: socket.socket) -> str:
-        """Read nothing past the line's end, since what follows it is for Horovod."""
-        line = b""
-        while not line.endswith(b"\n"):
-            self._wait(connection, select.POLLIN)
-            arrived = connection.recv(1 << 16, socket.MSG_PEEK)
-            if not arrived:
-                raise ConnectionError("a peer or the rendezvous closed its connection")
-            text, newline, _ = arrived.partition(b"\n")
-            line += connection.recv(len(text) + len(newline))
-        return line[:-1].decode(errors="replace")
-
-    def _wait(self, connection: socket.socket, event: int) -> None:
-        """This has no bound of its own. The driver aborts a group that takes too long to form."""
-        poller = select.poll()
-        poller.register(connection, event)
-        self._raise_if_aborted()
-        while not poller.poll(_ABORT_CHECK_MILLISECONDS):
-            self._raise_if_aborted()
 
 
 def _settings(assignment: RankAssignment, with_nccl: bool) -> dict[str, str]:

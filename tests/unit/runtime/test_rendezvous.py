@@ -14,7 +14,7 @@ import pytest
 from orchestrator.errors import GroupBroken
 from orchestrator.protocols import RankAssignment
 from orchestrator.runtime.rendezvous import Rendezvous
-from workers.comm.group import Mesh
+from workers.comm.mesh import Mesh
 
 HOST = "127.0.0.1"
 TIMEOUT = 30
@@ -215,7 +215,8 @@ import numpy as np, psutil
 from orchestrator.errors import GroupBroken
 from orchestrator.protocols import RankAssignment
 from orchestrator.runtime.rendezvous import Rendezvous
-from workers.comm.group import Group, Mesh
+from workers.comm.group import Group
+from workers.comm.mesh import Mesh
 
 class Server(Rendezvous):
     def _answer(self, request):
