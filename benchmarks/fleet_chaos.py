@@ -85,7 +85,7 @@ class Chaos:
 
     def strike(self, fault: str) -> bool:
         """False if the run has no such victim now."""
-        # Now and then the last worker goes. Usually one is left, so that the others recover in place.
+        # Now and then the last worker goes. Usually some are left, to recover in place.
         is_fatal = fault in ("kill", "freeze", "SIGTERM", "spot notice", "cut a link")
         status = self._training(2 if is_fatal and self._dice.random() > 0.03 else 1)
         members = [e for e in self.events if e["event"] == "regroup"][-1]["members"]

@@ -1,7 +1,8 @@
 """Noticing slow workers: moving shards away from them, naming them, and swapping them for spares.
 
 Three things keep shards from going back and forth. A worker's speed is the median of several
-windows. A move must save a good part of the step. And each move doubles the wait before the next.
+windows. A move must promise, twice in a row, to save a good part of the step. And each move doubles
+the wait before the next.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ _FIRST_REST = 4.0  # seconds after a move, in which there is no other
 _LONGEST_REST = 600.0
 _CALM_RESTS = 8  # if no move is needed for this many rests, the next rest is short again
 _SLOW = 1.5  # times the median worker's time. A straggler stays one until it is back at the median.
+_NEWS = 1.3  # a straggler's slowness is recorded again once it has changed by this factor
 _FIRST_PATIENCE = 30.0  # seconds before a straggler is swapped. It doubles with each swap.
 
 
@@ -35,10 +37,12 @@ class Stragglers:
         self._counts: dict[Member, int] = {}  # of the group's workers, in the order of their ranks
         self._slowness: dict[Member, float] = {}
         self._slow_since: dict[Member, float] = {}
+        self._named: dict[Member, float] = {}  # each straggler's slowness, as it was last recorded
         self._marks: dict[Member, ShardTime] = {}  # at the start of the window
         self._marked_at = clock()
         # Of each window: the seconds of a turn, and each worker's seconds for one unit of load.
         self._windows: deque[tuple[float, list[float]]] = deque(maxlen=_WINDOWS)
+        self._calls_for_move = 0  # in a row. The first may come from a window that was partly slow.
         self._moved_at = -_CALM_RESTS * _LONGEST_REST
         self._rest = 0.0
         self._patience = _FIRST_PATIENCE
@@ -73,7 +77,8 @@ class Stragglers:
         gain = self._balance.time_of(counts, costs) - self._balance.time_of(best, costs)
         is_worth_it = gain >= _LEAST_GAIN * turn_seconds or set(slowness) == {1.0}
         is_rested = self._clock() - self._moved_at >= self._rest
-        self.wants_move = best != counts and is_worth_it and is_rested
+        self._calls_for_move = self._calls_for_move + 1 if best != counts and is_worth_it else 0
+        self.wants_move = self._calls_for_move >= 2 and is_rested
 
     def swap(self, has_spare: Callable[[], bool]) -> None:
         """Have a worker that has stayed slow leave, if another can take its place at once."""
@@ -94,6 +99,7 @@ class Stragglers:
 
     def _begin(self, counts: dict[Member, int]) -> None:
         self.wants_move = False
+        self._calls_for_move = 0
         self._counts = counts
         self._windows.clear()
         self._marks = {}
@@ -130,14 +136,16 @@ class Stragglers:
         load = self._balance.load(min(self._balance.even(len(costs))))
         for (member, slow), cost in zip(self._slowness.items(), costs, strict=True):
             is_slow = slow >= _SLOW and load * (cost - cost / slow) >= _LEAST_GAIN * turn_seconds
-            if is_slow and member not in self._slow_since:
-                self._slow_since[member] = self._clock()
+            named = self._named.get(member, 1.0)
+            if is_slow and max(slow / named, named / slow) >= _NEWS:
+                self._slow_since.setdefault(member, self._clock())
+                self._named[member] = slow
                 self._record_slowness(member, round(slow, 1))
             elif slow <= 1 and member in self._slow_since:
                 self._clear(member)
 
     def _clear(self, member: Member) -> None:
-        del self._slow_since[member]
+        del self._slow_since[member], self._named[member]
         if not member.lost:
             self._record_slowness(member, None)
 

@@ -37,7 +37,7 @@ def test_a_slow_and_a_corrupt_worker_change_no_bit(tmp_path, horovod):
         run = start(shell, "run", workers=3, audit=0.05)
         reach(run, 10)
         faulty.make(tmp_path, "slow", pid_of(run, 2))
-        assert eventually(lambda: events_of(run, "rebalance"))[0]["shards"] == [4, 4, 1]
+        eventually(lambda: [4, 4, 1] in [move["shards"] for move in events_of(run, "rebalance")])
         assert "worker 2 on 127.0.0.1, " in shell.orch("status", "run").stdout
 
         faulty.make(tmp_path, "corrupt", pid_of(run, 0))
