@@ -9,6 +9,7 @@ from orchestrator.api.locating import locate
 from orchestrator.bundle import script_files
 from orchestrator.errors import JobError
 from orchestrator.references import child, is_uri
+from orchestrator.remote.copying import Copier
 from orchestrator.runs import events
 from orchestrator.runs.checkpoints import MANIFEST, SEGMENTS, Damaged
 from orchestrator.runs.folder import GIVEN, MODEL, RUNS, RunFolder
@@ -60,20 +61,21 @@ def _copy(source: RunFolder, copy: RunFolder) -> None:
     store = source.store
     is_live = source.lease.is_held()
     copy.store.write(_UNFINISHED, b"1")
+    copier = Copier(store, copy.location)
     for name in events.EVENTS, *(name for folder in _FOLDERS for name in store.files(folder)):
-        copy.store.write(name, store.read_appended(name), durable=False)
+        copier.copy(name, is_appended=True)
     for name in _FILES:
-        if (data := store.read(name)) is not None:
-            copy.store.write(name, data)
+        copier.copy(name)
     for step in source.checkpoints.steps():
-        _copy_checkpoint(source, copy, step)
+        _copy_checkpoint(source, copy, step, copier)
     for number in store.names("trials"):
         if (trial := source.trial(int(number))).exists():
             _copy(trial, copy.trial(int(number)))
     for fit in source.fits():
         _copy(fit, copy.fit(fit.about["fit"]))
     for name in script_files.written(store) if source.is_script else []:
-        copy.store.write(name, store.read(name) or b"", durable=False)
+        copier.copy(name)
+    copier.finish()
     events.repair(copy.store)
     if is_live and copy.history().state not in ENDED:
         copy.record("rollback", step=max(copy.checkpoints.steps(), default=0))
@@ -82,7 +84,7 @@ def _copy(source: RunFolder, copy: RunFolder) -> None:
     copy.store.delete(_UNFINISHED)
 
 
-def _copy_checkpoint(source: RunFolder, copy: RunFolder, step: int) -> None:
+def _copy_checkpoint(source: RunFolder, copy: RunFolder, step: int, copier: Copier) -> None:
     manifest = f"{source.checkpoints.folder(step)}/{MANIFEST}"
     if source.store.read(manifest) == copy.store.read(manifest):
         return
@@ -90,7 +92,8 @@ def _copy_checkpoint(source: RunFolder, copy: RunFolder, step: int) -> None:
         checkpoint = source.checkpoints.read(step)
         held = set(copy.store.names(SEGMENTS))
         for checksum in checkpoint.shared_files - held:
-            copy.checkpoints.write_segments({checksum: source.checkpoints.segment(checksum)})
+            if not copier.copy(f"{SEGMENTS}/{checksum}", checksum=checksum):
+                raise Damaged(f"{SEGMENTS} is damaged: {checksum} is missing or has changed")
     except Damaged as damage:
         if step in source.checkpoints.steps():  # else the run has just pruned it
             warnings.warn(f"{damage}. It is not fetched.", stacklevel=2)

@@ -16,7 +16,7 @@ from orchestrator.errors import JobError, OrchError
 from orchestrator.gateway.call import Call
 from orchestrator.protocols import Search
 from orchestrator.references import child, is_uri
-from orchestrator.remote import wire
+from orchestrator.remote import pieces, wire
 from orchestrator.runs.folder import SUBMISSION, RunFolder
 from orchestrator.runtime import checkup
 from orchestrator.spec import jobfile
@@ -111,6 +111,10 @@ def converse(call: Call, location: str, **request: Any) -> None:
                 call.answer(ask(method, *given))
 
 
+def send_pieces(call: Call, path: str, held: int, digest: str) -> None:
+    pieces.serve(call.home / path, held, digest, call.folder, call.answer, call.questions())
+
+
 def _place(call: Call, spec: Spec, id_: str, location: str | None) -> tuple[RunFolder, str]:
     """The folder of a run that is being submitted, and its location as the client knows it."""
     storage = (spec.cluster.storage or "").removeprefix("file://")
@@ -161,11 +165,12 @@ _METHODS: dict[str, Callable[..., None]] = {
     "resume": resume,
     "errand": infer,  # released clients send this name
     "converse": converse,
+    wire.SEND_PIECES: send_pieces,
 }
 
 
-def main(id_: str, pieces: str) -> None:
-    call = Call(id_, int(pieces))
+def main(id_: str, uploads: str) -> None:
+    call = Call(id_, int(uploads))
     try:
         method, arguments = call.request()
         wire.check_versions(arguments.pop("versions", {}), checkup.versions())

@@ -21,7 +21,7 @@ from typing import Any
 from orchestrator.bundle import shipment
 from orchestrator.errors import JobError, OrchError, RunFailed
 from orchestrator.remote import wire
-from orchestrator.remote.link import link_to
+from orchestrator.remote.link import Sink, link_to
 
 _POLL_INTERVAL = 0.2  # seconds
 _START_TIMEOUT = 300  # seconds for Ray to start a job
@@ -41,9 +41,20 @@ class Cluster:
     def read(self, path: str, last_lines: int = -1) -> bytes | None:
         if (data := self._get(path, last_lines)) != b"":
             return data
-        # Now and then, Ray answers for a missing file as for an empty one.
-        folder, _, name = path.rpartition("/")
-        return self._get(path, last_lines) if self.entries(folder, glob.escape(name)) else None
+        return self._get(path, last_lines) if self._is_listed(path) else None
+
+    def stream(self, path: str, write: Sink) -> bool:
+        """Give `write` a file's bytes as they come. Returns False if there is no such file."""
+        has_bytes = False
+
+        def pass_on(data: bytes) -> None:
+            nonlocal has_bytes
+            has_bytes = True
+            write(data)
+
+        if self._get(path, -1, pass_on) is None:
+            return False
+        return has_bytes or (self._is_listed(path) and self._get(path, -1, write) is not None)
 
     def entries(self, path: str, pattern: str = "*") -> list[str]:
         """List a folder. The names of subfolders end in a slash."""
@@ -60,24 +71,30 @@ class Cluster:
         if self.read(wire.MARK) is None:
             self.call("greet")
 
-    def _get(self, path: str, lines: int) -> bytes | None:
+    def _is_listed(self, path: str) -> bool:
+        """Now and then, Ray answers for a missing file as for an empty one. This tells which."""
+        folder, _, name = path.rpartition("/")
+        return bool(self.entries(folder, glob.escape(name)))
+
+    def _get(self, path: str, lines: int, sink: Sink | None = None) -> bytes | None:
         name = f"{wire.LINK}/{path}"
-        status, data = self._logs("/file", filename=name, lines=lines, timeout=_READ_TIMEOUT)
+        status, data = self._logs("/file", sink, filename=name, lines=lines, timeout=_READ_TIMEOUT)
         return None if status == 500 and _MISSING in data else self._link.accepted(status, data)
 
-    def _logs(self, route: str, **query: Any) -> tuple[int, bytes]:
+    def _logs(self, route: str, sink: Sink | None = None, **query: Any) -> tuple[int, bytes]:
         """Call Ray's log API on the head.
 
         The head's node id changes when Ray restarts, so after an error, look it up again and retry.
         """
+        target = f"/api/v0/logs{route}"
         known = self._head
         status, data = self._link.request(
-            "GET", f"/api/v0/logs{route}", node_id=known or self._find_head(), **query
+            "GET", target, sink=sink, node_id=known or self._find_head(), **query
         )
         if known and status != 200 and _MISSING not in data:
             self._head = None
             self.open()
-            return self._link.request("GET", f"/api/v0/logs{route}", node_id=self._head, **query)
+            return self._link.request("GET", target, sink=sink, node_id=self._head, **query)
         return status, data
 
     def _find_head(self) -> str:
@@ -106,6 +123,10 @@ class Cluster:
         The Ray job keeps running after it has answered, and also if this process is interrupted.
         """
         return self._submit(method, files, arguments).answer()
+
+    def submit(self, method: str, /, **arguments: Any) -> Call:
+        """Call a gateway method, and don't wait for its answer."""
+        return self._submit(method, {}, arguments)
 
     @contextmanager
     def start_call(
@@ -187,10 +208,10 @@ class Call:
         return wire.opened(data)
 
     def tell(self, question: Any) -> None:
-        self._questions_sent += 1
-        self._cluster.upload(
-            wire.question(self.id, self._questions_sent), json.dumps(question).encode()
-        )
+        """If this fails, it may be called again with the same question."""
+        number = self._questions_sent + 1
+        self._cluster.upload(wire.question(self.id, number), json.dumps(question).encode())
+        self._questions_sent = number
 
     def output(self) -> bytes:
         """Return a tar archive of the files that the job wrote."""

@@ -6,11 +6,13 @@ import json
 import re
 import threading
 from functools import cached_property
+from typing import IO
 
 from orchestrator.errors import JobError
 from orchestrator.references import child, is_uri
 from orchestrator.remote import wire
 from orchestrator.remote.cluster import Cluster, cluster_at
+from orchestrator.remote.download import download
 from orchestrator.runs.events import Tail
 from orchestrator.runs.folder import STUB, SUBMISSION, RunFolder, is_about_a_run
 from orchestrator.runs.history import ENDED, History
@@ -111,6 +113,10 @@ class HeadStore:
     def read(self, name: str, offset: int = 0) -> bytes | None:
         data = self._cluster.read(f"{self._path}/{name}")
         return None if data is None else data[offset:]
+
+    def download(self, name: str, file: IO[bytes]) -> bool:
+        """Bring a partial copy to its end. Returns False if there is no such file."""
+        return download(self._cluster, f"{self._path}/{name}", file)
 
     def read_appended(self, name: str, offset: int = 0) -> bytes:
         with self._lock:

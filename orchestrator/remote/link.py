@@ -10,7 +10,8 @@ import json
 import os
 import socket
 import time
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from collections.abc import Callable
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -23,6 +24,9 @@ _CONNECT_TIMEOUT = 10  # seconds
 _ANSWER_TIMEOUT = 60  # seconds
 _RETRY_AFTER = 10  # seconds for which requests fail at once, after the cluster was unreachable
 _TOKEN_FILE = "~/.ray/auth_token"
+_BLOCK = 1 << 20  # bytes
+
+Sink = Callable[[bytes], None]  # it takes a body as it comes, a block at a time
 
 
 class Link:
@@ -44,13 +48,19 @@ class Link:
             raise self._not_ray_error() from None
 
     def request(
-        self, method: str, path: str, body: bytes | None = None, **query: Any
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        sink: Sink | None = None,
+        **query: Any,
     ) -> tuple[int, bytes]:
+        """With a `sink`, the body of a success goes there, and is not returned."""
         if self._failure and time.monotonic() < self._failure[0]:
             raise self._failure[1]
         target = f"{path}?{urlencode(query)}" if query else path
         try:
-            status, data = self._send_with_retry(method, target, body)
+            status, data = self._send_with_retry(method, target, body, sink)
         except Unreachable as error:
             self._failure = time.monotonic() + _RETRY_AFTER, error
             raise
@@ -71,18 +81,21 @@ class Link:
             raise self._not_ray_error()
         return str(found["ray_version"])
 
-    def _send_with_retry(self, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
+    def _send_with_retry(
+        self, method: str, target: str, body: bytes | None, sink: Sink | None
+    ) -> tuple[int, bytes]:
         """Retry once if the connection has died, as it may while a laptop sleeps.
 
-        A POST is not idempotent, so it is never retried.
+        A POST is not idempotent, so it is never retried. Nor is a request with a sink, which may
+        have taken a part of the body.
         """
         try:
             try:
-                return self._send(method, target, body)
+                return self._send(method, target, body, sink)
             except (ConnectionResetError, BrokenPipeError, HTTPException):
-                if method == "POST":
+                if method == "POST" or sink:
                     raise
-                return self._send(method, target, body)
+                return self._send(method, target, body, sink)
         except (OSError, HTTPException) as error:
             cause = getattr(error, "strerror", None) or str(error).strip() or "no answer"
             advice = (
@@ -92,7 +105,9 @@ class Link:
             )
             raise Unreachable(f"no Ray cluster answers at {self.name}: {advice}") from None
 
-    def _send(self, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
+    def _send(
+        self, method: str, target: str, body: bytes | None, sink: Sink | None
+    ) -> tuple[int, bytes]:
         url = urlsplit("http://127.0.0.1" if self._tunnel else self.name)
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
         connection = kind(url.netloc, timeout=_CONNECT_TIMEOUT)
@@ -107,7 +122,13 @@ class Link:
             connection.sock.settimeout(_ANSWER_TIMEOUT)
             connection.request(method, url.path + target, body, headers)
             response = connection.getresponse()
-            return response.status, response.read()
+            if sink is None or response.status != 200:
+                return response.status, response.read()
+            while block := response.read(_BLOCK):
+                sink(block)
+            if response.length:  # `read` only raises for a chunked body that ends early
+                raise IncompleteRead(b"", response.length)
+            return response.status, b""
         finally:
             connection.close()
 

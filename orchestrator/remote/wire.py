@@ -24,6 +24,9 @@ CALLS = "calls"
 REQUEST = "request.json"
 INPUT = "input"
 OUTPUT = "output.tar"
+FILE_PIECE = "piece"
+
+SEND_PIECES = "send_pieces"  # the gateway's method for the rest of a file
 
 
 def piece(call: str, number: int) -> str:
