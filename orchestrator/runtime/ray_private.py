@@ -8,11 +8,17 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen, list2cmdline
 from typing import Any
+
+import psutil
+
+_GCS_TIMEOUT = 10  # seconds
 
 # The methods that start the autoscaler, the dashboard and the log forwarder. Each is a Python
 # process that takes time to start, and that a run doesn't need.
@@ -87,6 +93,32 @@ def core_processes() -> dict[str, Popen[bytes]]:
 # A running cluster
 
 
+@dataclass(frozen=True)
+class LaunchFailure:
+    node_type: str
+    time: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class AutoscalerState:
+    """What the version 2 autoscaler last reported. With any other, all of it is empty."""
+
+    requested: set[str]  # the types of the nodes that it has asked its cloud for
+    booting: set[str]  # the types of those that exist, but have not joined yet
+    failures: list[LaunchFailure]  # the oldest first
+    last_joined: dict[str, float]  # by type, when its newest live node joined
+    infeasible: list[dict[str, float]]  # bundles of placement groups, for which it can add no node
+
+
+@dataclass(frozen=True)
+class Raylet:
+    process: psutil.Process
+    node_id: str
+    gcs_address: str
+    is_head: bool
+
+
 class GcsClient:
     """A connection to the cluster's Global Control Service, which needs no `ray.init`."""
 
@@ -106,6 +138,67 @@ class GcsClient:
 
     def delete(self, key: bytes) -> None:
         self._client.internal_kv_del(key, False)  # False: the key is not a prefix
+
+    def drain(self, node_id: str, message: str, seconds: float) -> str | None:
+        """Start to drain a node that has that long left. Returns the reason if Ray refuses."""
+        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+        deadline_ms = int((time.time() + seconds) * 1000)
+        is_accepted, refusal = self._client.drain_node(
+            node_id, DRAIN_NODE_REASON_PREEMPTION, message, deadline_ms, timeout=_GCS_TIMEOUT
+        )
+        return None if is_accepted else str(refusal)
+
+    def autoscaler_state(self) -> AutoscalerState:
+        from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+        reply = GetClusterStatusReply.FromString(self._client.get_cluster_status(_GCS_TIMEOUT))
+        return _parse_autoscaler_state(
+            reply.autoscaling_state, self._client.get_all_node_info(_GCS_TIMEOUT).values()
+        )
+
+
+def _parse_autoscaler_state(state: Any, nodes: Iterable[Any]) -> AutoscalerState:
+    alive = sorted((n for n in nodes if n.state == n.ALIVE), key=lambda n: n.start_time_ms)
+    failures = [
+        LaunchFailure(each.ray_node_type_name, each.failed_ts, each.reason)
+        for each in state.failed_instance_requests
+    ]
+    return AutoscalerState(
+        requested={each.ray_node_type_name for each in state.pending_instance_requests},
+        booting={each.ray_node_type_name for each in state.pending_instances},
+        failures=sorted(failures, key=lambda failure: failure.time),
+        last_joined={node.node_type_name: node.start_time_ms / 1000 for node in alive},
+        infeasible=[
+            dict(request.resources_bundle)
+            for group in state.infeasible_gang_resource_requests
+            for request in group.requests
+        ],
+    )
+
+
+def draining_nodes() -> set[str]:
+    from ray._private import state
+
+    return set(state.state.get_draining_nodes())
+
+
+def placement_group_near(bundle: dict[str, float], node_id: str | None) -> Any:
+    """A placement group of one bundle, on that node if it has the room, and else on any."""
+    import ray
+
+    return ray.util.placement_group([bundle], "STRICT_PACK", _soft_target_node_id=node_id)
+
+
+def local_raylets() -> list[Raylet]:
+    """The Ray nodes on this machine, found by the command lines of their processes."""
+    raylets = []
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet" and process.info["cmdline"]:  # a zombie has none
+            flags = dict(word.partition("=")[::2] for word in process.info["cmdline"])
+            is_head = "--head" in flags
+            raylets.append(Raylet(process, flags["--node_id"], flags["--gcs-address"], is_head))
+    return raylets
 
 
 def autoscaler_node_types() -> list[tuple[str, dict[str, float], int]]:
@@ -145,7 +238,7 @@ def exercise() -> None:
     """Use every name above, and raise if one is missing. This starts Ray in the calling process."""
     import ray
     from ray.autoscaler._private import commands
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+    from ray.core.generated.autoscaler_pb2 import AutoscalingState, ClusterConfig
 
     # These two would call a cloud, so only their signatures are checked.
     inspect.signature(commands.get_head_node_ip).bind("cluster.yaml")
@@ -153,6 +246,12 @@ def exercise() -> None:
 
     # A Ray with no autoscaler has no node types, so their fields are checked here.
     ClusterConfig().node_group_configs.add(name="cpu", resources={"CPU": 1}, max_count=-1)
+    state = AutoscalingState()
+    state.pending_instance_requests.add()
+    state.pending_instances.add()
+    state.failed_instance_requests.add()
+    state.infeasible_gang_resource_requests.add().requests.add()
+    _parse_autoscaler_state(state, [])
 
     init_minimal(cpus=0)
     try:
@@ -162,5 +261,12 @@ def exercise() -> None:
         client.head_session_folder()
         client.get(b"orch-doctor")
         client.delete(b"orch-doctor")
+        client.autoscaler_state()
+        draining_nodes()
+        node_id = ray.get_runtime_context().get_node_id()
+        placement_group_near({"CPU": 1}, node_id)
+        (raylet,) = (each for each in local_raylets() if each.node_id == node_id)
+        assert raylet.is_head, "the head's raylet has no flag --head"
+        client.drain(ray.NodeID.from_random().hex(), "orch doctor", 0)  # no node has that id
     finally:
         ray.shutdown()
