@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,18 @@ from orchestrator.channel import Endpoint
 from orchestrator.errors import ActorLost, OrchError
 from orchestrator.protocols import LANES, RoleSpec
 from orchestrator.runtime import launcher, resources
+from orchestrator.runtime.autoscaler import Autoscaler
+from orchestrator.runtime.deferred import DeferredActor
 from orchestrator.runtime.direct import DirectActor
 from orchestrator.runtime.host import ActorHost
+from orchestrator.runtime.placement import Placement, Slot
+from orchestrator.runtime.places import PlacementGroup, RayScheduler
+from orchestrator.runtime.ray_private import GcsClient
 from orchestrator.runtime.rendezvous import Rendezvous
 from orchestrator.runtime.transport import to_send
 
 _NOMINAL_CPU = 0.0001  # on the embedded Ray, actors share the cores and reserve next to none
+_LOOK_INTERVAL = 1.0  # seconds between two looks at the nodes, or at the autoscaler
 
 
 class RayActor:
@@ -88,11 +96,14 @@ class RayCluster:
         self._embedded = embedded
         self._logs = logs
         self._environment = environment
-        self._launched = Counter[tuple[str, int]]()  # by role and index
+        self._launched = Counter[Slot]()
         self._file_server = None if embedded else _file_server(name)
         self._host = ray.remote(concurrency_groups=dict.fromkeys(LANES.values(), 1))(ActorHost)
-        self._groups: dict[tuple[str, int], Any] = {}
-        self._actors: dict[tuple[str, int], RayActor] = {}
+        self._placement = Placement(RayScheduler(), self._bundle, is_shared=not embedded)
+        self._actors: dict[Slot, DeferredActor] = {}
+        self._first_answers: dict[Slot, Future[Any]] = {}  # done once that actor has started
+        self._next_look = 0.0
+        self._shortages: dict[str, tuple[float, str]] = {}  # by role: the expiry, and the text
         self._rendezvous: Rendezvous | None = None
         self.node: str = ray.util.get_node_ip_address()
 
@@ -112,40 +123,22 @@ class RayCluster:
     def free_gpus(self) -> float:
         return float(ray.available_resources().get("GPU", 0))
 
-    def launch(self, role: RoleSpec, index: int) -> RayActor:
-        """The actors that a job starts with share one placement group.
+    def launch(self, role: RoleSpec, index: int) -> DeferredActor:
+        actor = DeferredActor()
 
-        Otherwise two jobs could each hold half of what both need, and wait for ever.
-        """
-        bundle = self._bundle(role)
-        together = index < role.at_start
-        first_index = 0 if together else index  # of the actors in its placement group
-        key = role.name, first_index
-        if key not in self._groups:
-            self._groups[key] = ray.util.placement_group(
-                [bundle] * (role.at_start if together else 1),
-                "SPREAD" if role.keeps_state else "PACK",  # to use several nodes' memory
-            )
-        # A replacement gets a new name, because Ray may not have freed the old one yet.
-        before = self._launched[role.name, index]
-        self._launched[role.name, index] += 1
-        handle = self._host.options(
-            name=f"{self._name}/{role.name}-{index}" + (f".{before}" if before else ""),
-            num_cpus=bundle["CPU"],
-            num_gpus=role.gpus,
-            memory=role.memory or None,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(
-                self._groups[key], index - first_index
-            ),
-        ).remote(role, index, self._logs, self._environment, self._file_server)
-        endpoint = handle.serve_directly.remote().future() if role.is_called_directly else None
-        actor = RayActor(handle, handle.process_info.remote().future(), endpoint)
+        def start(place: PlacementGroup) -> None:
+            if not actor.is_killed:
+                actor.become(self._create(role, index, place))
+
         self._actors[role.name, index] = actor
+        self._placement.request(role, index, start)
         return actor
 
     def release(self, role: RoleSpec, index: int) -> None:
-        if index >= role.at_start:
-            ray.util.remove_placement_group(self._groups.pop((role.name, index)))
+        self._placement.release((role.name, index))
+
+    def relocate(self, role: RoleSpec, index: int) -> None:
+        self._placement.relocate(role, index)
 
     def rendezvous(self) -> tuple[str, int]:
         if self._rendezvous:
@@ -154,12 +147,19 @@ class RayCluster:
         return self._rendezvous.address
 
     def shortage(self, role: RoleSpec) -> str:
-        each = self._bundle(role)
-        total = ray.cluster_resources()
-        has = resources.describe({name: total.get(name, 0) for name in each})
-        return f"each needs {resources.describe(each)}, and the cluster has {has} for all its jobs"
+        """The driver asks on every tick, so an answer is kept for a while."""
+        expiry, text = self._shortages.get(role.name, (0.0, ""))
+        if time.monotonic() >= expiry:
+            text = self._describe_shortage(role)
+            self._shortages[role.name] = time.monotonic() + _LOOK_INTERVAL, text
+        return text
 
     def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
+        """This is also when the actors that wait for their places are looked after."""
+        self._placement.advance()
+        if time.monotonic() >= self._next_look:
+            self._end_stranded_actors()
+            self._next_look = time.monotonic() + _LOOK_INTERVAL
         never = Future[Any]()  # with no futures at all, `wait` would return at once
         futures.wait([*calls, never], seconds, futures.FIRST_COMPLETED)
 
@@ -167,10 +167,47 @@ class RayCluster:
         """End every actor, and give its resources back. More may be launched afterwards."""
         while self._actors:
             self._actors.popitem()[1].kill()
-        while self._groups:
-            ray.util.remove_placement_group(self._groups.popitem()[1])
+        self._placement.close()
         if self._rendezvous:
             self._rendezvous.close()
+
+    def _create(self, role: RoleSpec, index: int, place: PlacementGroup) -> RayActor:
+        # A replacement gets a new name, because Ray may not have freed the old one yet.
+        before = self._launched[role.name, index]
+        self._launched[role.name, index] += 1
+        watches_node = not self._embedded
+        handle = self._host.options(
+            name=f"{self._name}/{role.name}-{index}" + (f".{before}" if before else ""),
+            num_cpus=self._bundle(role)["CPU"],
+            num_gpus=role.gpus,
+            memory=role.memory or None,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(place.handle, 0),
+        ).remote(role, index, self._logs, self._environment, self._file_server, watches_node)
+        endpoint = handle.serve_directly.remote().future() if role.is_called_directly else None
+        process_info = handle.process_info.remote().future()
+        self._first_answers[role.name, index] = process_info
+        return RayActor(handle, process_info, endpoint)
+
+    def _end_stranded_actors(self) -> None:
+        """Ray starts no actor on a draining node, so one whose place is there would wait for ever.
+
+        The driver launches it again, and it then gets another place.
+        """
+        starting = [slot for slot, answer in self._first_answers.items() if not answer.done()]
+        for slot in self._placement.on_draining_nodes(starting):
+            self._actors[slot].kill()
+
+    def _describe_shortage(self, role: RoleSpec) -> str:
+        each = self._bundle(role)
+        total = ray.cluster_resources()
+        has = resources.describe({name: total.get(name, 0) for name in each})
+        text = f"each needs {resources.describe(each)}, and the cluster has {has} for all its jobs"
+        news = "" if self._embedded else self._autoscaler.news(each)
+        return f"{text}; {news}" if news else text
+
+    @cached_property
+    def _autoscaler(self) -> Autoscaler:
+        return Autoscaler(GcsClient(ray.get_runtime_context().gcs_address))
 
     def _bundle(self, role: RoleSpec) -> dict[str, float]:
         return resources.bundle(role) | ({"CPU": _NOMINAL_CPU} if self._embedded else {})

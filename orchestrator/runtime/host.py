@@ -18,8 +18,10 @@ import ray
 from orchestrator.channel import Endpoint
 from orchestrator.errors import GroupBroken, OrchError
 from orchestrator.protocols import LANES, Report, RoleSpec, Setup, TaskInfo
-from orchestrator.runtime import direct
+from orchestrator.runtime import direct, spot
 from orchestrator.runtime.classes import named
+from orchestrator.runtime.draining import RayNode
+from orchestrator.runtime.notices import NoticeWatch
 from orchestrator.runtime.redactor import Redactor
 from orchestrator.runtime.transport import to_send
 
@@ -32,8 +34,12 @@ class ActorHost:
         logs: Path,
         environment: dict[str, str],
         file_server: tuple[str, Any] | None,
+        watches_node: bool,
     ) -> None:
-        """`file_server` is the id of the driver's node, and the `FileServer` actor there."""
+        """`file_server` is the id of the driver's node, and the `FileServer` actor there.
+
+        Without `watches_node`, as in a local run, the only notice is a SIGTERM.
+        """
         os.environ.update(environment)
         self._name = f"{role.name} {index}"
         self._redactor = Redactor()
@@ -51,6 +57,10 @@ class ActorHost:
         signal.signal(signal.SIGTERM, self._on_terminate)
         # A user's multiprocessing pool ends its child processes with this signal.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        if watches_node:
+            context = ray.get_runtime_context()
+            node = RayNode(context.gcs_address, context.get_node_id())
+            NoticeWatch(node, spot.cloud_of(os.environ)).start(self._on_notice)
         self._role = named(role.name)()
         self._one_at_a_time = threading.Lock()  # direct calls come on threads of their own
 
@@ -87,8 +97,11 @@ class ActorHost:
         return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
 
     def _on_terminate(self, *_: object) -> None:
+        self._on_notice("it was told to terminate")
+
+    def _on_notice(self, reason: str) -> None:
         """The next heartbeat tells the driver, which ends this process once its state is safe."""
-        self._leaving = "it was told to terminate"
+        self._leaving = self._leaving or reason
 
     def _localize(self, setup: Setup) -> Setup:
         """Fetch the files that this node lacks, and start to redact the job's secrets."""

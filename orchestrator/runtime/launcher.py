@@ -18,6 +18,8 @@ from orchestrator.runtime.resources import Nodes
 # A resource of unknown size counts as huge, so that a run waits for the node instead of failing.
 _UNKNOWN = dict.fromkeys(["CPU", "GPU", "memory"], 2.0**50)
 
+_KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"  # KubeRay's operator sets this in each of its pods
+
 # Ray also lists each live node as a node type of its own, under a name like this.
 _LIVE_NODE_TYPE = re.compile("node_[0-9a-f]{56}")
 
@@ -41,6 +43,8 @@ def nodes_to_come(alive: list[dict[str, Any]]) -> Nodes:
     """
     if node_types := _autoscaler_v1(len(alive)):
         return node_types
+    if _KUBERAY in os.environ:  # only Kubernetes knows its worker groups, and it may add to them
+        return [(_UNKNOWN, math.inf)]
     return [
         (resources, math.inf if max_count < 0 else max_count)
         for name, resources, max_count in ray_private.autoscaler_node_types()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,12 +12,16 @@ from pathlib import Path
 import psutil
 from ruamel.yaml import YAML
 
+from tests.support import notices
 from tests.support.commands import Shell
 
 SCRIPT = Path(__file__).with_name("testhosts.sh")
 NODES = {"head": "10.77.0.10", "worker1": "10.77.0.11", "worker2": "10.77.0.12"}
 METRICS = "http://10.77.0.10:8080/metrics"
 SECRET = "correct-horse-battery"
+CLOUDS = {"worker1": "aws", "worker2": "gcp"}  # each asks a mock of that cloud, on its own loopback
+METADATA_PORT = 8169
+SMALL = ["--num-cpus=1", "--object-store-memory=200000000"]
 
 
 def lacking():
@@ -64,6 +69,36 @@ class Hosts:
         for host in NODES:
             self.run("tc", "qdisc", *change.split(), on=host)
 
+    def give_notice(self, host):
+        """That worker's cloud announces its end. Its Ray ends once its actors have left.
+
+        Only an actor asks for notices, so a host that has none stays until it gets one.
+        """
+        assert host in CLOUDS
+        (self.state / host / "tmp/spot-notice").touch()
+
+    def has_ray(self, host):
+        """Whether that host is still a node."""
+        with self.start("pgrep", "--runstates=D,R,S", "--exact", "raylet", on=host) as search:
+            return bool(search.communicate()[0])
+
+    def restart_ray(self, host):
+        """Take back any notice, end that worker's Ray, and have it join as a new node."""
+        assert host in CLOUDS
+        (self.state / host / "tmp/spot-notice").unlink(missing_ok=True)
+        self.run("ray", "stop", "--force", on=host)  # it sees only this host's processes
+        joining = f"--address={NODES['head']}:6379", "--metrics-export-port=8080", *SMALL
+        self.run("env", "RAY_AUTH_MODE=token", "ray", "start", *joining, on=host)
+
+    def export(self, host, variables):
+        """Set those variables for every later command on that host."""
+        with (self.state / host / "home/.bashrc").open("a") as file:
+            for name, value in variables.items():
+                file.write(f"export {name}={shlex.quote(str(value))}\n")
+
+    def copy_horovod(self, host, horovod):
+        shutil.copytree(horovod, self.state / host / "home/.cache/orch/horovod" / horovod.name)
+
     def bytes_sent(self, host):
         pid = (self.state / host / "pid").read_text().split()[0]
         counters = Path(f"/proc/{pid}/net/dev").read_text().partition("eth0:")[2]
@@ -94,13 +129,18 @@ class Hosts:
 
     def _furnish(self, host, horovod):
         home = self.state / host / "home"
-        shutil.copytree(horovod, home / ".cache/orch/horovod" / horovod.name)
+        self.copy_horovod(host, horovod)
         with (home / ".bashrc").open("a") as file:
             file.write("export PYTHONPATH=~/site\n")
             file.write(f"export API_KEY={SECRET}\n" if host in NODES else "")
         if host in NODES:  # a second interface, which leads nowhere and is first by name
             nowhere = "ip link add a0 type veth peer a1 && ip address add 192.168.77.1/24 dev a0"
             self.run("sh", "-c", f"{nowhere} && ip link set a0 up && ip link set a1 up", on=host)
+        if host in CLOUDS:
+            shutil.copy(notices.__file__, home)
+            serve = f"python notices.py /tmp/spot-notice {METADATA_PORT} >/tmp/notices.log 2>&1"
+            self.run("sh", "-c", f"setsid --fork {serve}", on=host)
+            self.export(host, notices.variables(CLOUDS[host], METADATA_PORT))
 
     def _fill_in(self, file):
         """The hosts reach no package index, so they take orch's dependencies from our Python."""
@@ -109,7 +149,7 @@ class Hosts:
         config["provider"] |= {"head_ip": head, "worker_ips": workers}
         config["auth"]["ssh_user"] = "root"
         config["setup_commands"] = ["python -m zipfile --extract ~/orch-dist/orch-*.whl ~/site"]
-        small = " --num-cpus=1 --object-store-memory=200000000"
+        small = f" {' '.join(SMALL)}"
         config["head_start_ray_commands"][-1] += f"{small} --node-ip-address={head}"
         config["worker_start_ray_commands"][-1] += small
         YAML().dump(config, file)
