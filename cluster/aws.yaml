@@ -1,5 +1,8 @@
 # Amazon EC2: a small head, and GPU or CPU workers on spot instances, started as jobs ask for them.
 # This machine needs `pip install boto3`, and credentials. Check the region, the types and the counts.
+# First make the nodes' roles, as the top of roles.yaml says. Your own login must be allowed
+# iam:PassRole for the head's role, and ssm:GetParameters for the image.
+# An account's quota of GPU spot instances starts at 0. Ask for more under Service Quotas.
 #
 #   ray up cluster.yaml                             # from this file's folder
 #   orch submit job.yaml --cluster cluster.yaml
@@ -16,13 +19,17 @@ provider:
 auth:
   ssh_user: ubuntu
 
-# With no ImageId, Ray takes its default for the region: Amazon's deep-learning Ubuntu, with a GPU driver.
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}  # it runs drivers, and no workers
     node_config:
       InstanceType: m6i.xlarge
+      # The region's newest Deep Learning Base image: Ubuntu 24.04, with a GPU driver and CUDA.
+      # Ray's default is Ubuntu 18.04, which is too old for orch. An ami-... id holds one version.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      IamInstanceProfile: {Name: orch-head}
+      MetadataOptions: &metadata {HttpTokens: required}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
@@ -32,9 +39,10 @@ available_node_types:
     node_config:
       InstanceType: g5.xlarge
       InstanceMarketOptions: {MarketType: spot}
+      ImageId: *image
+      IamInstanceProfile: {Name: orch-worker}
+      MetadataOptions: *metadata
       BlockDeviceMappings: *disk
-      # For s3://, a worker needs a role. Ray makes this one for the head, and it may read S3.
-      # IamInstanceProfile: {Name: ray-autoscaler-v1}
   cpu:
     min_workers: 0
     max_workers: 8
@@ -42,6 +50,9 @@ available_node_types:
     node_config:
       InstanceType: c6i.4xlarge
       InstanceMarketOptions: {MarketType: spot}
+      ImageId: *image
+      IamInstanceProfile: {Name: orch-worker}
+      MetadataOptions: *metadata
       BlockDeviceMappings: *disk
 
 # `orch init` has put this orch in ./dist, with this machine's versions of its packages in
@@ -76,6 +87,9 @@ head_start_ray_commands:
     RAY_health_check_timeout_ms=1000 RAY_health_check_failure_threshold=5
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --metrics-export-port=8080 --disable-usage-stats --num-cpus=0
+# With ORCH_SPOT_NOTICES, orch's actors ask the machine's metadata service whether it is being taken back.
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n "$(ulimit -Hn)"; ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - >-
+    ulimit -n "$(ulimit -Hn)"; ORCH_SPOT_NOTICES=aws
+    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080

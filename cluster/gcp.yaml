@@ -1,6 +1,11 @@
 # Google Compute Engine: a small head, and GPU or CPU workers on Spot VMs, started as jobs ask for them.
 # This machine needs `pip install google-api-python-client cryptography`, and credentials.
-# Fill in the project. Check the zone, the image, the types and the counts.
+# Replace each my-project. Check the zone (also in diskType), the image, the types and the counts.
+# `ray up` makes the head's service account. Make the workers' once, and let it use your bucket:
+#
+#   gcloud iam service-accounts create orch-worker --project my-project
+#   gcloud storage buckets add-iam-policy-binding gs://my-bucket --role roles/storage.objectAdmin \
+#     --member serviceAccount:orch-worker@my-project.iam.gserviceaccount.com
 #
 #   ray up cluster.yaml                             # from this file's folder
 #   orch submit job.yaml --cluster cluster.yaml
@@ -31,6 +36,7 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
+            diskType: zones/us-central1-a/diskTypes/pd-balanced  # G2 machines take no pd-standard
             # Ubuntu, with a GPU driver
             sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2204-amd64-with-nvidia-580
   gpu:
@@ -40,8 +46,15 @@ available_node_types:
     node_config:
       machineType: g2-standard-4  # with one L4
       disks: *disk
+      serviceAccounts: &account
+        - email: orch-worker@my-project.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
       scheduling: &spot
-        - {provisioningModel: SPOT, preemptible: true, onHostMaintenance: TERMINATE}
+        provisioningModel: SPOT
+        instanceTerminationAction: DELETE  # or a stopped machine and its disk would stay
+        preemptionNoticeDuration: {seconds: "120"}  # or it would shut down as it gives notice
+        onHostMaintenance: TERMINATE
+        automaticRestart: false
   cpu:
     min_workers: 0
     max_workers: 8
@@ -49,6 +62,7 @@ available_node_types:
     node_config:
       machineType: n2-highcpu-16
       disks: *disk
+      serviceAccounts: *account
       scheduling: *spot
 
 # `orch init` has put this orch in ./dist, with this machine's versions of its packages in
@@ -84,6 +98,9 @@ head_start_ray_commands:
     RAY_health_check_timeout_ms=1000 RAY_health_check_failure_threshold=5
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --metrics-export-port=8080 --disable-usage-stats --num-cpus=0
+# With ORCH_SPOT_NOTICES, orch's actors ask the machine's metadata service whether it is being taken back.
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n "$(ulimit -Hn)"; ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - >-
+    ulimit -n "$(ulimit -Hn)"; ORCH_SPOT_NOTICES=gcp
+    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080

@@ -5,6 +5,21 @@
 #   kubectl port-forward service/orch-head-svc 8265 &
 #   export RAY_AUTH_TOKEN=$(kubectl get secret orch -o jsonpath='{.data.auth_token}' | base64 -d)
 #   orch submit job.yaml --address http://127.0.0.1:8265
+#
+# For s3:// or gs://, give both service accounts below a cloud role that may use your bucket:
+# on EKS with the annotation eks.amazonaws.com/role-arn, and on GKE with iam.gke.io/gcp-service-account.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: orch-head  # the operator also lets this one add and remove workers
+  annotations: {}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: orch-worker
+  annotations: {}
+---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -22,11 +37,13 @@ spec:
   rayVersion: "2.61.0"  # make it the version of Ray in dist/constraints.txt
   authOptions: {mode: token}  # the operator makes the secret `orch`, and gives it to every pod
   enableInTreeAutoscaling: true
-  autoscalerOptions: {idleTimeoutSeconds: 300}
+  # With v2, the operator replaces a pod whose Ray has ended, and doesn't restart it in place.
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}  # it runs drivers, and no workers
     template:
       spec:
+        serviceAccountName: orch-head
         securityContext: {fsGroup: 1000}
         containers:
           - name: head
@@ -52,12 +69,19 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          serviceAccountName: orch-worker
+          terminationGracePeriodSeconds: 120
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: worker
               image: *image
               envFrom: *secrets
+              # Kubernetes signals only a container's first process. This tells orch's actors, and
+              # waits while they finish their step. Keep its timeout under the grace period.
+              lifecycle: &drain
+                preStop:
+                  exec: {command: [orch, drain, --timeout, "110"]}
               resources:
                 limits: {cpu: "4", memory: 14Gi, nvidia.com/gpu: "1"}
     - groupName: cpu
@@ -67,9 +91,12 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          serviceAccountName: orch-worker
+          terminationGracePeriodSeconds: 120
           containers:
             - name: worker
               image: *image
               envFrom: *secrets
+              lifecycle: *drain
               resources:
                 limits: {cpu: "8", memory: 16Gi}

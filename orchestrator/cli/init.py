@@ -47,6 +47,8 @@ def init(template: str, folder: Path) -> None:
         files["dist/constraints.txt"] = checkup.node_constraints().encode()
         if template == "kuberay":
             files["Dockerfile"] = clusters[template].with_name("Dockerfile").read_bytes()
+        if template == "aws":
+            files["roles.yaml"] = (clusters[template].with_name("aws") / "roles.yaml").read_bytes()
         advice = f"The top of {folder / 'cluster.yaml'} says what to fill in, and how to start it."
     else:
         names = [*sorted(jobs), *sorted(clusters)]

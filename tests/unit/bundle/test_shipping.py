@@ -198,10 +198,11 @@ def test_kuberays_volume_and_pods_fit_the_schemas_of_kubernetes():
 
     from kubernetes_validate import validate
 
-    volume, cluster = YAML(typ="safe").load_all(CLUSTER / "kuberay.yaml")
+    *others, cluster = YAML(typ="safe").load_all(CLUSTER / "kuberay.yaml")
     spec = cluster["spec"]
     assert (spec["rayVersion"], spec["authOptions"]) == (version("ray"), {"mode": "token"})
-    validate(volume, "1.34", strict=True)
+    for accounts_or_volume in others:
+        validate(accounts_or_volume, "1.34", strict=True)
     for group in spec["headGroupSpec"], *spec["workerGroupSpecs"]:
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | group["template"]
         validate(pod, "1.34", strict=True)
