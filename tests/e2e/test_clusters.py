@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -171,6 +172,20 @@ def test_a_dead_link_between_two_hosts_leaves_one_of_them_out_until_it_is_back(h
     assert len(events_of(run, "fault")) == 2 and not events_of(run, "rollback")
 
 
+def test_a_spot_notice_and_orch_drain_each_empty_a_host_with_no_fault(hosts):
+    assert "A head can't be drained" in hosts.run("orch", "drain", on="head", exits=2).stderr
+    run = running(hosts, 3)
+    faults = len(events_of(run, "fault"))
+    hosts.give_notice("worker1")
+    hosts.run("orch", "drain", on="worker2")
+    assert not hosts.has_ray("worker2")
+    eventually(lambda: not hosts.has_ray("worker1"))
+    running(hosts, 1)
+    assert len(events_of(run, "fault")) == faults and not events_of(run, "rollback")
+    with ThreadPoolExecutor() as threads:  # later tests need all three hosts
+        list(threads.map(hosts.restart_ray, rig.CLOUDS))
+
+
 def test_after_a_pause_and_a_resume_the_fetched_weights_are_an_undisturbed_runs(hosts):
     assert hosts.json("pause", RUN)["state"] == "paused"
     slow(hosts, False)
@@ -184,6 +199,19 @@ def test_after_a_pause_and_a_resume_the_fetched_weights_are_an_undisturbed_runs(
     with Shell(hosts.home / "my job", API_KEY="another") as shell:
         alone = shell.json("submit", ".", "--set", "cluster.workers=1")
     assert alone["weights_sha256"] == ended["weights_sha256"]
+
+
+def test_a_fetch_of_a_large_file_goes_on_from_the_part_that_is_here(hosts):
+    (there,) = (hosts.state / "head/home/orch/runs").glob("my-job-*")
+    data = np.random.default_rng(0).bytes(60 << 20)
+    (there / "logs/large").write_bytes(data)
+    (hosts.home / RUN / "logs/large").write_bytes(data[: 40 << 20])
+    before = hosts.bytes_sent("head")
+    hosts.orch("fetch", RUN)
+    assert hosts.bytes_sent("head") - before < 30 << 20
+    assert (hosts.home / RUN / "logs/large").read_bytes() == data
+    for folder in there, hosts.home / RUN:
+        (folder / "logs/large").unlink()
 
 
 def test_predict_and_export_take_and_give_the_clients_files(hosts):
