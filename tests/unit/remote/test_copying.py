@@ -9,14 +9,18 @@ import tarfile
 import threading
 import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+import orchestrator as orch
 from orchestrator.errors import OrchError, Unreachable
 from orchestrator.remote import cluster, download, link, pieces, wire
 from orchestrator.remote.copying import Copier
 from orchestrator.remote.folder import HeadStore
+from orchestrator.runs.checkpoints import MANIFEST, SEGMENTS
+from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.store import DiskStore, open_store
 
 pytest_plugins = ["tests.support.stores"]
@@ -213,3 +217,21 @@ def test_a_later_fetch_from_a_bucket_goes_on_too(s3, tmp_path, is_replaced):
     assert Copier(store, str(tmp_path)).copy("model")
     assert (tmp_path / "model").read_bytes() == now
     assert s3.sent == len(DATA) - (0 if is_replaced else 3 * PIECE)
+
+
+def test_a_whole_run_is_fetched_but_for_a_checkpoint_whose_segment_is_damaged(s3, tmp_path):
+    stored = DiskStore(str(Path(__file__).parents[2] / "released/371f707/stored/off_policy"))
+    bucket = open_store(s3.uri(tmp_path.name))
+    for name in stored.files(""):
+        bucket.write(name, stored.read(name))
+    whole = RunFolder(orch.get_run(bucket.location).fetch(tmp_path / "whole"))
+    segments = whole.store.files(SEGMENTS)
+    assert segments and whole.checkpoints.resumable(lambda *_: None)
+    changed = [n for n in whole.store.files("") if whole.store.read(n) != stored.read(n)]
+    assert {Path(name).name for name in changed} == {MANIFEST}  # it is written in today's format
+
+    for name in segments:
+        bucket.write(name, b"damaged")
+    with pytest.warns(UserWarning, match="It is not fetched"):
+        damaged = RunFolder(orch.get_run(bucket.location).fetch(tmp_path / "damaged"))
+    assert not damaged.checkpoints.steps()
