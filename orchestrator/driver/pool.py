@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from orchestrator.driver.plan import needs_collectives
@@ -109,6 +109,7 @@ class ActorPool:
         self.last_error = ""  # of a start that is to be tried again
         self._failed_starts = Counter[int]()  # in a row, by index
         self._retry_at: dict[int, float] = {}
+        self._places: set[int] = set()  # the indices for which the cluster keeps a place
         self._cluster = cluster
         self._setup = setup
         self._listener = listener
@@ -130,12 +131,15 @@ class ActorPool:
     def grow(self, size: int) -> None:
         if len(self.members) >= size:
             return
-        delayed = {index for index, when in self._retry_at.items() if self._clock() < when}
+        delayed = self._delayed()
         taken = {member.index for member in self.members} | delayed
-        free = (index for index in count() if index not in taken)
+        # A replacement takes the index, and so the place, of the actor that it replaces.
+        free = (index for index in chain(sorted(self._places), count()) if index not in taken)
         setup = replace(self._setup, has_peers=size > 1 and needs_collectives(self._setup.purpose))
         while len(self.members) + len(delayed) < size:
             index = next(free)
+            taken.add(index)
+            self._places.add(index)
             member = Member(self, index, self._cluster.launch(self.role, index))
             member.preparing = self._prepare(member, setup)
             self.members.append(member)
@@ -147,8 +151,18 @@ class ActorPool:
         while others and len(self.members) > size:
             member = others.pop()
             self.dismiss(member)
-            self._cluster.release(self.role, member.index)
             yield member
+
+    def release_unused_places(self) -> None:
+        """Call this once the pool has its size. A start that will be retried keeps its place."""
+        if len(self._places) > len(self.members):
+            in_use = {member.index for member in self.members} | self._delayed()
+            for index in sorted(self._places - in_use):
+                self._places.remove(index)
+                self._cluster.release(self.role, index)
+
+    def _delayed(self) -> set[int]:
+        return {index for index, when in self._retry_at.items() if self._clock() < when}
 
     def watch(self, cursor: int) -> None:
         """Send and read heartbeats, and drop the members that are dead or silent."""

@@ -77,6 +77,8 @@ class Provisioner:
         if len(self._workers.members) > size:
             for member in self._workers.shrink(size, keep={*in_use(), *self._on_faulty_nodes()}):
                 self._log.record("retire", role=member.role, index=member.index)
+        for pool in self.pools if may_grow else ():
+            pool.release_unused_places()
 
     def dismiss(self, members: Collection[Member], **event_fields: str) -> None:
         """End those actors without counting a fault. `adjust` starts their replacements."""

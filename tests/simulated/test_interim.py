@@ -8,13 +8,14 @@ from tests.support.simulation import FakeService, World, weights_at
 STEPS = 200
 JOBS = {
     "ps": {"train": {"steps": STEPS, "log_every": 2}, "ps": {"shards": 2}},
-    "replay": {"rl": RL | {"steps": STEPS}, "eval": {"every": STEPS}},
+    "replay": {"rl": RL | {"steps": STEPS}},
 }
 
 
 def world_of(kind):
-    more = {"data": {"train": "t.csv"}} if kind == "ps" else {}
-    world = World(checkpoint={"every": 100, "keep": 2, "best": "loss"}, **JOBS[kind], **more)
+    world = World(
+        checkpoint={"every": 100, "keep": 2, "best": "loss"}, eval={"every": STEPS}, **JOBS[kind]
+    )
     world.score = lambda step, weights: -step
     return world
 

@@ -264,3 +264,23 @@ def test_under_nccl_a_worker_leaves_without_the_others():
     workers_of(world)[1].leaving = "it was told to terminate"
     assert_undisturbed(world.finish())
     assert not world.events("restore") and not world.events("rollback")
+
+
+def test_a_replacements_place_is_asked_for_while_the_leaver_still_finishes_its_step():
+    world = World().reach(3)
+    world.hung = True
+    world.placed[1].leaving = "AWS is taking its spot machine back"
+    world.until(lambda: world.relocated == [("worker", 1)], seconds=1)
+    assert not world.events("retire")
+    world.hung = False
+    assert_undisturbed(world.finish())
+    assert [e["reason"] for e in world.events("retire")] == ["AWS is taking its spot machine back"]
+
+
+def test_the_place_of_a_worker_that_dies_as_the_run_shrinks_is_given_back():
+    world = World(train={"steps": 200}, cluster={"workers": 4}).reach(3)
+    world.folder.ask("workers", 2)
+    world.placed[0].kill()
+    world.reach(30)
+    assert world.places == {("worker", member.index) for member in world.driver.group}
+    assert len(world.places) == 2

@@ -21,7 +21,6 @@ METRICS = "http://10.77.0.10:8080/metrics"
 SECRET = "correct-horse-battery"
 CLOUDS = {"worker1": "aws", "worker2": "gcp"}  # each asks a mock of that cloud, on its own loopback
 METADATA_PORT = 8169
-SMALL = ["--num-cpus=1", "--object-store-memory=200000000"]
 
 
 def lacking():
@@ -44,8 +43,9 @@ def innermost(started):
 class Hosts:
     """Commands run in the client's home, where `cluster.yaml` is."""
 
-    def __init__(self, state):
+    def __init__(self, state, cpus=1):
         self.state, self.home = state, state / "client/home"
+        self._size = [f"--num-cpus={cpus}", "--object-store-memory=200000000"]
 
     def up(self, horovod):
         self.do("up", sys.prefix, 2)
@@ -87,7 +87,7 @@ class Hosts:
         assert host in CLOUDS
         (self.state / host / "tmp/spot-notice").unlink(missing_ok=True)
         self.run("ray", "stop", "--force", on=host)  # it sees only this host's processes
-        joining = f"--address={NODES['head']}:6379", "--metrics-export-port=8080", *SMALL
+        joining = f"--address={NODES['head']}:6379", "--metrics-export-port=8080", *self._size
         self.run("env", "RAY_AUTH_MODE=token", "ray", "start", *joining, on=host)
 
     def export(self, host, variables):
@@ -149,7 +149,7 @@ class Hosts:
         config["provider"] |= {"head_ip": head, "worker_ips": workers}
         config["auth"]["ssh_user"] = "root"
         config["setup_commands"] = ["python -m zipfile --extract ~/orch-dist/orch-*.whl ~/site"]
-        small = f" {' '.join(SMALL)}"
+        small = f" {' '.join(self._size)}"
         config["head_start_ray_commands"][-1] += f"{small} --node-ip-address={head}"
         config["worker_start_ray_commands"][-1] += small
         YAML().dump(config, file)

@@ -480,6 +480,7 @@ class World:
         self.stuck_generations = set()  # whose connections carry nothing, though new ones would
         self.batches, self.scored_batches = 0, 0  # in a shard of an evaluation; and scored in all
         self.scans = 0
+        self.places = set()  # that the cluster keeps
         self.relocated = []  # the actors whose replacements' places were asked for
         self.pieces = 0  # of a prediction or a decoding, that ran to their end
         self.is_large = False  # the workers' state is stored in pieces
@@ -528,6 +529,7 @@ class World:
         return {"weights_sha256": str(json.loads(state)[1])}
 
     def launch(self, role, index):
+        self.places.add((role.name, index))
         self.workers.append(
             (FakeService if role.name in ("simulator", "replay", "ps") else FakeWorker)(self, index)
         )
@@ -538,7 +540,7 @@ class World:
         self.dead_links.add(frozenset({f"node{one}", f"node{other}"}))
 
     def release(self, role, index):
-        pass
+        self.places.remove((role.name, index))
 
     def relocate(self, role, index):
         self.relocated.append((role.name, index))
