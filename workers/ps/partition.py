@@ -94,16 +94,17 @@ class TablePartition:
             block[places[in_unit] % self._depth] = values[in_unit]
         return np.asarray(block)
 
-    def rows_at_snapshot(self, unit: int, rows: Array) -> Array:
-        """Like `block(unit)[rows]`, but it reads no others. The indices must be in rising order."""
-        wanted = self.units.index(unit) * self._depth + rows
+    def rows_at_snapshot(self, unit: int, is_wanted: Array) -> Array:
+        """Like `block(unit)[is_wanted]`, but it reads no other rows."""
+        index, rows = self.units.index(unit), np.flatnonzero(is_wanted)
         with self._lock:
-            found = self._values.take(wanted, 0)
+            found = self._blocks[index].take(rows, 0)
             before = list(self._before)
         for places, values in before:
-            is_wanted = np.isin(places, wanted)
-            found[wanted.searchsorted(places[is_wanted])] = values[is_wanted]
-        return found
+            in_unit = np.flatnonzero(places // self._depth == index)
+            written = in_unit[is_wanted[places[in_unit] % self._depth]]
+            found[rows.searchsorted(places[written] % self._depth)] = values[written]
+        return np.asarray(found)
 
     def _places(self, ids: Array) -> Array:
         depth, unit = np.divmod(ids, self.units.stop)

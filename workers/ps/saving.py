@@ -44,14 +44,12 @@ def segments_of(
     `unsaved` has, for each table and unit, a mask of the rows that `stored` lacks.
     """
     for unit in partitions[0].units if partitions else []:
-        changed = [np.flatnonzero(masks[unit]) for masks in unsaved]
-        pairs = list(zip(partitions, changed, strict=True))
-        size = sum(len(rows) * each.table.nbytes // each.table.rows for each, rows in pairs)
+        changed = [(each, masks[unit]) for each, masks in zip(partitions, unsaved, strict=True)]
+        size = sum(mask.sum() * each.table.nbytes // each.table.rows for each, mask in changed)
         if unit in stored and stored[unit].has_room_for(size):
             yield from ((unit, checksum, None) for checksum in stored[unit].checksums)
             if size:
-                changes = [(rows, _checked(p, p.rows_at_snapshot(unit, rows))) for p, rows in pairs]
-                segment = encode_changes(changes)
+                segment = encode_changes([_changes(each, unit, mask) for each, mask in changed])
                 new = with_checksum(unit, segment)
                 yield new
                 stored[unit].add_changes(new[1], len(segment))
@@ -62,6 +60,11 @@ def segments_of(
             stored[unit] = StoredUnit([new[1]], len(segment))
     for partition in partitions:
         partition.snapshot(on=False)
+
+
+def _changes(partition: TablePartition, unit: int, is_changed: Array) -> tuple[Array, Array]:
+    values = partition.rows_at_snapshot(unit, is_changed)
+    return np.flatnonzero(is_changed), _checked(partition, values)
 
 
 def _checked(partition: TablePartition, values: Array) -> Array:
