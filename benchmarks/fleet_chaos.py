@@ -27,7 +27,7 @@ from chaos_jobs.parts import PACE
 
 import orchestrator as orch
 from orchestrator.runs.events import Event, Tail
-from tests.support.commands import Shell, eventually
+from tests.support.commands import Shell, events_of, eventually
 from tests.support.hosts import CLOUDS, NODES, Hosts
 from workers.comm import build
 
@@ -36,7 +36,7 @@ FAULTS = {  # by weight
     "cut a host briefly": 14, "cut a link": 2, "slow": 24, "resize": 18,
 }  # fmt: skip
 KINDS = ("supervised", "script", "ps", "rl")
-STEPS_PER_FAULT = 50  # more than the jobs take between two faults, while they dawdle
+STEPS_PER_FAULT = 25  # more than the jobs take between two faults, while they dawdle
 SLOW_SECONDS = 8
 CLUSTER = {"workers": 3, "spares": 1, "heartbeat_timeout": 4}
 ALONE = ["--set=cluster.workers=1", "--set=cluster.spares=0"]
@@ -209,6 +209,10 @@ def disturbed(hosts: Hosts, kind: str, faults: int, dice: random.Random) -> str:
     counts = {name: seen[name] for name in ("fault", "retire", "regroup", "rebalance", "restore")}
     print(f"{kind}: {dict(struck)} in {time.monotonic() - began:.0f} s; events: {counts}")
     eventually(lambda: whole.status()["state"] in ("succeeded", "failed"), 1800)
+    if any(event["role"] == "driver" for event in events_of(run, "fault")):
+        raise click.ClickException(
+            f"no fault struck the driver, yet it died: see {run.output}/logs"
+        )
     return str(whole.wait().weights_sha256)
 
 

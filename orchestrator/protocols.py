@@ -69,6 +69,7 @@ class Setup:
     video: bool = False  # an evaluation also renders its first episode
     run_format: int = RUN_FORMAT  # the format that the run began with
     script: Endpoint | None = None  # where workers reach the script whose `fit` this is
+    is_replay: bool = False  # `orch verify` is taking a run's steps again
     scan: bytes | None = None  # of the job's streams, as `WorkerRole.scan` returns it
 
 
@@ -235,6 +236,7 @@ class Report:
     usage: Usage | None = None
     audited: int = 0  # the last step that passed an audit in this call
     dispute: Dispute | None = None  # an audit has failed, so the state is not to be trusted
+    has_diverged: bool = False  # a loss is not finite, after steps that were not all audited
     details: bytes = b""  # a TensorBoard summary of this step
     files: Files = field(default_factory=dict)  # for the run folder
 

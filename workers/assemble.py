@@ -87,7 +87,7 @@ def _watched(
     if task.places:
         updater = diagnosis = DiagnosedUpdate(updater, task.program, task.weights, task.places)
     shards = setup.spec.train.shards or 1
-    audited = AuditedUpdate(updater, workers, shards, task.pace.steps, program.losses)
+    audited = AuditedUpdate(updater, workers, shards, task.pace.steps)
     return TrainingParts(feed, program, audited, diagnosis)
 
 

@@ -148,6 +148,8 @@ class Worker(BaseRole):
             self._incoming = Spool()
             self._state.set(StateFile(spool))
             self._log.keep(until=self.step)
+            if self._parts and self._parts.diagnosis:
+                self._parts.diagnosis.cause = ""
         elif self.step:
             self.prepare(self._setup)
         return self.step
@@ -212,6 +214,8 @@ class Worker(BaseRole):
         except AuditFailed as failure:
             return replace(self._report(), audited=audits.passed, dispute=failure.dispute)
         except Diverged as error:
+            if 0 < sharing.audit < 1 and self._group.size > 1:  # a bad worker may be the cause
+                return replace(self._report(), audited=audits.passed, has_diverged=True)
             raise self._with_cause(error) from None
         self.step = self._task.synchronize(self.step)
         details = b""

@@ -19,7 +19,7 @@ from orchestrator.api.run import Run
 from orchestrator.errors import JobError, JobRefused, RunFailed
 from orchestrator.runs import events, trail
 from orchestrator.runs.checkpoints import Checkpoint
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.runs.trail import Comparison, Trail
 from orchestrator.spec.job import Spec
 
@@ -37,33 +37,58 @@ def verify(
     """Compute a run's steps after `first`, up to `last`, again on this machine, and compare.
 
     The result's `matches` says whether they do, and its `first_difference` is a step or None.
-    `say` is told where the replay starts.
+    `say` is told what is about to be done.
     """
     folder = (run if isinstance(run, Run) else get_run(run)).folder
     _check_replayable(folder)
     recorded = Trail()
     events.Tail(folder.store).replay(recorded.add)
     first, last = _checked_stretch(recorded, first, last)
-    start = max((step for step in folder.checkpoints.steps() if step <= first), default=0)
-    steps = range(start + 1, last + 1)
-    if not any(step in steps for step, _ in recorded.marks):
-        raise JobError(f"the run has logged nothing from step {start + 1} to {last}.")
+    stretches = _stretches(folder, recorded, first, last)
+    if folder.spec().train.callbacks:
+        say("The job's callbacks run again, but for ModelCheckpoint, CSVLogger and other loggers.")
 
-    origin = f"its checkpoint of step {start}" if start else "its start"
-    say(f"Replaying {folder.about['id']} from {origin} to step {last}.")
-    with _replaying(folder, start, recorded.steps_with(trail.STATE)) as replay:
-        found = _follow(replay, recorded, steps)
-        caveats = [*folder.history().caveats, *replay.folder.history().caveats]
+    caveats, compared = folder.history().caveats, []
+    for steps in stretches:
+        start = steps.start - 1
+        origin = f"its checkpoint of step {start}" if start else "its start"
+        say(f"Replaying {folder.about['id']} from {origin} to step {steps[-1]}.")
+        with _replaying(folder, start, recorded.steps_with(trail.STATE)) as replay:
+            found = _follow(replay, recorded, steps)
+            caveats += replay.folder.history().caveats
+        compared.append([start, found.differs[0] if found.differs else found.reached])
+        if found.differs:
+            break
     step, kind = found.differs or (None, None)
     return {
         "matches": step is None,
-        "from": start,
-        "to": step or found.reached,
+        "stretches": compared,
         "first_difference": step,
         "differs_in": kind,
         "same_weights_at": found.same_weights,
         "caveats": list(dict.fromkeys(caveats)),
     }
+
+
+def _stretches(folder: RunFolder, recorded: Trail, first: int, last: int) -> list[range]:
+    """The steps of each replay. Each starts from a checkpoint, or from the run's start.
+
+    Callbacks may change the model as a run ends, and a replay would pass that step without ending.
+    So where such a run was extended, another replay starts from the next checkpoint that is left.
+    """
+    saved = folder.checkpoints.steps()
+    start = max((step for step in saved if step <= first), default=0)
+    ends = recorded.finishes if folder.spec().train.callbacks else []
+    stretches = []
+    for end in sorted({*(end for end in ends if end < last), last}):
+        if start < end:
+            stretches.append(range(start + 1, end + 1))
+            start = min((step for step in saved if step >= end), default=last)
+    logged = {step for step, _ in recorded.marks}
+    stretches = [steps for steps in stretches if steps[-1] > first and logged.intersection(steps)]
+    if not stretches:
+        raise JobError(f"the run has nothing to compare from step {first + 1} to {last}.")
+    return stretches
 
 
 def _check_replayable(folder: RunFolder) -> None:
@@ -143,7 +168,7 @@ def _copy_job(source: RunFolder, copy: RunFolder, saves: list[int]) -> None:
     if source.shipment and not source.remote:
         for name in _SHIPMENT:
             copy.store.write(name, source.read(name), durable=False)
-    copy.store.write("run.json", json.dumps(source.about | {"extra_saves": saves}).encode())
+    copy.store.write("run.json", json.dumps(source.about | {REPLAYED_SAVES: saves}).encode())
     events.write(copy.store, [source.history().plan])
 
 

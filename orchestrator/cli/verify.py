@@ -9,6 +9,7 @@ import click
 from orchestrator.api.run import Run
 from orchestrator.cli.output import json_option, say, show, show_json
 from orchestrator.cli.runs import run_argument
+from orchestrator.runs.trail import ENDED
 
 
 @click.command()
@@ -42,16 +43,18 @@ def verify(run: Run, first: int | None, last: int | None, as_json: bool) -> None
 
 
 def _describe(found: dict[str, Any]) -> str:
-    start, same_weights = found["from"], found["same_weights_at"]
+    start, reached = found["stretches"][-1]
+    same_weights = found["same_weights_at"]
     if found["matches"]:
-        lines = [f"Steps {start + 1} to {found['to']} match."]
-        if same_weights < found["to"]:
+        stretches = " and ".join(f"{first + 1} to {last}" for first, last in found["stretches"])
+        lines = [f"Steps {stretches} match."]
+        if same_weights < reached:
             lines.append(f"After step {same_weights}, the run has only metrics to compare.")
         return " ".join(lines)
-    lines = [
-        f"Step {found['first_difference']} is the first that differs, in its {found['differs_in']}."
-    ]
-    if start < same_weights < found["first_difference"]:
+    kind = found["differs_in"]
+    how = ": the replay ended before it" if kind == ENDED else f", in its {kind}"
+    lines = [f"Step {reached} is the first that differs{how}."]
+    if start < same_weights < reached:
         lines.append(f"The weights were last seen to match at step {same_weights}.")
     lines += [f"The run is not reproducible here: {caveat}" for caveat in found["caveats"]]
     return "\n".join(lines)

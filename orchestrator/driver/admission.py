@@ -9,7 +9,7 @@ from orchestrator.driver.progress import RunSchedule
 from orchestrator.driver.recorder import Recorder
 from orchestrator.protocols import Parameter, TaskInfo
 from orchestrator.references import IN_RUN
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.runs.stamps import check_unchanged
 from orchestrator.spec.job import Spec
 from orchestrator.text import aligned
@@ -18,7 +18,7 @@ from orchestrator.text import aligned
 def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder) -> RunSchedule:
     """Record what the run's first worker found, and compare every later worker with that."""
     timetable = RunSchedule.of(spec, task_info)
-    timetable = replace(timetable, extra_saves=tuple(folder.about.get("extra_saves", ())))
+    timetable = replace(timetable, extra_saves=tuple(folder.about.get(REPLAYED_SAVES, ())))
     # Data inside the run's folder gets a name that stays the same if the run is moved.
     inside = f"{folder.location.partition('?')[0]}/"
     sources = {name.replace(inside, IN_RUN): stamp for name, stamp in task_info.sources.items()}

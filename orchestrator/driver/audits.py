@@ -26,6 +26,7 @@ class Audits:
         self._provisioner = provisioner
         self._recorder = recorder
         self._has_started = False
+        self._diverged_at = 0  # every step up to this one is audited
         self._suspects: list[Member] = []  # of a dispute that no third worker could decide
         self._strikes = Counter[str]()  # by node
         self._failures = Counter[int]()  # by the step that was cleared
@@ -35,21 +36,36 @@ class Audits:
         self.cleared = min(self.cleared, step) if self._has_started else step
         self._has_started = True
 
+    def share_from(self, step: int) -> float:
+        """The share of the steps to audit, in a stretch that begins there."""
+        return 1.0 if step < self._diverged_at else self._settings.audit or 0.0
+
     def is_in_doubt(self, step: int) -> bool:
         return bool(self._settings.audit) and step > self.cleared
 
     def review(self, group: list[Member], reports: list[Report]) -> bool:
         """Act on what that group has returned from training. True if its state is spoiled."""
         if passed := max((report.audited for report in reports), default=0):
-            self.cleared = passed
             self._blame_the_replaced(group)
-        dispute = next((report.dispute for report in reports if report.dispute), None)
-        if dispute:
+            self.cleared = passed
+        if dispute := next((report.dispute for report in reports if report.dispute), None):
             self.has_failed = True
             self.error = self._reason_to_give_up(dispute, group)
             if not self.error:
                 self._settle(dispute, group)
-        return dispute is not None
+        elif diverged := [report.step for report in reports if report.has_diverged]:
+            self.has_failed = True
+            self._doubt_steps_to(diverged[0] + 1)
+        return self.has_failed
+
+    def _doubt_steps_to(self, step: int) -> None:
+        """Once the weights are NaN, all workers agree. So only earlier steps can show a fault."""
+        self._diverged_at = step
+        message = (
+            f"a loss is not finite at step {step}. To tell whether a worker is at fault, the steps "
+            "since the last checkpoint are taken again, and each is audited."
+        )
+        self._recorder.record("warning", message=message)
 
     def _reason_to_give_up(self, dispute: Dispute, group: list[Member]) -> OrchError | None:
         self._failures[self.cleared] += 1

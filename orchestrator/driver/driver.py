@@ -181,12 +181,13 @@ class Driver:
         self,
         decision: policy.Train,
         step: int,
-        lr_reductions: int,
         on_done: Callable[[dict[Member, Report]], None],
+        lr_reductions: int = 0,
+        audit: float = 0.0,
     ) -> None:
         """Have the group train on from that step, each worker on its share of the shards."""
         counts = self._stragglers.counts_for(self.group, step)
-        sharing = Sharing(counts, self._setup.spec.cluster.audit or 0.0)
+        sharing = Sharing(counts, audit)
         arguments = decision.until, self.ticket, lr_reductions, sharing
         self.start(decision, {m: m.call(WorkerRole.run, *arguments) for m in self.group}, on_done)
 

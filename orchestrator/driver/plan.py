@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator import machine
 from orchestrator.protocols import Purpose, RoleSpec, Setup
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.spec.job import Spec
 
 EVALUATOR = "evaluator"
@@ -54,6 +54,7 @@ def setup_of(folder: RunFolder, spec: Spec, embedded: bool, **fields: Any) -> Se
         fields["summary"] = folder.summary()  # the vocabulary is learned once
     if spec.data.stream and not fields.get("rows"):
         fields["scan"] = folder.scan()
+    fields["is_replay"] = REPLAYED_SAVES in folder.about
     code = folder.code().moved(folder.base)
     attempt = uuid.uuid4().hex
     return Setup(

@@ -102,7 +102,7 @@ class ScriptFit:
         elif not driver.is_grouped(chosen):
             driver.regroup(self._on_grouped)
         else:
-            driver.train(policy.Train(ENDLESS), self.recorder.step, 0, self._on_returned)
+            driver.train(policy.Train(ENDLESS), self.recorder.step, self._on_returned)
 
     def should_interrupt(self, operation: Operation[Any]) -> bool:
         driver = self.driver

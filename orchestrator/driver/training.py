@@ -138,8 +138,7 @@ class Training:
             case policy.Regroup():
                 self.driver.regroup(self._on_grouped)
             case policy.Train():
-                progress = self._progress
-                self.driver.train(decision, progress.step, progress.cuts, self._on_trained)
+                self._train(decision)
             case policy.Evaluate():
                 self._evaluation.start(self.driver, self._progress.step, self._on_evaluated)
             case policy.StartAsyncEval():
@@ -258,6 +257,11 @@ class Training:
         self._set_step(step)
         members = [member.index for member in self.driver.group]
         self.recorder.record("regroup", step=step, workers=len(members), members=members)
+
+    def _train(self, decision: policy.Train) -> None:
+        step = self._progress.step
+        audit = self._audits.share_from(step)
+        self.driver.train(decision, step, self._on_trained, self._progress.cuts, audit)
 
     def _on_trained(self, reports: dict[Member, Report]) -> None:
         if not self._has_failed_audit(self.driver.group, list(reports.values())):

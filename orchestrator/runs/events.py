@@ -130,6 +130,8 @@ def describe(event: Event) -> str | None:
             return f"trial {number} {state}  {format_metrics(event.get('metrics', {}))}".strip()
         case {"event": "regroup", "step": step, "workers": workers}:
             return f"{workers} worker{_plural(workers)} from step {step}"
+        case {"event": "fault", "index": index, "reason": reason, "is_replaced": True}:
+            return f"the worker {index} that was replaced was at fault: {reason}"
         case {"event": "fault", "role": role, "index": index, "reason": reason}:
             return f"lost {role} {index}: {reason}"
         case {"event": "retire", "role": role, "index": index, "reason": str(reason)}:

@@ -35,6 +35,7 @@ STEP = "control/step"  # the workers' current step: fresher than the events, and
 GIVEN = "sweep.yaml"  # only in a sweep: its job without defaults, from which trials are made
 SUBMISSION = "submission"  # the id of the Ray job that last ran this run, if any did
 STUB = "remote.json"  # marks a local folder that stands for a run on a cluster
+REPLAYED_SAVES = "replayed_saves"  # only in a replay's run.json: where the run itself has saved
 FIT = re.compile(r"(?P<script>.+)/fit-(?P<number>\d+)/?(?P<options>(\?.*)?)")  # a fit's location
 _RESERVE = ".reserve"  # spare bytes, deleted to make room for recording a failure on a full disk
 

@@ -14,6 +14,7 @@ LOGGED = "logged metrics"
 WEIGHTS = "weights"
 STATE = "checkpointed state"
 MODEL = "final model"
+ENDED = "ended"  # no mark: the replay stopped before the step
 _ORDER = (METRICS, LOGGED, WEIGHTS, STATE, MODEL)
 
 
@@ -27,15 +28,18 @@ class Comparison:
         """A replay that stops early, where the run went on to that step, differs in that."""
         if self.differs or self.reached >= step:
             return self
-        return replace(self, differs=(self.reached + 1, "being taken at all"))
+        return replace(self, differs=(self.reached + 1, ENDED))
 
 
 class Trail:
     def __init__(self) -> None:
         self.marks: dict[tuple[int, str], str] = {}  # by step and kind
+        self.finishes: list[int] = []  # the steps at which the run has succeeded
         self._turn = 1  # steps
+        self._is_out_of_time = False
         self._ends: set[int] = set()  # each step at which the run was once to end
         self._logged = 0
+        self._model = ""  # the digest of the last export
 
     def add(self, event: Event) -> None:
         match event:
@@ -49,9 +53,17 @@ class Trail:
                 self._add_log(event)
             case {"event": "checkpoint", "step": step, "digest": digest}:
                 self.marks[step, STATE] = digest
-            case {"event": "export", "step": step, "weights_sha256": digest}:
+            case {"event": "state", "submitted": True}:
                 self.marks = {key: mark for key, mark in self.marks.items() if key[1] != MODEL}
-                self.marks[step, MODEL] = digest
+                self._is_out_of_time = False
+            case {"event": "out_of_time"}:  # a replay has no clock to end it there
+                self._is_out_of_time = True
+            case {"event": "export", "weights_sha256": digest} if not self._is_out_of_time:
+                self._model = digest
+            case {"event": "state", "state": "succeeded", "step": step}:
+                self.finishes.append(step)
+                if not self._is_out_of_time:
+                    self.marks[step, MODEL] = self._model
 
     def steps_with(self, kind: str) -> list[int]:
         return sorted(step for step, each in self.marks if each == kind)
@@ -63,8 +75,6 @@ class Trail:
         """Has this trail come as far as the other's marks of those steps, in each kind of mark?"""
         ours = {kind: step for step, kind in sorted(self.marks)}
         needed = {kind: step for step, kind in sorted(other.marks) if step in steps}
-        if steps.stop <= max(other._ends):  # the model is only made at the end
-            needed.pop(MODEL, None)
         return all(ours.get(kind, 0) >= step for kind, step in needed.items())
 
     def compare(self, other: Trail, steps: range) -> Comparison:

@@ -44,7 +44,7 @@ class Redactor:
         elif isinstance(output, list | tuple):
             return type(output)(map(self, output))
         elif isinstance(output, dict):
-            return {self._without_bases(key): value for key, value in output.items()}
+            return {self._key(key): value for key, value in output.items()}
         elif dataclasses.is_dataclass(output) and not isinstance(output, type):
             return dataclasses.replace(output, **{k: self(v) for k, v in vars(output).items()})
         return output
@@ -61,6 +61,9 @@ class Redactor:
             os.dup2(writer, stream.fileno())
             os.close(reader)
             os.close(writer)
+
+    def _key(self, key: Any) -> Any:
+        return self._without_bases(key) if isinstance(key, str) else key
 
     def _without_bases(self, text: str) -> str:
         for base in self._bases:

@@ -51,7 +51,7 @@ def test_a_slow_and_a_corrupt_worker_change_no_bit(tmp_path, horovod):
 
         start_at = max(0, back["step"] - 100)
         found = shell.json("verify", "run", "--from", start_at + 7)
-        assert (found["from"], found["to"], found["same_weights_at"]) == (start_at, paused, paused)
+        assert (found["stretches"], found["same_weights_at"]) == ([[start_at, paused]], paused)
 
 
 def test_verify_names_the_step_that_a_worker_spoiled_unnoticed(tmp_path, horovod):
@@ -68,3 +68,25 @@ def test_verify_names_the_step_that_a_worker_spoiled_unnoticed(tmp_path, horovod
         assert found["first_difference"] - found["same_weights_at"] <= 5
         assert "from 0 to" in shell.orch("verify", "run", "--to", end + 1, exits=2).stderr
         assert not shell.processes()
+
+
+CALLBACKS = """
+import keras
+
+def make():
+    halve = lambda logs: [weight.assign(weight / 2) for weight in ending.model.weights]
+    ending = keras.callbacks.LambdaCallback(on_train_end=halve)
+    return [ending, keras.callbacks.CSVLogger("history.csv")]
+"""
+
+
+def test_verify_follows_an_extended_run_whose_callbacks_acted_at_its_end(tmp_path):
+    (tmp_path / "callbacks.py").write_text(CALLBACKS)
+    job = faulty.settings(tmp_path, {"epochs": 1, "callbacks": "callbacks.py:make"})
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    with Shell(tmp_path) as shell:
+        shell.orch("submit", "job.yaml", "--output", "run")
+        shell.orch("resume", "run", "--set", "train.epochs=2")
+        (tmp_path / "history.csv").write_text("the user's own")
+        assert shell.orch("verify", "run").stdout == "Steps 1 to 32 and 33 to 64 match.\n"
+    assert (tmp_path / "history.csv").read_text() == "the user's own"

@@ -76,6 +76,21 @@ def test_a_corrupt_worker_is_outvoted_even_if_it_spoils_the_others_shards(pool, 
     assert (dispute.step, dispute.outvoted, dispute.undecided) == (10, (), (0, 1))
 
 
+def test_a_nan_fails_an_audited_run_only_if_every_step_was_audited(pool, tmp_path):
+    pool.start(orch.Job(**faulty.settings(tmp_path, {"steps": 99, "shards": 3})), 3)
+    flag = faulty.make(tmp_path, "wrecked", run(pool, 3, (), 0.01)[2].pid)
+    before = pool.save()
+    assert {(each.step, each.has_diverged) for each in run(pool, 99, (), 0.01)} == {(4, True)}
+    pool.all("load", before)
+    assert {each.dispute.outvoted for each in run(pool, 99, (), 1.0)} == {(2,)}
+
+    flag.unlink()
+    for report in pool.all("poll", 0):
+        faulty.make(tmp_path, "wrecked", report.pid)
+    with pytest.raises(RunFailed, match="It began at step 4, in 3 of 3 shards"):
+        run(pool, 99, (), 1.0)
+
+
 def test_an_interrupted_stretch_ends_on_an_audited_step(pool, tmp_path):
     pool.start(orch.Job(**faulty.settings(tmp_path, {"steps": 99, "shards": 2})), 2)
     run(pool, 1, (), 0.01)

@@ -1,5 +1,7 @@
 """What the driver does when an audit fails."""
 
+import re
+
 import pytest
 
 from orchestrator.protocols import TaskInfo
@@ -44,7 +46,18 @@ def test_of_two_workers_a_replacement_decides(bad):
     assert world.finish().weights_sha256 == str(weights_at(STEPS))
     assert corrupt_faults(world) == [bad]
     assert {event["step"] for event in world.events("rollback")} == {20}
-    assert "`orch verify` checks those" in world.events("warning")[0]["message"]
+    cleared = int(
+        re.search(r"up to (\d+) too: `orch verify`", world.events("warning")[0]["message"])[1]
+    )
+    assert cleared <= 23
+
+
+def test_after_a_nan_the_steps_are_taken_again_and_each_is_audited():
+    world = world_of().reach(23)
+    world.corruption_diverges = workers_of(world)[2].is_corrupt = True
+    assert world.finish().weights_sha256 == str(weights_at(STEPS))
+    assert "each is audited" in world.events("warning")[0]["message"]
+    assert corrupt_faults(world) == [2]
 
 
 def test_a_checkpoint_that_no_audit_has_cleared_is_discarded_and_displaces_none():

@@ -41,7 +41,7 @@ class Hardware(keras.Layer):
         gradient = gradient.copy()
         if self._is("corrupt") and gradient.size:
             gradient.view(np.uint32).flat[np.abs(gradient).argmax()] ^= 1 << 12
-        return gradient
+        return gradient * np.float32(np.nan if self._is("wrecked") else 1)
 
 
 def rows():

@@ -326,6 +326,8 @@ class FakeWorker(FakeActor):
                     dispute = Dispute(self.step + 1, *verdict)
                     return replace(self.report(), audited=audited, dispute=dispute)
                 audited = self.step + 1
+            elif any(are_corrupt) and self.world.corruption_diverges:
+                return replace(self.report(), audited=audited, has_diverged=True)
             self.weights ^= any(are_corrupt)
             before = self.shard_time
             self.shard_time = ShardTime(
@@ -480,6 +482,7 @@ class World:
         self.stuck_generations = set()  # whose connections carry nothing, though new ones would
         self.batches, self.scored_batches = 0, 0  # in a shard of an evaluation; and scored in all
         self.scans = 0
+        self.corruption_diverges = False  # a corrupt step that is not audited gives a NaN
         self.places = set()  # that the cluster keeps
         self.relocated = []  # the actors whose replacements' places were asked for
         self.pieces = 0  # of a prediction or a decoding, that ran to their end

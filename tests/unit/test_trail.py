@@ -1,6 +1,6 @@
 """Comparing the marks of a run and of its replay."""
 
-from orchestrator.runs.trail import METRICS, STATE, WEIGHTS, Comparison, Trail
+from orchestrator.runs.trail import METRICS, MODEL, STATE, WEIGHTS, Comparison, Trail
 
 
 def trail_of(*events, steps=9, **plan):
@@ -49,3 +49,14 @@ def test_a_replay_goes_on_until_its_checkpoint_is_written():
     assert not replay.covers(run, range(1, 4))
     replay.add(saved)
     assert replay.covers(run, range(1, 4))
+
+
+def test_the_model_counts_at_the_step_that_the_run_last_ended_by_itself():
+    def end(step, *before):
+        exported = {"event": "export", "step": 1, "weights_sha256": "of the best step"}
+        return *before, exported, {"event": "state", "state": "succeeded", "step": step}
+
+    resumed = {"event": "state", "state": "pending", "submitted": True}
+    assert trail_of(*end(3), resumed, *end(5)).steps_with(MODEL) == [5]
+    assert not trail_of(*end(3), resumed).steps_with(MODEL)
+    assert not trail_of(*end(3, {"event": "out_of_time"})).steps_with(MODEL)

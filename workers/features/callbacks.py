@@ -28,6 +28,12 @@ from workers.state import TrainState
 _KEY = "train.callbacks"
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _ON_EVERY_WORKER = ("on_train_begin", *_BATCH_HOOKS)  # if the callback has a batch hook
+# These change nothing in a run. In a replay they would only overwrite what the run wrote.
+_ONLY_WRITE = (
+    keras_callbacks.CSVLogger,
+    keras_callbacks.ModelCheckpoint,
+    keras_callbacks.RemoteMonitor,
+)
 _BUILT_IN = {
     "BackupAndRestore": "orch resumes from its own checkpoints",
     "OrbaxCheckpoint": "orch writes its own checkpoints",
@@ -89,6 +95,7 @@ class Callbacks(Hooks):
         self._may_single_out = setup.run_format > 1
         self._is_leader = True
         self._has_peers = setup.has_peers
+        self._is_replay = setup.is_replay
         self._mlflow = MlflowRun() if any(map(_is_from_mlflow, self._all)) else None
         self._watched: list[Callback] = []  # those whose first outside effect gets a warning
         if setup.has_peers:
@@ -235,6 +242,8 @@ class Callbacks(Hooks):
 
     def _call_each(self, callbacks: list[Callback], hook: str, *arguments: Any) -> None:
         for each in callbacks:
+            if self._is_replay and (isinstance(each, _ONLY_WRITE) or _is_from_mlflow(each)):
+                continue
             if isinstance(each, keras_callbacks.CSVLogger) and hook == "on_epoch_end":
                 each.append = True  # another worker may have written since
                 each.on_train_begin()

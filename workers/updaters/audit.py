@@ -39,16 +39,14 @@ class AuditedUpdate:
     """
 
     def __init__(
-        self, updater: Updater, workers: Collectives, shards: int, turn_steps: int, losses: slice
+        self, updater: Updater, workers: Collectives, shards: int, turn_steps: int
     ) -> None:
-        """`losses` says which of a stage's metrics must be finite."""
         self.is_owed = True  # the next turn is audited, whether or not it is in the sample
         self.passed = 0  # the last step that has passed since `plan`
         self._updater = updater
         self._workers = workers
         self._shards = shards
         self._turn_steps = turn_steps
-        self._losses = losses
         self._sharing = EVENLY
         self._until = 0
         self._step = 0
@@ -69,16 +67,11 @@ class AuditedUpdate:
     def reduce(
         self, stage: Stage, partials: Iterable[Partial], communicator: Communicator, interrupt: bool
     ) -> Partial:
-        if stage.is_summed or not self._is_on:
+        witness = self._witness
+        if stage.is_summed or not witness:
             return self._updater.reduce(stage, partials, self._group, interrupt)
-        if witness := self._witness:
-            total = self._updater.reduce(stage, witness.watching(partials), self._group, interrupt)
-            self._audit(stage, witness.take_trace())
-            return total
-        total = self._updater.reduce(stage, partials, self._group, interrupt)
-        if not np.isfinite(stage.metrics(total)[..., self._losses]).all():
-            # A bad worker may be the cause, and then the run need not fail.
-            self._audit(stage, _trace_of(stage, stage.inputs, self._group))
+        total = self._updater.reduce(stage, witness.watching(partials), self._group, interrupt)
+        self._audit(stage, witness.take_trace())
         return total
 
     def apply(self, stage: Stage, total: Partial) -> None:
@@ -115,8 +108,9 @@ class AuditedUpdate:
         """By rank, the trace of that worker's shards, computed `distance` ranks further on."""
         rotated = RotatedGroup(self._workers, distance)
         group = GroupCommunicator(self._shards, rotated, counts=self._sharing.counts)
-        trace = _trace_of(stage, rotated.hand_over(stage.inputs), group)
-        return group.all_gather_rows(trace[None])
+        inputs, witness = rotated.hand_over(stage.inputs), _Witness(group)
+        deque(witness.watching(stage.compute(inputs, witness)), maxlen=0)
+        return group.all_gather_rows(witness.take_trace()[None])
 
 
 def judge(step: int, traces: Array) -> Dispute:
@@ -136,12 +130,6 @@ def judge(step: int, traces: Array) -> Dispute:
         else:
             outvoted |= ranks
     return Dispute(step, tuple(sorted(outvoted)), tuple(sorted(undecided - outvoted)))
-
-
-def _trace_of(stage: Stage, inputs: object, group: Communicator) -> Array:
-    witness = _Witness(group)
-    deque(witness.watching(stage.compute(inputs, witness)), maxlen=0)
-    return witness.take_trace()
 
 
 class _Witness:

@@ -5,6 +5,7 @@ import json
 import sys
 import tarfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from orchestrator.bundle import inclusion
 from orchestrator.driver.plan import setup_of
 from orchestrator.errors import RunFailed
 from orchestrator.formats import images
+from orchestrator.protocols import PartialScore, Report
 from orchestrator.remote import wire
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runtime import file_server, launcher, resources
@@ -156,6 +158,11 @@ def test_a_requirement_that_cannot_work_is_refused_with_its_line(job, line, mess
     with pytest.raises(orch.JobError, match=f"requirements.txt:2: .*{message}") as raised:
         job(environment={"pip": "requirements.txt"})
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_heartbeat_keeps_its_partial_scores_on_a_node_with_a_copy_of_the_job():
+    report = Report(1, 2, "reading /cache/1/a.csv", [], scored={3: PartialScore(4, b"sums")})
+    assert Redactor([], ["/cache/1"])(report) == replace(report, activity="reading /a.csv")
 
 
 def test_a_secret_is_hidden_in_errors_and_in_the_last_words_of_a_process(monkeypatch, tmp_path):
