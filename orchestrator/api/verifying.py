@@ -16,9 +16,9 @@ from orchestrator.api import launch
 from orchestrator.api.addresses import Location
 from orchestrator.api.finding import get_run
 from orchestrator.api.run import Run
+from orchestrator.driver.progress import Progress
 from orchestrator.errors import JobError, JobRefused, RunFailed
 from orchestrator.runs import events, trail
-from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.runs.trail import Comparison, Trail
 from orchestrator.spec.job import Spec
@@ -141,7 +141,7 @@ def _replaying(folder: RunFolder, start: int, saves: list[int]) -> Iterator[Run]
         _copy_job(folder, copy, saves)
         copy.write_spec(spec)
         if start:
-            _copy_checkpoint(folder, copy, folder.checkpoints.at(start))
+            _copy_checkpoints(folder, copy, start)
         with launch.leased(copy):
             replay = launch.start(copy, spec, address=None, detach=False)
         try:
@@ -172,7 +172,11 @@ def _copy_job(source: RunFolder, copy: RunFolder, saves: list[int]) -> None:
     events.write(copy.store, [source.history().plan])
 
 
-def _copy_checkpoint(source: RunFolder, copy: RunFolder, checkpoint: Checkpoint) -> None:
-    for checksum in checkpoint.shared_files:
-        copy.checkpoints.write_segments({checksum: source.checkpoints.segment(checksum)})
-    copy.checkpoints.write(checkpoint)
+def _copy_checkpoints(source: RunFolder, copy: RunFolder, start: int) -> None:
+    """Besides that one, the replay may need the best so far, or one that has yet to be scored."""
+    first = source.checkpoints.at(start)
+    needed = Progress(**first.progress).protected.intersection(source.checkpoints.steps())
+    for checkpoint in first, *map(source.checkpoints.at, needed - {start}):
+        for checksum in checkpoint.shared_files:
+            copy.checkpoints.write_segments({checksum: source.checkpoints.segment(checksum)})
+        copy.checkpoints.write(checkpoint)
