@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import settings
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests run in two processes. Those that share a costly fixture go to the same one."""
+    assert "ray" not in sys.modules, "no test file may import Ray, before its settings are made"
     for item in items:
         shared = [name for name in ("pool", "undisturbed") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))

@@ -10,9 +10,12 @@ for a joint group again.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from orchestrator.runtime.places import PlacementGroup, RayScheduler
 from orchestrator.runtime.resources import Resources
+
+if TYPE_CHECKING:  # it imports Ray, whose settings must be made first
+    from orchestrator.runtime.places import PlacementGroup, RayScheduler
 
 # Seconds in which a swap must place one more group. Ray tries a group again at least each second.
 SWAP_PATIENCE = 5

@@ -5,11 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from orchestrator.protocols import RoleSpec
 from orchestrator.runtime.gang import Gang
-from orchestrator.runtime.places import PlacementGroup, RayScheduler
 from orchestrator.runtime.resources import Resources
+
+if TYPE_CHECKING:  # it imports Ray, whose settings must be made first
+    from orchestrator.runtime.places import PlacementGroup, RayScheduler
 
 Slot = tuple[str, int]  # a role's name and an index: an actor, and each that replaces it
 
