@@ -82,6 +82,8 @@ class Chaos:
         self._hosts, self._run, self._dice = hosts, run, dice
         self._tail = Tail(run.folder.store)
         self._size = CLUSTER["workers"]
+        self._slowed: set[psutil.Process] = set()
+        self._signalling = threading.Lock()
 
     def strike(self, fault: str) -> bool:
         """False if the run has no such victim now."""
@@ -129,7 +131,10 @@ class Chaos:
                 hosts.restart_ray(host)
             case _:
                 signals = {"freeze": signal.SIGSTOP, "SIGTERM": signal.SIGTERM}
-                self._process(victim).send_signal(signals.get(fault, signal.SIGKILL))
+                process = self._process(victim)
+                with self._signalling:
+                    self._slowed.discard(process)  # or it would be thawed
+                    process.send_signal(signals.get(fault, signal.SIGKILL))
                 self._wait(lambda status: victim not in status["actors"])
         return True
 
@@ -137,12 +142,16 @@ class Chaos:
         """Its batches take three times as long, and it is stopped for two thirds of the time."""
         flag = flag_on(self._hosts, host_of(victim), f"-slow-{victim['pid']}")
         flag.touch()
+        self._slowed.add(process)
         end = time.monotonic() + SLOW_SECONDS
         with contextlib.suppress(psutil.NoSuchProcess):
-            while time.monotonic() < end and process.status() != psutil.STATUS_STOPPED:
-                process.suspend()
-                time.sleep(0.04)
-                process.resume()
+            while time.monotonic() < end:
+                with self._signalling:
+                    if process not in self._slowed:
+                        break
+                    process.suspend()
+                    time.sleep(0.04)
+                    process.resume()
                 time.sleep(0.02)
         flag.unlink(missing_ok=True)
 
