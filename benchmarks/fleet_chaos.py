@@ -33,7 +33,7 @@ from workers.comm import build
 
 FAULTS = {  # by weight
     "kill": 20, "kill a service": 3, "freeze": 5, "SIGTERM": 12, "spot notice": 2,
-    "cut a host briefly": 14, "cut a link": 2, "slow": 24, "resize": 18,
+    "cut a host briefly": 14, "cut a link": 8, "slow": 24, "resize": 18,
 }  # fmt: skip
 KINDS = ("supervised", "script", "ps", "rl")
 STEPS_PER_FAULT = 25  # more than the jobs take between two faults, while they dawdle

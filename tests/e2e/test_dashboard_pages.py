@@ -227,3 +227,18 @@ def test_a_damaged_run_is_named_above_the_others(page, tmp_path):
     page.goto("/")
     expect(page.locator(".notice")).to_contain_text(f"{MARKUP} is not a run")
     expect(page.get_by_role("link", name="whole", exact=True)).to_be_visible()
+
+
+def test_a_straggler_is_named_while_it_is_slow(page, tmp_path):
+    worker = {"role": "worker", "index": 2, "node": "10.0.0.7"}
+    run = Script(tmp_path, "slow").begin().say("actor", pid=1, **worker).train(range(1, 9))
+    run.say("straggler", slowness=3.0, **worker)
+    assert run.folder.lease.acquire()
+    page.goto("/")
+    follow(page, "slow")
+    workers = page.locator('[data-tile="Workers"]')
+    expect(workers).to_contain_text("worker 2 is 3× as slow")
+    expect(page.locator('[data-lane="worker 2"] ~ .mark.stall')).to_be_visible()
+    run.say("straggler", slowness=None, **worker)
+    expect(workers).not_to_contain_text("slow")
+    run.folder.lease.release()

@@ -12,6 +12,7 @@ from tests.support.simulation import World, pieces_of, weights_at
 TRAIN = {"steps": 14, "log_every": 2}
 JOBS = {
     "supervised": {"train": TRAIN},
+    "audited": {"train": TRAIN},
     "rl": {"rl": RL},
     "parameter servers": {"train": TRAIN, "ps": {"shards": 2}},
     "callbacks": {"train": TRAIN | {"callbacks": "m.py:callbacks"}},
@@ -32,7 +33,7 @@ FAULTS = [
     "stuck connection",
     "bad start",
 ]
-SEEDS = {"supervised": 1000, "rl": 400, "parameter servers": 300, "callbacks": 300}
+SEEDS = {"supervised": 1000, "audited": 200, "rl": 400, "parameter servers": 300, "callbacks": 300}
 QUICK = 40  # of each kind's seeds
 
 
@@ -49,7 +50,7 @@ def disturb(world, random):
             for victim in victims:
                 victim.leaving = "it was told to terminate"
         case "scale":
-            world.folder.ask("workers", random.randint(1, 4))
+            world.folder.ask("workers", random.randint(2 if world.spec.cluster.audit else 1, 4))
         case "room":
             world.room = random.randint(0, 5)
         case "driver":
@@ -88,7 +89,11 @@ def run_through_faults(kind, seed):
     cluster |= {"max_tries": 99, "heartbeat_timeout": 2}
     if kind == "rl":
         cluster |= {"simulators": 2, "replay_shards": 2}
+    if kind == "audited":
+        cluster |= {"audit": 0.25}
     saving = {"keep": 1, "best": "loss", "every": 5}
+    if kind in ("rl", "parameter servers") and seed % 2:
+        saving["interim"] = 1
     world = World(seed, cluster=cluster, eval={"every": 4}, checkpoint=saving, **JOBS[kind])
     world.batches = seed % 4
     world.is_large = seed % 7 < 3
