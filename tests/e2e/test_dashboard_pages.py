@@ -237,7 +237,7 @@ def test_a_straggler_is_named_while_it_is_slow(page, tmp_path):
     page.goto("/")
     follow(page, "slow")
     workers = page.locator('[data-tile="Workers"]')
-    expect(workers).to_contain_text("worker 2 is 3× as slow")
+    expect(workers).to_contain_text("worker 2 is 3\N{MULTIPLICATION SIGN} as slow")
     expect(page.locator('[data-lane="worker 2"] ~ .mark.stall')).to_be_visible()
     run.say("straggler", slowness=None, **worker)
     expect(workers).not_to_contain_text("slow")

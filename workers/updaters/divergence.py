@@ -69,12 +69,12 @@ class DiagnosedUpdate:
 
     def _is_sound(self, stage: Stage, result: Partial) -> bool:
         """Are its losses and gradients finite? Other metrics need not be."""
+        if not all(map(is_finite, result.sparse[1::2])):
+            return False
+        if is_finite(result.dense):  # the usual case, which reads no metric from a GPU
+            return True
         first_gradient = stage.layout.first_gradient if stage.layout else 0
-        return (
-            self._has_finite_losses(stage, result)
-            and is_finite(result.dense, first_gradient)
-            and all(map(is_finite, result.sparse[1::2]))
-        )
+        return self._has_finite_losses(stage, result) and is_finite(result.dense, first_gradient)
 
     def _has_finite_losses(self, stage: Stage, result: Partial) -> bool:
         return bool(np.isfinite(stage.metrics(result)[self._program.losses]).all())
