@@ -34,7 +34,8 @@ class TablePartition:
         parts = 1 + with_slots * len(table.rule.slots)
         self._blocks = np.empty((len(units), self._depth, parts, table.width), np.float32)
         self._values = self._blocks.reshape(-1, parts, table.width)
-        self._unsaved = np.zeros(len(self._values), bool)  # the rows written since the last save
+        self._written = np.zeros(len(self._values), bool)  # a mask, since `unsaved` was last called
+        self._unsaved = np.zeros_like(self._written)
         self._lock = threading.Lock()  # a checkpoint is read on another thread
         self._changed: Array | None = None  # a mask of the rows written since the snapshot
         self._before: list[Sparse] = []  # those rows' places, and their values at the snapshot
@@ -50,10 +51,14 @@ class TablePartition:
     def load_changes(self, unit: int, rows: Array, values: Array) -> None:
         self._blocks[self.units.index(unit), rows] = values
 
-    def take_unsaved(self) -> dict[int, Array]:
-        """By unit, a mask of its rows that have been written since the last call."""
-        unsaved, self._unsaved = self._unsaved, np.zeros_like(self._unsaved)
-        return dict(zip(self.units, unsaved.reshape(-1, self._depth), strict=True))
+    def unsaved(self) -> dict[int, Array]:
+        """By unit, a mask of its rows that no segment has yet. Clear it once one does.
+
+        A save may be given up before it is read. Its rows then stay in the masks, for the next.
+        """
+        self._unsaved |= self._written
+        self._written[:] = False
+        return dict(zip(self.units, self._unsaved.reshape(-1, self._depth), strict=True))
 
     def weights(self, ids: Array) -> Array:
         return np.asarray(self._values[self._places(ids), 0])
@@ -63,7 +68,7 @@ class TablePartition:
 
     def write(self, ids: Array, values: Array) -> None:
         places = self._places(ids)
-        self._unsaved[places] = True
+        self._written[places] = True
         with self._lock:
             if self._changed is not None:
                 first_written = places[~self._changed[places]]

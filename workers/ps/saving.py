@@ -39,9 +39,10 @@ def segments_of(
     unsaved: list[dict[int, Array]],
     stored: dict[int, StoredUnit],
 ) -> Iterator[Segment]:
-    """The rows as they were at each partition's snapshot. This brings `stored` up to date.
+    """The rows as they were at each partition's snapshot.
 
-    `unsaved` has, for each table and unit, a mask of the rows that `stored` lacks.
+    `unsaved` has, for each table and unit, a mask of the rows that `stored` lacks. Both are brought
+    up to date, one unit at a time.
     """
     for unit in partitions[0].units if partitions else []:
         changed = [(each, masks[unit]) for each, masks in zip(partitions, unsaved, strict=True)]
@@ -58,6 +59,8 @@ def segments_of(
             new = with_checksum(unit, segment)
             yield new
             stored[unit] = StoredUnit([new[1]], len(segment))
+        for _, mask in changed:
+            mask[:] = False
     for partition in partitions:
         partition.snapshot(on=False)
 

@@ -76,7 +76,7 @@ class ParameterServer(BaseStatefulActor):
     def _snapshot_of_changes(self) -> Iterator[Segment]:
         for rows in self._partitions:
             rows.snapshot()
-        unsaved = [rows.take_unsaved() for rows in self._partitions]
+        unsaved = [rows.unsaved() for rows in self._partitions]
         return segments_of(self._catalog, self._partitions, unsaved, self._stored)
 
     # For workers. A call from a group that has since been replaced changes nothing.

@@ -141,7 +141,9 @@ def test_changes_are_small_and_restore_the_rows_of_the_moment_of_their_save():
         {},
     )
     sizes, lengths = [], []
-    for _ in range(24):
+    for turn in range(24):
+        if turn % 3 == 2:  # a worker dies meanwhile, so this save is never collected
+            live.save_changes()
         wanted = live._partitions[0].read(np.arange(rows))
         live.save_changes()
         push(np.unique(random.integers(rows, size=rows // 20)))  # while the save is under way
