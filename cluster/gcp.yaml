@@ -48,7 +48,7 @@ available_node_types:
       disks: *disk
       serviceAccounts: &account
         - email: orch-worker@my-project.iam.gserviceaccount.com
-          scopes: [https://www.googleapis.com/auth/cloud-platform]
+          scopes: ["https://www.googleapis.com/auth/cloud-platform"]
       scheduling: &spot
         provisioningModel: SPOT
         instanceTerminationAction: DELETE  # or a stopped machine and its disk would stay

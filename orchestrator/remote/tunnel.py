@@ -102,7 +102,7 @@ def _read_config(file: str) -> dict[str, Any]:
     from ruamel.yaml import YAML, YAMLError
 
     try:
-        config = YAML(typ="safe").load(Path(file).read_bytes())
+        config = YAML(typ="safe", pure=True).load(Path(file).read_bytes())
     except FileNotFoundError:
         raise Unreachable(f"{no_such_path(file)} Name the cluster with --cluster.") from None
     except (OSError, YAMLError) as error:

@@ -26,7 +26,7 @@ for name, node_type in config["available_node_types"].items():
 
 
 def load(name):
-    return list(YAML(typ="safe").load_all(CLUSTER / name))[-1]
+    return list(YAML(typ="safe", pure=True).load_all(CLUSTER / name))[-1]
 
 
 @pytest.mark.parametrize(("name", "cloud"), [("aws", "aws"), ("gcp", "gcp"), ("own-machines", "")])
@@ -39,7 +39,7 @@ def test_only_a_clouds_own_file_turns_its_notices_on_and_only_for_workers(name, 
 
 
 def test_each_worker_pod_has_an_account_and_drains_within_its_grace_period():
-    *others, cluster = YAML(typ="safe").load_all(CLUSTER / "kuberay.yaml")
+    *others, cluster = YAML(typ="safe", pure=True).load_all(CLUSTER / "kuberay.yaml")
     accounts = {each["metadata"]["name"] for each in others if each["kind"] == "ServiceAccount"}
     for group in cluster["spec"]["workerGroupSpecs"]:
         pod = group["template"]["spec"]
@@ -80,7 +80,7 @@ def test_rays_provider_creates_each_of_awss_nodes_in_moto(s3, tmp_path):
     shell = Shell(tmp_path, HOME=str(tmp_path), TMPDIR=str(tmp_path))
     shell.orch("init", "aws", ".")
     session = boto3.Session(region_name="us-west-2")
-    for resource in YAML(typ="safe").load(tmp_path / "roles.yaml")["Resources"].values():
+    for resource in YAML(typ="safe", pure=True).load(tmp_path / "roles.yaml")["Resources"].values():
         if name := resource["Properties"].get("InstanceProfileName"):
             session.client("iam").create_instance_profile(InstanceProfileName=name)
     shell.run(sys.executable, "-c", CREATE_NODES)
