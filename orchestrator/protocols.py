@@ -21,7 +21,8 @@ Segment = tuple[int, str]
 
 STATE = "state.safetensors"  # the workers' file in a checkpoint
 ENDLESS = 1 << 62  # a step that no run reaches
-CHECKSUM_DIGITS = 4  # hexadecimal
+CHECKSUM_DIGITS = 4  # hexadecimal digits of each step's checksum, in a run's events
+DIGEST_DIGITS = 16  # the same, of a digest of the weights or of the state
 
 # The format of a new run's folder. It also selects the rules by which the run reads its data and
 # builds its networks, so that a run from an earlier release resumes to the same weights.

@@ -46,7 +46,7 @@ def verify(
     first, last = _checked_stretch(recorded, first, last)
     stretches = _stretches(folder, recorded, first, last)
     if folder.spec().train.callbacks:
-        say("The job's callbacks run again, but for ModelCheckpoint, CSVLogger and other loggers.")
+        say("The job's callbacks run again, except ModelCheckpoint and Keras's loggers.")
 
     caveats, compared = folder.history().caveats, []
     for steps in stretches:

@@ -91,23 +91,26 @@ def with_arithmetic(spec: Spec, embedded: bool) -> Spec:
     # An RL step runs several small networks side by side, which keeps cores busy without shards.
     if train.shards or spec.rl:
         return spec.replace("train", shards=train.shards or workers, threads=train.threads or 1)
-    if spec.problems:
-        usual_shards = (train.batch_tokens or 0) / TOKENS_PER_SHARD / workers
-    else:
-        usual_shards = train.batch_size / ROWS_PER_SHARD / workers
+    usual_shards = int(_usual_shards_per_worker(spec))
     cores = 1 if spec.cluster.gpus_per_worker else cores_per_worker(spec, embedded)
-    per_worker = max(1, min(cores // (train.threads or 1), int(usual_shards)))
+    per_worker = max(1, min(cores // (train.threads or 1), usual_shards))
     # A worker's shards share one pool of intra-op threads, so only a lone shard can use more.
     threads = train.threads or (cores if per_worker == 1 else 1)
     per_worker = max(per_worker, fewest_shards_per_worker(spec))
     if spec.cluster.is_elastic and not spec.cluster.gpus_per_worker:
-        per_worker = max(per_worker, min(_ELASTIC_SHARDS, int(usual_shards)))
+        per_worker = max(per_worker, min(_ELASTIC_SHARDS, usual_shards))
     return spec.replace("train", shards=per_worker * workers, threads=threads)
 
 
 def fewest_shards_per_worker(spec: Spec) -> int:
     """With one each, a worker less would double the step. So an elastic job has two, if it can."""
-    rows = (spec.train.batch_tokens or 0) * ROWS_PER_SHARD // TOKENS_PER_SHARD
-    rows = rows if spec.problems else spec.train.batch_size
-    has_room = rows >= 2 * _FEWEST_ROWS * spec.cluster.most
+    has_room = _usual_shards_per_worker(spec) * ROWS_PER_SHARD >= 2 * _FEWEST_ROWS
     return 2 if spec.cluster.is_elastic and has_room else 1
+
+
+def _usual_shards_per_worker(spec: Spec) -> float:
+    """How many shards of the usual size each worker's part of a batch would fill."""
+    train, workers = spec.train, spec.cluster.most
+    if spec.problems:
+        return (train.batch_tokens or 0) / TOKENS_PER_SHARD / workers
+    return train.batch_size / ROWS_PER_SHARD / workers

@@ -174,7 +174,8 @@ class Saver:
         self._events_written.result()
         progress = request.progress
         checkpoint = Checkpoint(progress.step, asdict(progress), copy.files, segments, copy.pieces)
-        (self._checkpoints.interim if request.is_interim else self._checkpoints).write(checkpoint)
+        destination = self._checkpoints.interim if request.is_interim else self._checkpoints
+        destination.write(checkpoint)
         self._stored_pieces = set(copy.pieces)
         if not request.is_in_doubt:
             self._checkpoints.prune(self._keep, progress.protected)

@@ -32,6 +32,7 @@ from orchestrator.driver.stalls import StallDetector
 from orchestrator.driver.time_budget import TimeBudget
 from orchestrator.errors import OrchError
 from orchestrator.protocols import (
+    DIGEST_DIGITS,
     RUN_FORMAT,
     Checkpointed,
     Cluster,
@@ -50,7 +51,6 @@ from orchestrator.runs.checkpoints import Checkpoint, Damaged
 from orchestrator.runs.events import finite
 from orchestrator.runs.folder import SCAN, RunFolder, UserRequests
 
-_DIGEST_DIGITS = 16
 _LAST_SAVE = 60  # seconds for which a run that has failed waits for a checkpoint under way
 
 
@@ -350,7 +350,7 @@ class Training:
             return
         assert self._timetable
         progress = self._written = request.progress
-        checks = {"digest": digest[:_DIGEST_DIGITS]} if self._timetable.is_settled(progress) else {}
+        checks = {"digest": digest[:DIGEST_DIGITS]} if self._timetable.is_settled(progress) else {}
         self.recorder.record("checkpoint", step=progress.step, best=progress.best, **checks)
 
     def _export_model(self) -> None:

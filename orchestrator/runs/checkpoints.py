@@ -254,7 +254,8 @@ class Checkpoints:
         steps = list(filter(self.has_manifest, self.steps_among(names)))
         interim = list(filter(self.interim.has_manifest, self.interim.steps_among(names)))
         newest = max([*steps, *interim])
-        kept = {self: {*steps[-keep:], *spared}, self.interim: {newest} & {*interim} - {*steps}}
+        kept_interim = set() if newest in steps else {newest}
+        kept = {self: {*steps[-keep:], *spared}, self.interim: kept_interim}
         for kind, kept_steps in kept.items():
             for step in kind.steps_among(names):
                 if step <= newest and step not in kept_steps:

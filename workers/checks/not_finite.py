@@ -30,7 +30,10 @@ class Finding:
 
 
 def is_finite(values: Any, start: int = 0) -> bool:
-    """Are the numbers of an array or a tensor finite, from that index on? None leaves a GPU."""
+    """Are the numbers of an array or a tensor finite, from that index on?
+
+    A tensor on a GPU is checked there.
+    """
     if not isinstance(values, np.ndarray) and not values.device.endswith("CPU:0"):
         return bool(tf.reduce_all(tf.math.is_finite(tf.reshape(values, [-1])[start:])))
     numbers = on_host(values).reshape(-1)[start:]

@@ -11,10 +11,9 @@ import zlib
 import numpy as np
 
 from orchestrator.formats.arrays import Array
-from orchestrator.protocols import CHECKSUM_DIGITS
+from orchestrator.protocols import CHECKSUM_DIGITS, DIGEST_DIGITS
 from workers.state import Weights
 
-_DIGEST_DIGITS = 16
 _BYTES_PER_STEP = 1 << 16  # of weights, for each step between two digests
 # Hashing the weights takes less time than a step on a CPU, so with this many it costs about 1%.
 _MOST_STEPS_APART = 64
@@ -47,4 +46,4 @@ class Digests:
     def of_weights(self, step: int, log_every: int) -> str:
         """A digest, if one has fallen due since the last log."""
         is_due = step // self._period > (step - log_every) // self._period
-        return self._weights.fingerprint()[:_DIGEST_DIGITS] if is_due else ""
+        return self._weights.fingerprint()[:DIGEST_DIGITS] if is_due else ""

@@ -7,7 +7,6 @@ any result differs, they all move on by one more place, and the third result dec
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +20,7 @@ from workers.backend.memory import bytes_of, on_host
 from workers.comm.all_reduce import Collectives
 from workers.comm.communicator import Communicator, GroupCommunicator, Partial
 from workers.comm.rotated import RotatedGroup
-from workers.protocols import Stage, StepResult, Updater
+from workers.protocols import Stage, StepResult, Updater, digest
 
 
 class AuditFailed(Exception):
@@ -181,7 +180,5 @@ class _Witness:
 
 
 def _digest(arrays: Iterable[Array]) -> int:
-    hasher = hashlib.sha256()
-    for array in arrays:
-        hasher.update(bytes_of(array).data)
-    return int.from_bytes(hasher.digest()[:8], signed=True)
+    """The first 8 bytes of their SHA-256, as a number that an int64 holds."""
+    return int.from_bytes(bytes.fromhex(digest(map(bytes_of, arrays)))[:8], signed=True)
