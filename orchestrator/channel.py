@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, Self
 from weakref import WeakSet
 
+import cloudpickle
 import numpy as np
 
 _LARGE = 1 << 15  # bytes. A smaller array costs less inside the pickle.
@@ -64,7 +65,7 @@ class Channel:
             large.append(buffer.raw())
             return False
 
-        body = pickle.dumps(message, protocol=5, buffer_callback=is_small)
+        body = cloudpickle.dumps(message, protocol=5, buffer_callback=is_small)
         sizes = [len(body), *(each.nbytes for each in large)]
         self._socket.sendall(b"".join([*map(_NUMBER.pack, [len(sizes), *sizes]), body]))
         for each in large:

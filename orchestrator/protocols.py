@@ -27,6 +27,7 @@ DIGEST_DIGITS = 16  # the same, of a digest of the weights or of the state
 # The format of a new run's folder. It also selects the rules by which the run reads its data and
 # builds its networks, so that a run from an earlier release resumes to the same weights.
 RUN_FORMAT = 2
+EPISODE_INFO = "info/"  # the prefix of the metrics that average an episode's final `info`
 
 # These methods must not queue behind a step, so each lane is a separate thread in the actor.
 LANES = {"poll": "control", "interrupt": "control", "abort": "control", "stacks": "control",

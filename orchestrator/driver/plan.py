@@ -30,12 +30,16 @@ def plan(spec: Spec, at_start: int, purpose: Purpose = "train") -> list[RoleSpec
             RoleSpec("ps", servers, count=servers, keeps_state=True, is_called_directly=True)
         )
     if (shards := cluster.replay_shards) and purpose == "train":
-        roles.append(RoleSpec("replay", shards, count=shards, keeps_state=True))
+        roles.append(
+            RoleSpec("replay", shards, count=shards, keeps_state=True, is_called_directly=True)
+        )
     if cluster.simulators and purpose != "export":
         # Training takes on simulators as they come. An evaluation is too short for that.
         required = 1 if purpose == "train" else cluster.simulators
         cpus = cluster.cpus_per_simulator
-        roles.append(RoleSpec("simulator", required, cpus, count=cluster.simulators))
+        roles.append(
+            RoleSpec("simulator", required, cpus, count=cluster.simulators, is_called_directly=True)
+        )
     if spec.eval.sidecar and purpose == "train":
         roles.append(replace(roles[0], name=EVALUATOR, at_start=1, count=1))
     return roles

@@ -17,9 +17,9 @@ from orchestrator.spec.train import EarlyStopping, Plateau
 _DIRECTION = re.compile(
     r"""(?<![a-z])(?:
         (?P<high> acc | accuracy | auc | precision | recall | f1 | fbeta | io_?u | r2 | true
-                | similarity | correlation | sensitivity | specificity | return )
+                | similarity | correlation | sensitivity | specificity | return | success )
         | loss | error | crossentropy | r?mse | mae | mape | msle | hinge | divergence | kld
-        | padding | poisson | log_?cosh | huber | perplexity | false
+        | padding | poisson | log_?cosh | huber | perplexity | false | (?<=return_)std
     )(?![a-z])""",
     re.VERBOSE | re.IGNORECASE,
 )

@@ -1,6 +1,6 @@
-"""Calls from a worker to a parameter server, over a connection of their own.
+"""Calls from a worker to a service, over a connection of their own.
 
-A step makes two calls to each server, and through Ray those cost more than all the rest of it.
+A step or a round makes several such calls, and through Ray those cost more than all the rest of it.
 """
 
 from __future__ import annotations

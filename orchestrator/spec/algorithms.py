@@ -5,13 +5,11 @@ The maths of an algorithm is in `workers/rl/algorithms`, in a file of the same n
 
 from __future__ import annotations
 
-import difflib
 import math
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from orchestrator.errors import JobError, listed
 from orchestrator.spec.sections import (
     Count,
     Flag,
@@ -22,17 +20,10 @@ from orchestrator.spec.sections import (
     Values,
     Weight,
     Whole,
-    checked,
 )
 
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 
-# These are read once, to set up the rounds, the replay buffer or the initial weights.
-_UNSCHEDULABLE = ("gamma", "updates_per_step", "noise_correlation", "std", "lr_end")
-_GRADIENT_KEYS = (
-    "optimizer", "schedule", "clip_norm", "clip_value", "weight_decay", "weight_noise",
-    "gradient_noise",
-)  # fmt: skip
 OPTIMIZERS = {  # the settings that each takes, with Keras's defaults
     "adam": {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7},
     "adamw": {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "weight_decay": 0.004},
@@ -41,22 +32,17 @@ OPTIMIZERS = {  # the settings that each takes, with Keras's defaults
     "adagrad": {"initial_accumulator_value": 0.1, "epsilon": 1e-7},
 }
 
-DISCRETE, BOUNDED, UNBOUNDED = "discrete", "continuous", "unbounded continuous"
-
-_ALIASES = {  # other libraries' names for orch's keys
-    "batch_size": "train.batch_size", "total_timesteps": "rl.steps", "n_envs": "rl.envs",
-    "learning_rate": "hparams.lr", "n_steps": "hparams.rollout_steps", "n_epochs": "hparams.epochs",
-    "train_freq": "hparams.rollout_steps", "ent_coef": "hparams.entropy_weight",
-    "vf_coef": "hparams.value_weight", "clip_range": "hparams.clip", "net_arch": "hparams.hidden",
-    "buffer_size": "hparams.replay_size", "learning_starts": "hparams.warm_up",
-    "gradient_steps": "hparams.updates_per_step", "target_update_interval": "hparams.target_every",
-}  # fmt: skip
+# The kinds of action space.
+DISCRETE = "discrete"
+BOUNDED = "continuous"
+UNBOUNDED = "unbounded continuous"
+MIXED = "both discrete and continuous"
 
 
 class Hparams(Section):
     """The `hparams` section of an RL job. Each algorithm has a subclass."""
 
-    ACTIONS: ClassVar[tuple[str, ...]] = (DISCRETE, BOUNDED, UNBOUNDED)
+    ACTIONS: ClassVar[tuple[str, ...]] = (DISCRETE, BOUNDED, UNBOUNDED, MIXED)
     RL: ClassVar[Values] = {}  # defaults of the job's `rl` section
     TRAIN: ClassVar[Values] = {}  # defaults of the job's `train` section
 
@@ -99,7 +85,6 @@ class OnPolicy(Gradients):
 
     epochs: Count = 1
     entropy_weight: Weight = 0.0
-    value_weight: Weight = 0.5
     max_grad_norm: Weight = 0.5
 
     def rules(self, job: Values) -> Rules:
@@ -118,6 +103,7 @@ class PPO(OnPolicy):
     lr: Positive = 5e-4
     gae_lambda: Share = 0.95
     clip: Positive = 0.2
+    value_weight: Weight = 0.5
 
     def batch_size(self, envs: int) -> int:
         return min(125, envs * self.rollout_steps)
@@ -130,11 +116,71 @@ class A3C(OnPolicy):
 
     lr: Positive = 3e-3
     entropy_weight: Weight = 0.001
+    value_weight: Weight = 0.5
     rho_clip: Positive = 1.0
     trace_clip: Positive = 1.0
 
     def batch_size(self, envs: int) -> int:
         return envs * self.rollout_steps
+
+
+class TRPO(OnPolicy):
+    """Trust region policy optimisation, for any actions."""
+
+    # `epochs`, `lr` and the job's optimizer are the critic's. The actor takes one step a round.
+    rollout_steps: Count = 250
+    epochs: Count = 10
+    gae_lambda: Share = 0.95
+    max_kl: Positive = 0.01
+    cg_steps: Annotated[Count, Field(le=1000)] = 15
+    cg_damping: Positive = 0.1
+    line_search_steps: Annotated[Count, Field(le=1000)] = 10
+    line_search_shrink: Annotated[float, Field(gt=0, lt=1)] = 0.8
+
+    def batch_size(self, envs: int) -> int:
+        return min(125, envs * self.rollout_steps)
+
+
+class Recurrent(Hparams):
+    """What `rl.recurrent` adds. Gradients flow back through sequences of `sequence_steps`."""
+
+    if TYPE_CHECKING:  # as a field, it would hide the algorithm's own default
+        rollout_steps: int
+
+    lstm_units: Annotated[Count, Field(le=4096)] = 64
+    sequence_steps: Annotated[Count, Field(le=1024)] = 1
+
+    @classmethod
+    def defaults(cls, rl: Values, given: Values) -> Values:
+        """Sequences must fill a rollout, so their length is its divisor that is nearest to 25."""
+        steps = given.get("rollout_steps", cls.model_fields["rollout_steps"].default)
+        divisors = [n for n in range(1, 1025) if isinstance(steps, int) and steps % n == 0]
+        nearest = min(divisors, key=lambda n: abs(math.log(n / 25)), default=1)
+        return super().defaults(rl, given) | {"sequence_steps": nearest}
+
+    def batch_size(self, envs: int) -> int:
+        sequences = max(1, round(super().batch_size(envs) / self.sequence_steps))
+        return sequences * self.sequence_steps
+
+    def rules(self, job: Values) -> Rules:
+        steps = self.sequence_steps
+        return [
+            (self.rollout_steps % steps, "hparams.sequence_steps",
+             f"a rollout is cut into whole sequences, so this must divide hparams.rollout_steps "
+             f"({self.rollout_steps})."),
+            (job["train"]["batch_size"] % steps, "train.batch_size",
+             f"a batch is made of whole sequences, so this must be a multiple of "
+             f"hparams.sequence_steps ({steps})."),
+            *super().rules(job),
+        ]  # fmt: skip
+
+
+class RecurrentPPO(Recurrent, PPO):
+    """PPO with `rl.recurrent`."""
+
+
+class RecurrentA3C(Recurrent, A3C):
+    """A3C with `rl.recurrent`."""
 
 
 class OffPolicy(Gradients):
@@ -241,6 +287,30 @@ class DDPG(TD3):
     target_noise: Weight = 0.0
 
 
+class SAC(OffPolicy):
+    """Soft actor-critic with a learned temperature, for continuous actions."""
+
+    ACTIONS = (BOUNDED,)
+    RL = {"envs": 4}
+
+    hidden: list[Annotated[Count, Field(le=65536)]] = [256, 256]
+    lr_end: Share = 1.0
+    max_grad_norm: Weight = 0.0
+    critics: Annotated[Count, Field(le=16)] = 2
+    policy_delay: Count = 1
+    initial_temperature: Positive = 1.0
+    target_entropy: float | Literal["auto"] = "auto"  # which is -1 for each number of an action
+
+    @classmethod
+    def defaults(cls, rl: Values, given: Values) -> Values:
+        found = super().defaults(rl, given)
+        found.pop("hidden", None)  # a critic needs layers after it has seen the action
+        return found
+
+    def batch_size(self, envs: int) -> int:
+        return 256
+
+
 class CEM(Hparams):
     """The cross-entropy method, which takes no gradients."""
 
@@ -277,123 +347,13 @@ class CEM(Hparams):
 
 
 ALGORITHMS: dict[str, type[Hparams]] = {
-    "dqn": DQN, "a3c": A3C, "ppo": PPO, "ddpg": DDPG, "td3": TD3, "cem": CEM,
+    "dqn": DQN, "a3c": A3C, "ppo": PPO, "ddpg": DDPG, "td3": TD3, "cem": CEM, "sac": SAC,
+    "trpo": TRPO,
 }  # fmt: skip
+RECURRENT: dict[str, type[Hparams]] = {"ppo": RecurrentPPO, "a3c": RecurrentA3C}
 
 
 def hparams_of(algorithm: str, hparams: Values) -> Any:
     """Pick the algorithm's own hyperparameters out of a resolved job's, as a typed section."""
     kind = ALGORITHMS[algorithm]
     return kind.model_validate({name: hparams[name] for name in kind.model_fields})
-
-
-def check_placed(rl: Any) -> None:
-    """Refuse a hyperparameter that was put in the `rl` section instead of in `hparams`."""
-    if not isinstance(rl, dict):
-        return
-    known = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
-    for name in rl:
-        if name in known:
-            raise JobError(f"unknown key. Did you mean 'hparams.{name}'?", f"rl.{name}")
-
-
-def with_defaults(job: Values) -> Values:
-    """Fill in the defaults of an RL job's algorithm, check the settings, and return them."""
-    name = job["rl"]["algorithm"]
-    if name not in ALGORITHMS:
-        raise JobError(
-            f"there is no algorithm {name!r}. Choose from: {listed(ALGORITHMS)}.", "rl.algorithm"
-        )
-    kind = ALGORITHMS[name]
-    rl = kind.RL | job["rl"]
-    given = job.get("hparams", {})
-    _refuse_aliases(given, kind)
-    has_code = rl.get("network") or rl.get("agent")
-    user_defined = {k: v for k, v in given.items() if has_code and _is_user_defined(k, kind)}
-    own = {k: v for k, v in given.items() if k not in user_defined and v is not None}
-    implied = _hparams_implied_by(job.get("train", {})) if issubclass(kind, Gradients) else {}
-    hparams = checked(kind, kind.defaults(rl, own) | implied | own, "hparams.")
-
-    interval = max(1, rl["steps"] // 20)
-    has_replay = issubclass(kind, OffPolicy)
-    defaults: dict[str, Values] = {
-        "train": {"batch_size": hparams.batch_size(rl["envs"])} | kind.TRAIN,
-        "eval": {"every": interval, "episodes": 20},
-        "checkpoint": {"every": interval, "best": "return_mean"},
-        "cluster": {"simulators": 1} | ({"replay_shards": 1} if has_replay else {}),
-    }
-    job = job | {section: values | job.get(section, {}) for section, values in defaults.items()}
-    job |= {"rl": rl, "hparams": hparams.model_dump() | user_defined}
-    if (stopping := job["train"].get("early_stopping")) is not None:
-        job["train"]["early_stopping"] = {"metric": "return_mean"} | stopping
-    no_replay = not has_replay and "replay_shards" in job["cluster"]
-    for broken, key, message in [
-        (no_replay, "cluster.replay_shards", f"{name} has no replay. Leave this out."),
-        *hparams.rules(job),
-        *_train_rules(job, kind, implied),
-    ]:
-        if broken:
-            raise JobError(message, key)
-    return job
-
-
-def _refuse_aliases(given: Values, kind: type[Hparams]) -> None:
-    for alias, key in _ALIASES.items():
-        section, _, name = key.partition(".")
-        if alias in given and (section != "hparams" or name in kind.model_fields):
-            raise JobError(f"unknown key. Did you mean {key!r}?", f"hparams.{alias}")
-
-
-def _hparams_implied_by(train: Values) -> Values:
-    """Return the hyperparameters whose values follow from a job's `train` section."""
-    implied: Values = {}
-    if train.get("schedule") or "lr" in train.get("schedules", {}):
-        implied["lr_end"] = 1.0  # the schedule replaces the algorithm's own annealing
-    if train.get("clip_norm") or train.get("clip_value"):
-        implied["max_grad_norm"] = train.get("clip_norm", 0.0)
-    learning_rate = train.get("optimizer", {}).get("learning_rate")
-    if learning_rate is not None:
-        implied["lr"] = learning_rate
-    return implied
-
-
-def _train_rules(job: Values, kind: type[Hparams], implied: Values) -> Rules:
-    train = job["train"]
-    hparams = job["hparams"]
-    algorithm = job["rl"]["algorithm"]
-    settings = dict(train.get("optimizer", {"name": "adam"}))
-    takes = OPTIMIZERS.get(settings.pop("name").lower(), {})
-    rules: Rules = [
-        (key in train and not issubclass(kind, Gradients), f"train.{key}",
-         f"{algorithm} takes no gradients. Leave this out.")
-        for key in _GRADIENT_KEYS
-    ]  # fmt: skip
-    rules += [(not takes, "train.optimizer", f"an RL job takes one of: {listed(OPTIMIZERS)}.")]
-    for key, value in settings.items():
-        bound = 1 if key in ("beta_1", "beta_2", "rho", "momentum") else math.inf
-        rules += [
-            (key not in {*takes, "learning_rate"}, f"train.optimizer.{key}",
-             f"in an RL job it takes only: learning_rate, {listed(takes)}."),
-            (type(value) not in (int, float) or not 0 <= value < bound,
-             f"train.optimizer.{key}", f"{value!r:.40} is out of this setting's range."),
-        ]  # fmt: skip
-    for key, value in implied.items():
-        rules += [
-            (hparams[key] != value, f"hparams.{key}", "the train section sets this too. Keep one.")
-        ]
-    for key in train.get("schedules", {}):
-        is_read = key in kind.model_fields or job["rl"].get("agent")
-        is_integer = key in kind.model_fields and type(hparams[key]) is int
-        rules += [
-            (key in _UNSCHEDULABLE or is_integer or (key in hparams and not is_read),
-             f"train.schedules.{key}",
-             f"{algorithm} uses this once, at the start, so it can't follow a schedule."),
-            (key == "lr" and "schedule" in train, "train.schedules.lr",
-             "train.schedule already schedules the learning rate. Keep one."),
-        ]  # fmt: skip
-    return rules
-
-
-def _is_user_defined(name: str, kind: type[Hparams]) -> bool:
-    """A user's network may add hyperparameters, but a name close to a built-in one is a typo."""
-    return not difflib.get_close_matches(str(name), kind.model_fields, n=1, cutoff=0.8)

@@ -135,7 +135,7 @@ _REFUSED = (
     ),
     Refusal(
         XLA,
-        (PS_SYNC, PS_ASYNC, SEQUENCES, RL),
+        (PS_SYNC, PS_ASYNC, SEQUENCES),
         "only a model's step on batches of one shape goes through XLA. Leave this out.",
     ),
 )

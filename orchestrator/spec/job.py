@@ -10,7 +10,7 @@ from pydantic import Field
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.references import is_function
-from orchestrator.spec import algorithms, capabilities, models, problems, sweeps
+from orchestrator.spec import capabilities, models, problems, rl_defaults, sweeps
 from orchestrator.spec.data import Data
 from orchestrator.spec.problems import Problem
 from orchestrator.spec.schedules import DECAYS
@@ -166,6 +166,8 @@ class Rl(Section):
     normalize_observations: Flag = False
     normalize_rewards: Flag = False
     clip_rewards: Flag = False
+    recurrent: Flag = False
+    action_masks: Flag = True
     network: Text | None = None
     agent: Text | None = None
     inference: Literal["auto", "central"] = "auto"
@@ -209,7 +211,7 @@ class Spec(Section):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check all the settings, and fill in defaults. A `JobError` names the key at fault."""
-        algorithms.check_placed(values.get("rl"))
+        rl_defaults.check_placed(values.get("rl"))
         spec = checked(cls, values)
         _check_kind(spec)
         spec = checked(cls, _with_defaults(spec))
@@ -348,7 +350,7 @@ def _with_defaults(spec: Spec) -> Values:
         if "lr" in optimizer and "learning_rate" not in optimizer:
             optimizer["learning_rate"] = optimizer.pop("lr")
     if spec.rl:
-        job = algorithms.with_defaults(job)
+        job = rl_defaults.with_defaults(job)
         if (plateau := job["train"].get("reduce_lr_on_plateau")) is not None:
             job["train"]["reduce_lr_on_plateau"] = {"metric": "return_mean"} | plateau
     if spec.model in models.MODELS:

@@ -18,6 +18,11 @@ SMALL = {"hidden": [16, 16], "warm_up": 100, "rollout_steps": 10, "updates_per_s
         ("dqn", "CartPole-v1", {"network": f"{TOYS}:network"},
          SMALL | {"prioritized": True, "target_every": 5}),
         ("td3", "Pendulum-v1", {"normalize_observations": True}, SMALL),
+        ("sac", "Pendulum-v1", {"network": f"{TOYS}:normalizing"}, SMALL),
+        ("trpo", "Lock", {"envs": 5, "env_kwargs": {"space": "mixed"}},
+         {"rollout_steps": 20, "epochs": 1, "cg_steps": 4}),
+        ("ppo", "Board", {"envs": 5, "recurrent": True, "env_kwargs": {"way": "info"}},
+         {"rollout_steps": 8, "sequence_steps": 4, "epochs": 2, "lstm_units": 8}),
         ("cem", "CartPole-v1", {}, {"population": 7, "rollout_steps": 20}),
     ],
 )  # fmt: skip

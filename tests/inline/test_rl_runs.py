@@ -4,12 +4,11 @@ import gymnasium as gym
 import keras
 import numpy as np
 import pytest
-from safetensors import numpy as safetensors
 
 import orchestrator as orch
-from orchestrator.api.dry_run import dry_run, run_inline
+from orchestrator.api.dry_run import dry_run
 from tests.support import toys
-from tests.support.agents import TOYS, go_on, job_of, play, policy_of, scores_of
+from tests.support.agents import TOYS, go_on, job_of, play, policy_of, scores_of, state_of, trainer
 from tests.support.commands import events_of
 from workers.data.order import Stream
 from workers.rl.simulator.episodes import seed_of
@@ -20,18 +19,7 @@ MINE = {"network": f"{TOYS}:network"}
 
 @pytest.fixture
 def train(tmp_path):
-    def train(*given, **sections):
-        run = run_inline(
-            job_of(*given, **sections), str(tmp_path / str(len([*tmp_path.iterdir()])))
-        )
-        run.result = run.wait()
-        return run
-
-    return train
-
-
-def state_of(run):
-    return safetensors.load(run.folder.checkpoints.at(run.result.step).files["state.safetensors"])
+    return trainer(tmp_path)
 
 
 @pytest.mark.slow
@@ -104,6 +92,9 @@ def test_values_go_on_past_a_time_limit_and_not_past_an_end(train, cut):
         ("ppo", "Pendulum-v1", 960, {"inference": "central", "clip_rewards": True},
          {"rollout_steps": 30}),
         ("a3c", "Motley", 800, {"mode": "sync"}, {}),
+        ("sac", "Pendulum-v1", 500, {"network": f"{TOYS}:normalizing"}, SMALL),
+        ("trpo", "Board", 400, {"env_kwargs": {"way": "info"}}, {"rollout_steps": 10, "epochs": 1}),
+        ("ppo", "CartPole-v1", 320, {"recurrent": True}, {"rollout_steps": 10, "epochs": 1}),
         ("cem", "CartPole-v1", 720, {"envs": 4}, {"population": 6, "rollout_steps": 30}),
         ("cem", "Aim", 200, MINE, {"population": 5, "rollout_steps": 10}),
     ],
@@ -137,7 +128,9 @@ def test_a_saved_policy_takes_every_kind_of_raw_observation(train, side, history
     )
     wanted = {
         "return_mean": np.mean(returns),
+        "return_std": np.std(returns),
         "return_max": max(returns),
+        "episode_length": 7,
         "episodes": 4,
         "env_steps": 80,
     }
@@ -173,7 +166,7 @@ def test_a_loss_that_blows_up_fails_the_run(train):
 
 
 def test_a_dry_run_warns_of_what_a_network_does_in_vain():
-    job = job_of("dqn", "FrozenLake-v1", 1000, {"network": f"{TOYS}:doubtful"})
+    job = job_of("a3c", "FrozenLake-v1", 1000, {"network": f"{TOYS}:doubtful"})
     first, second = dry_run(job)["warnings"]
     assert "as in inference" in first and "one-hot" in second
 
@@ -205,8 +198,8 @@ def test_the_atari_example_passes_a_dry_run():
 @pytest.mark.parametrize(
     ("algorithm", "env", "changes", "said"),
     [
-        ("dqn", "Pendulum-v1", {}, r"dqn can't choose continuous.* Use a3c, ppo, ddpg, td3 or cem"),
-        ("td3", "CartPole-v1", {}, r"td3 can't choose discrete.* Use dqn, a3c, ppo or cem"),
+        ("dqn", "Pendulum-v1", {}, r"dqn can't choose continuous.* Use a3c, ppo, ddpg, .* or trpo"),
+        ("td3", "CartPole-v1", {}, r"td3 can't choose discrete.* Use dqn, a3c, ppo, cem or trpo"),
         ("ppo", "Cartpole-v1", {}, "no environment 'Cartpole-v1'. Did you mean 'CartPole-v1'"),
         ("pop", "CartPole-v1", {}, "no algorithm 'pop'. Did you mean 'ppo'"),
         ("ppo", "CartPole-v1", {"rl": {"gamma": 1}}, "Did you mean 'hparams.gamma'"),
@@ -223,6 +216,20 @@ def test_the_atari_example_passes_a_dry_run():
         ("ppo", "CartPole-v1", {"train": {"epochs": 2}}, "Its length is rl.steps"),
         ("cem", "CartPole-v1", {"rl": {"mode": "async"}}, "it is sync"),
         ("dqn", "CartPole-v1", {"hparams": {"replay_size": 9}}, "Use at least 432"),
+        ("sac", "CartPole-v1", {}, "sac can't choose discrete"),
+        ("dqn", "CartPole-v1", {"rl": {"recurrent": True}}, "no recurrent form. Use ppo or a3c"),
+        (
+            "ppo",
+            "CartPole-v1",
+            {"rl": {"recurrent": True}, "hparams": {"sequence_steps": 10}},
+            r"must divide hparams.rollout_steps \(125\)",
+        ),
+        (
+            "ppo",
+            "CartPole-v1",
+            {"rl": {"recurrent": True}, "train": {"batch_size": 64}},
+            r"a multiple of hparams.sequence_steps \(25\)",
+        ),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_starts(algorithm, env, changes, said):

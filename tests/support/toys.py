@@ -1,5 +1,6 @@
 """Environments whose right answers are known, and networks for them. Jobs name them by file."""
 
+import copy
 import os
 import time
 
@@ -159,10 +160,13 @@ class Straying(Counter):
 
 
 class Masked(Counter):
-    """It offers a mask in one way. If it is `strict`, it raises at the action that is masked."""
+    """It offers a mask in one way, but not in a reset's `info`. Time limits end its episodes.
 
-    def __init__(self, way, strict=False):
-        super().__init__()
+    If it is `strict`, it raises at the action that is masked.
+    """
+
+    def __init__(self, way, strict=False, pay=None):
+        super().__init__(cut=True, pay=pay)
         self.way, self.strict, self.mask = way, strict, np.int8([1, 0])
         if way == "method":
             self.action_masks = lambda: self.mask
@@ -180,7 +184,107 @@ class Masked(Counter):
         return self.shown_with_mask(shown), *rest, info
 
     def shown_with_mask(self, shown):
-        return {"action_mask": self.mask} if self.way == "observation" else shown
+        return {"action_mask": self.mask} if self.way == "observation" else 0 * shown
+
+
+class Board(gym.Env):
+    """Fill the cells that are free, for the pay that each shows. A move into a full cell raises.
+
+    With `twice`, an action is two moves, on two boards of different sizes.
+    """
+
+    def __init__(self, way="observation", twice=False):
+        self.way, self.sizes = way, [5, 7] if twice else [5]
+        self.action_space = spaces.MultiDiscrete(self.sizes) if twice else spaces.Discrete(5)
+        self.observation_space = spaces.Box(0, 1, (sum(self.sizes),))
+        if way == "observation":
+            mask = spaces.MultiBinary(sum(self.sizes))
+            self.observation_space = spaces.Dict(pay=self.observation_space, action_mask=mask)
+        if way == "method":
+            self.action_masks = lambda: np.concatenate(self.free)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.free = [self.np_random.permutation(size) >= size - 3 for size in self.sizes]
+        self.pay = self.np_random.random(sum(self.sizes), "float32")
+        return self.shown()
+
+    def step(self, action):
+        moves = np.atleast_1d(action)
+        for free, move in zip(self.free, moves, strict=True):
+            if not free[move]:
+                raise ValueError(f"cell {move} is taken")
+            free[move] = False
+        observation, info = self.shown()
+        left = int(self.free[0].sum())
+        return observation, left * float(self.pay[moves[0]]), not left, False, info
+
+    def shown(self):
+        if self.way == "observation":
+            return {"pay": self.pay, "action_mask": np.int8(np.concatenate(self.free))}, {}
+        return self.pay, {"action_mask": tuple(self.free)} if self.way == "info" else {}
+
+
+ACTION_SPACES = {
+    "multi": spaces.MultiDiscrete([[2, 4]], start=[[-1, 3]]),
+    "binary": spaces.MultiBinary(3),
+    "mixed": spaces.Tuple([spaces.Box(2, 4, (1,)), spaces.Discrete(3, start=1)]),
+    "boxes": spaces.Tuple([spaces.Box(2, 4, (1,)), spaces.Box(-9, 0, (), np.int16)]),
+    "nested": spaces.Dict(
+        arm=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 1, (2,))]), gear=spaces.Discrete(2)
+    ),
+}
+
+
+class Lock(gym.Env):
+    """One step, which costs the distance from one of two combinations. The best return is 0."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, space):
+        self.action_space = copy.deepcopy(ACTION_SPACES[space])
+        self.action_space.seed(3)
+        self.combinations = [self.action_space.sample() for _ in range(2)]
+
+    def reset(self, *, seed=None, options=None):
+        self.shown = seed % 2
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        given, right = (
+            spaces.flatten(self.action_space, each).astype(float)
+            for each in (action, self.combinations[self.shown])
+        )
+        miss = np.abs(given - right).sum()
+        return self.shown, -miss, True, False, {"is_success": miss < 0.5}
+
+
+class Recall(gym.Env):
+    """Only the first observation shows which last action pays. With no memory, half do."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer, self.left = self.np_random.integers(2), self.np_random.integers(2, 5)
+        return np.float32([2 * self.answer - 1, 0]), {}
+
+    def step(self, action):
+        self.left -= 1
+        is_right = not self.left and action == self.answer
+        return np.float32([0, self.left == 1]), float(is_right), not self.left, False, {}
+
+
+class Reporting(Counter):
+    """Its `info` has numbers of several types, and other things. A long episode is a success."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        is_long = np.bool_(self.length > 3)
+        info = {"is_success": is_long, "steps": self.shown[1:], "who": "me", "where": self.shown}
+        return *result, info | {"episode": {"r": 1}, "bonus": 3 if is_long else float("nan")}
 
 
 class Restless(Counter):
@@ -223,3 +327,35 @@ def network(hparams, observation_space):
     inputs = keras.Input(observation_space.shape)
     x = keras.layers.Dense(hparams.get("width", 16), "tanh")(keras.layers.Flatten()(inputs))
     return keras.Model(inputs, keras.layers.LayerNormalization()(x), name="mine")
+
+
+def remembering(hparams, observation_space):
+    import keras
+
+    observation = keras.Input(observation_space.shape)
+    states = [keras.Input((8,)), keras.Input((8,))]
+    x = keras.layers.Dense(8, "tanh")(observation)
+    features, next_states = keras.layers.LSTMCell(8)(x, states)
+    return keras.Model([observation, *states], [features, *next_states])
+
+
+def normalizing(hparams, observation_space):
+    import keras
+
+    steps = [keras.layers.BatchNormalization(momentum=0.9), keras.layers.Dense(8, "relu")]
+    dropout = keras.layers.Dropout(hparams.get("dropout", 0.2))
+    return keras.Sequential([keras.Input(observation_space.shape), *steps, dropout])
+
+
+def stateful(hparams, observation_space):
+    import keras
+
+    start = keras.Input((1, *observation_space.shape), batch_size=8)
+    return keras.Sequential([start, keras.layers.GRU(4, stateful=True)])
+
+
+def forgetting(hparams, observation_space):
+    import keras
+
+    inputs = [keras.Input(observation_space.shape), keras.Input((4,))]
+    return keras.Model(inputs, keras.layers.Concatenate()(inputs))

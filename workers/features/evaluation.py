@@ -66,6 +66,13 @@ class Evaluation:
     def record(self, shard: int, batches: int, sums: Array) -> None:
         self._scored[shard] = PartialScore(batches, sums.tobytes())
 
+    def finished(self, shard: int) -> bytes:
+        """For shards that are scored in one piece: what `finish` was given, or nothing."""
+        return self._scored[shard].sums if shard in self._scored else b""
+
+    def finish(self, shard: int, result: bytes) -> None:
+        self._scored[shard] = PartialScore(1, result)
+
     def news(self) -> dict[int, PartialScore]:
         """The partial scores that the driver has not been sent yet."""
         if time.monotonic() - self._reported_at < _REPORT_PERIOD:

@@ -1,6 +1,7 @@
 """From observations to actions, in NumPy.
 
 Every row is computed on its own, so its bits don't depend on which environments share a simulator.
+By the time outputs become actions, the score of an illegal option is minus infinity.
 """
 
 from __future__ import annotations
@@ -12,24 +13,66 @@ from typing import Protocol
 import numpy as np
 
 from orchestrator.formats.arrays import Array
-from workers.rl.spaces import Actions
+from workers.rl.actions import Actions, Choices
 
-Layers = list[tuple[Array, Array, str]]  # each dense layer's kernel, bias and activation
+# Each layer's kernel, bias and activation. All are dense, but the first may be an `LSTM`.
+Layers = list[tuple[Array, Array, str]]
+LSTM = "lstm"
+LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian whose deviation is an output of the network
 
 
 def forward(layers: Layers, encoded: list[Array]) -> Array:
-    """Run the layers on each row separately: a matrix product's rounding depends on the batch."""
+    """Run the layers on each row separately: a matrix product's rounding depends on the batch.
+
+    A recurrent policy's last input is its memory, and its outputs end with the next memory.
+    """
     flat = [array.reshape(len(array), 1, -1) for array in encoded]
     x = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=2)
+    if layers[0][2] != LSTM:
+        return _dense(layers, x)[:, 0]
+    (kernel, bias, _), *heads = layers
+    hidden, cell = _lstm(kernel, bias, x)
+    return np.concatenate([_dense(heads, hidden), hidden, cell], axis=2)[:, 0]
+
+
+def _dense(layers: Layers, x: Array) -> Array:
     for kernel, bias, activation in layers:
         x = x @ kernel + bias[..., None, :]
         if activation != "linear":
             x = np.tanh(x) if activation == "tanh" else np.maximum(x, 0)
-    return x[:, 0]
+    return x
+
+
+def _lstm(kernel: Array, bias: Array, x: Array) -> tuple[Array, Array]:
+    """Keras's `LSTMCell`, on the features, the hidden state and the cell state, side by side."""
+    units = len(bias) // 4
+    gates = x[..., :-units] @ kernel + bias
+    sigmoids = 0.5 + 0.5 * np.tanh(0.5 * gates)  # which can't overflow
+    admit, keep, _, emit = np.split(sigmoids, 4, axis=2)
+    cell = keep * x[..., -units:] + admit * np.tanh(gates[..., 2 * units : 3 * units])
+    return emit * np.tanh(cell), cell
+
+
+def masked(outputs: Array, masks: Array) -> Array:
+    """The outputs, with minus infinity as the score of each option that is not legal."""
+    outputs = outputs.copy()
+    outputs[:, : masks.shape[1]][~masks] = -np.inf
+    return outputs
 
 
 def greedy(outputs: Array, actions: Actions) -> Array:
-    return outputs.argmax(1) if actions.discrete else outputs
+    """The best option of each choice, and the numbers as they are."""
+    choices = actions.choices
+    if actions.discrete:
+        return np.asarray(outputs.argmax(1))
+    if not choices:
+        return outputs
+    return np.concatenate([choices.best(outputs), outputs[:, choices.options :]], axis=1)
+
+
+def squashed_means(outputs: Array, actions: Actions) -> Array:
+    """The greedy action of a `SquashedGaussian`."""
+    return np.tanh(outputs[:, : actions.size])
 
 
 class Exploration(Protocol):
@@ -69,8 +112,39 @@ class EpsilonGreedy:
         return np.stack([random.random(steps), random.integers(actions.size, size=steps)], 1)
 
     def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
-        explores = noise[:, 0] < self.epsilons[envs]
-        return np.where(explores, noise[:, 1], outputs.argmax(1)), None
+        drawn = noise[:, 1].astype(int)
+        is_legal = outputs[np.arange(len(drawn)), drawn] > -np.inf
+        explores = (noise[:, 0] < self.epsilons[envs]) & is_legal
+        return np.where(explores, drawn, outputs.argmax(1)), None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniformChoices(Uniform):
+    """Each choice takes any of its legal options. It is given outputs of 0, with their masks."""
+
+    choices: Choices
+
+    def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
+        return random.random((steps, actions.size))
+
+    def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
+        return self.choices.best(outputs + noise), None
+
+
+@dataclass(frozen=True)
+class EpsilonGreedyChoices:
+    """For several choices, or masks. An exploring step takes any legal option of each choice."""
+
+    epsilons: Array  # by environment
+    choices: Choices
+
+    def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
+        return random.random((steps, 1 + actions.size))
+
+    def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
+        explores = noise[:, :1] < self.epsilons[envs, None]
+        scores = np.where(explores & (outputs > -np.inf), noise[:, 1:], outputs)
+        return self.choices.best(scores), None
 
 
 @dataclass(frozen=True)
@@ -119,3 +193,40 @@ class Gaussian:
     def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, Array]:
         log_probs = (-0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
         return outputs + np.exp(self.log_std) * noise, log_probs
+
+
+@dataclass(frozen=True)
+class Factored:
+    """Samples each choice as `Categorical` does, and any numbers as `Gaussian` does."""
+
+    choices: Choices
+    log_std: Array  # for each number
+
+    def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
+        for_choices = random.gumbel(size=(steps, self.choices.options))
+        return np.concatenate([for_choices, random.normal(size=(steps, actions.numbers))], axis=1)
+
+    def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, Array]:
+        rows = len(outputs)
+        options = self.choices.options
+        # With a row for each choice, this is `Categorical` again.
+        scores = self.choices.table(outputs).reshape(rows * len(self.choices), -1)
+        gumbels = self.choices.table(noise).reshape(scores.shape)
+        chosen, choice_log_probs = Categorical().act(scores, gumbels, envs)
+        numbers, number_log_probs = Gaussian(self.log_std).act(
+            outputs[:, options:], noise[:, options:], envs
+        )
+        log_probs = choice_log_probs.reshape(rows, -1).sum(1) + number_log_probs
+        return np.concatenate([chosen.reshape(rows, -1), numbers], axis=1), log_probs
+
+
+@dataclass(frozen=True)
+class SquashedGaussian:
+    """The tanh of a Gaussian's sample. The outputs are its means, and then its log deviations."""
+
+    def noise(self, random: np.random.Generator, steps: int, actions: Actions) -> Array:
+        return random.normal(size=(steps, actions.size))
+
+    def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
+        means, log_std = np.split(outputs, 2, axis=1)
+        return np.tanh(means + np.exp(np.clip(log_std, *LOG_STD_RANGE)) * noise), None

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from workers.rl.spaces import LARGEST_CODE, Actions, Frame, Observations, Part, place_of
+from workers.rl.actions import Actions
+from workers.rl.nesting import place_of
+from workers.rl.spaces import LARGEST_CODE, Frame, Observations, Part
 
 MASK = "action mask"  # the warning's topic
 MASK_KEYS = frozenset({"action_mask", "action_masks", "legal_actions"})  # in a Dict or in `info`
@@ -15,23 +17,29 @@ WIDE = 1e5  # an action radius this large suggests that the bounds only mean "no
 _NEW_RUN = "An older orch started this run, so it keeps the old behaviour. Start a new run."
 
 
-def ignored_mask(source: str) -> str:
+def ignored_mask(source: str, key: str, actions: Actions) -> str:
+    """The warning about something that looks like an action mask, but is not applied."""
+    if actions.run_format == 1:
+        reason = _NEW_RUN
+    elif not actions.choices:
+        reason = "A mask only applies to discrete actions."
+    elif key != "action_mask":
+        reason = f"It is named {key!r}. Name it 'action_mask', with a 1 for each legal action."
+    else:
+        reason = "It is missing from the info that `reset` returns. Put it there too."
     return (
-        f"the environment offers an action mask in {source}, but orch doesn't apply masks, so the "
-        "policy may choose illegal actions. Have `step` accept them, for instance as a move that "
-        "does nothing and costs some reward."
+        f"the environment offers an action mask in {source}, but it is not applied, so the policy "
+        f"may choose illegal actions. {reason}"
     )
 
 
 def about_actions(actions: Actions) -> Iterator[tuple[str, str]]:
     """Yield a topic and a warning for each problem with the action space."""
-    if actions.discrete:
-        return
     if np.any(actions.bounded & (actions.radius >= WIDE)):
         message = (
             f"the actions in {actions.space!s:.200} span a very wide range, and the policy "
             "explores all of it, in steps too coarse to find a small value. If the bounds only "
-            "stand for 'no bound', declare the useful range; or inf, except for td3 and ddpg."
+            "stand for 'no bound', declare the useful range; or inf, except for sac, td3 and ddpg."
         )
         yield "wide actions", message
     if np.any((actions.centre < actions.low) | (actions.centre > actions.high)):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +14,19 @@ import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from workers.rl import acting
+from workers.rl.actions import Actions
+from workers.rl.distributions import Distribution
+from workers.rl.distributions import categorical as categorical  # released names
+from workers.rl.distributions import chosen as chosen
+from workers.rl.distributions import gaussian as gaussian
 from workers.rl.networks import Blueprint, Network
+from workers.rl.recurrent import Core, build_core, unroll
 from workers.rl.returns import Steps
-from workers.rl.spaces import Actions
+from workers.rl.rollouts import slot_type
 
 Bound = dict[str, Callable[..., Any]]  # the networks by name, each bound to its weights
-Rows = (
-    Any  # a shard's columns as attributes. An observation is a list, with a tensor for each part.
-)
+# A shard's columns as attributes. An observation is a list, with a tensor for each part.
+Rows = Any
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Terms:
 class Goal:
     """The loss that one network minimises.
 
-    `terms` is called with the current networks, the target networks, and a shard's rows.
+    `terms` is called with the current networks, the target networks, and a shard's rows. Only
+    the goal's own network is in training mode.
     """
 
     terms: Callable[[Bound, Bound, Rows], Terms]
@@ -50,6 +56,8 @@ class Agent:
     policy: keras.Model  # from encoded observations to scores, or to actions from -1 to 1
     goals: dict[str, Goal]  # by network
     warming_up = acting.Uniform()  # the exploration that fills replay before learning starts
+    greedy = staticmethod(acting.greedy)  # from the outputs of `acting_model` to the best actions
+    core: Core | None = None  # of a recurrent policy
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
@@ -59,6 +67,26 @@ class Agent:
     def actor(self) -> str:
         """The name of the network that holds the policy."""
         return next(iter(self.networks))
+
+    @property
+    def acting_model(self) -> keras.Model:
+        """The model whose outputs the exploration takes."""
+        return self.policy
+
+    @property
+    def memory_size(self) -> int:
+        return self.core.memory_size if self.core else 0
+
+    @property
+    def sequence_steps(self) -> int:
+        """The consecutive steps that stay together in a batch."""
+        return self.hparams.sequence_steps if self.core else 1
+
+    @property
+    def slot_type(self) -> np.dtype[Any]:
+        blueprint = self.blueprint
+        is_masked = blueprint.masks is not None
+        return slot_type(blueprint.observations, blueprint.actions, is_masked, self.memory_size)
 
     def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
         """How to explore, given the actor's flat weights and the environment steps so far."""
@@ -74,30 +102,69 @@ class ActorCritic(Agent):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        inputs, features = blueprint.torso()
+        self._log_std_layer: _LogStd | None = None
+        self.build_networks()
+
+    def build_networks(self) -> None:
+        """One network, in which the policy and the value share the torso, and any memory."""
+        blueprint = self.blueprint
+        next_memory = []
+        if blueprint.rl.recurrent:
+            self.core = build_core(blueprint)
+            memory = keras.Input((self.core.memory_size,))
+            inputs = [*self.core.encoder.inputs, memory]
+            features, *next_memory = self.core.cell([*self.core.encoder.outputs, memory])
+        else:
+            inputs, features = blueprint.torso()
         scores = blueprint.head(features, blueprint.actions.size, gain=0.01)
-        self._log_std_layer = None
-        if not blueprint.actions.discrete:
-            self._log_std_layer = _LogStd(_initial_log_std(blueprint.actions))
-        outputs = [scores, blueprint.head(features, 1, gain=1.0)]
-        if self._log_std_layer is not None:
-            outputs.append(self._log_std_layer(scores))
+        outputs = [scores, blueprint.head(features, 1, gain=1.0), *self.log_std_for(scores)]
         self.networks = {"model": Network(inputs, outputs)}
-        self.policy = keras.Model(inputs, scores)
+        self.policy = keras.Model(inputs, [scores, *next_memory] if next_memory else scores)
+        self._heads = keras.Model(features, outputs) if self.core else None
+
+    def log_std_for(self, scores: Any) -> list[Any]:
+        """A symbol for the learned log deviations, in a list that is empty if there is no Box."""
+        if not self.blueprint.actions.numbers:
+            return []
+        self._log_std_layer = _LogStd(_initial_log_std(self.blueprint.actions))
+        return [self._log_std_layer(scores)]
 
     def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
-        if self._log_std_layer is None:
+        actions = self.blueprint.actions
+        if actions.discrete:
             return acting.Categorical()
-        return acting.Gaussian(self.networks["model"].value(self._log_std_layer.log_std, weights))
+        log_std = np.zeros(0)
+        if self._log_std_layer is not None:
+            log_std = self.networks[self.actor].value(self._log_std_layer.log_std, weights)
+        return (
+            acting.Factored(actions.choices, log_std)
+            if actions.choices
+            else acting.Gaussian(log_std)
+        )
 
     def assess(self, now: Bound, rows: Rows) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """For each row: the value, the log-probability of its action, and the entropy."""
-        scores, values, *log_std = now["model"](rows.before)
-        if log_std:
-            log_probs, entropy = gaussian(scores, log_std[0], rows.action)
-        else:
-            log_probs, entropy = categorical(scores, rows.action)
+        scores, values, *log_std = self.outputs(now, rows)
+        log_probs, entropy = self.distribution(rows, scores, *log_std).assess(rows.action)
         return tf.reshape(values, [-1]), log_probs, entropy
+
+    def outputs(self, now: Bound, rows: Rows) -> list[tf.Tensor]:
+        """The policy's outputs, the values, and any log deviations."""
+        model = now["model"]
+        if not self.core:
+            return list(model(rows.before))
+        if not hasattr(rows, "continues"):  # each row stands alone, with its recorded memory
+            return list(model([*rows.before, rows.memory]))
+        encoded = keras.tree.flatten(model(rows.before, self.core.encoder))
+        cell = partial(model, part=self.core.cell)
+        features = unroll(cell, encoded, rows.memory, rows.continues, self.sequence_steps)
+        return list(model(features, self._heads))
+
+    def distribution(
+        self, rows: Rows, scores: tf.Tensor, log_std: tf.Tensor | None = None
+    ) -> Distribution:
+        mask = rows.mask if self.blueprint.masks else None
+        return Distribution.of(self.blueprint.actions, scores, log_std, mask)
 
     def estimates(self, steps: Steps, ratios: Array) -> tuple[Array, Array]:
         """Advantages, and targets for the values."""
@@ -113,24 +180,11 @@ def rows_of(columns: dict[str, tf.Tensor]) -> Rows:
     return SimpleNamespace(**fields)
 
 
-def categorical(logits: tf.Tensor, actions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Log-probabilities and entropies, from [rows, classes] and [rows]."""
-    log_probs = tf.nn.log_softmax(logits)
-    return chosen(log_probs, actions), -tf.reduce_sum(tf.exp(log_probs) * log_probs, 1)
-
-
-def gaussian(
-    means: tf.Tensor, log_std: tf.Tensor, actions: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Log-probabilities and entropies, from three arrays of [rows, size]."""
-    constant = tf.reduce_sum(log_std + 0.5 * math.log(2 * math.pi), 1)
-    distances = tf.reduce_sum(tf.square((actions - means) * tf.exp(-log_std)), 1)
-    return -0.5 * distances - constant, constant + 0.5 * means.shape[1]
-
-
-def chosen(scores: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """Each row's score for its action. A gather would have a sparse gradient, which is slower."""
-    return tf.reduce_sum(scores * tf.one_hot(actions, scores.shape[1]), 1)
+def critic_values(
+    networks: Bound, observed: list[tf.Tensor], actions: tf.Tensor
+) -> list[tf.Tensor]:
+    """Each critic's Q-values, from a network that `Blueprint.critics` has built."""
+    return list(keras.tree.flatten(networks["critics"]([*observed, actions])))
 
 
 def annealed(start: float, end: float, env_steps: int, over: int) -> float:
@@ -155,8 +209,9 @@ class _LogStd(keras.Layer):
         self._initial = initial
 
     def build(self, shape: tuple[int, ...]) -> None:
-        self.log_std = self.add_weight(shape[1:], "zeros")
+        self.log_std = self.add_weight(self._initial.shape, "zeros")
         self.log_std.assign(self._initial)
 
-    def call(self, means: tf.Tensor) -> tf.Tensor:
+    def call(self, outputs: tf.Tensor) -> tf.Tensor:
+        means = outputs[:, -len(self._initial) :]
         return keras.ops.zeros_like(means) + self.log_std

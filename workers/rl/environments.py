@@ -14,14 +14,16 @@ import gymnasium as gym
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from orchestrator.bundle.code import Code, Load
-from orchestrator.errors import JobError, nearest
+from orchestrator.errors import JobError, RunFailed, nearest
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import is_function
 from orchestrator.spec.algorithms import ALGORITHMS
 from orchestrator.spec.job import Rl, Spec
-from workers.rl import advice
+from workers.failures import user_traceback
+from workers.rl import advice, masks
+from workers.rl.actions import Actions
 from workers.rl.frames import FrameReader
-from workers.rl.spaces import Actions, Observations
+from workers.rl.spaces import Observations
 
 Env = gym.Env[Any, Any]
 _INSTALL_ATARI = 'Atari games need an extra: `pip install ".[atari]"`.'
@@ -40,8 +42,7 @@ class Environments:
             _check_env(env)
             self.observations = Observations(env.observation_space, self.rl.history, run_format)
             self.actions = Actions(env.action_space, run_format)
-            if source := _mask_source(env, self.observations):
-                self.warnings[advice.MASK] = advice.ignored_mask(source)
+            self.masks = self._find_masks(env) if self.rl.action_masks else None
             limits = [x._max_episode_steps for x in _wrapper_chain(env) if isinstance(x, TimeLimit)]
             self.time_limit: int | None = min(limits, default=None)
         self.reader = FrameReader(self.observations, self.warnings)
@@ -83,6 +84,26 @@ class Environments:
             env = _call_factory(self._wrapper(name, key), [env], arguments, key)
         return env
 
+    def _find_masks(self, env: Env) -> masks.MaskReader | None:
+        """Find the environment's action mask. Runs of format 1 began without, and stay so."""
+        if self.actions.choices and self.actions.run_format > 1:
+            if masks.parts_with_mask(self.observations):
+                return masks.MaskReader(masks.IN_OBSERVATION, self.observations, self.actions)
+            if masks.has_method(env):
+                return masks.MaskReader(masks.FROM_METHOD, self.observations, self.actions)
+            if masks.is_in_info(_first_info(env)):
+                return masks.MaskReader(masks.IN_INFO, self.observations, self.actions)
+        for part in self.observations.parts:
+            for key in advice.MASK_KEYS.intersection(part.path):
+                self.warn_of_mask(masks.IN_OBSERVATION, key)
+        if masks.has_method(env):
+            self.warn_of_mask(masks.FROM_METHOD, masks.KEY)
+        return None
+
+    def warn_of_mask(self, source: str, key: str) -> None:
+        if advice.MASK not in self.warnings:
+            self.warnings[advice.MASK] = advice.ignored_mask(source, key, self.actions)
+
     def _wrapper(self, name: str, key: str) -> Callable[..., Any]:
         if is_function(name):
             return self._load(name)
@@ -114,11 +135,14 @@ def _wrapper_chain(env: Env) -> Iterator[Env]:
         yield from _wrapper_chain(env.env)
 
 
-def _mask_source(env: Env, observations: Observations) -> str | None:
-    """Where the environment offers an action mask. One in `info` is only found by stepping."""
-    if any(advice.MASK_KEYS.intersection(part.path) for part in observations.parts):
-        return "its observation"
-    return "action_masks()" if env.has_wrapper_attr("action_masks") else None
+def _first_info(env: Env) -> Any:
+    """The `info` of a reset. Whatever else is wrong with the result, a simulator will say."""
+    try:
+        result = env.reset(seed=0)
+    except (Exception, SystemExit) as error:
+        message = f"a new environment, at the reset (seed 0), raised:\n{user_traceback(error)}"
+        raise RunFailed(message) from None
+    return result[-1] if isinstance(result, tuple) and result else None
 
 
 def _check_env(env: Env) -> None:
@@ -166,6 +190,11 @@ def _make_registered(reference: str, arguments: dict[str, Any]) -> Env:
         except ImportError:
             raise JobError(_INSTALL_ATARI, "rl.env") from None
         atari.ALEInterface.setLoggerMode(atari.LoggerMode.Error)
+    elif name not in gym.registry and name.startswith(("MiniGrid-", "BabyAI-")):
+        try:
+            importlib.import_module("minigrid")  # which registers its tasks
+        except ImportError:
+            raise JobError("this task needs `pip install minigrid`.", "rl.env") from None
     if name not in gym.registry:
         raise JobError(
             f"Gymnasium has no environment {name!r}. {nearest(name, sorted(gym.registry))} For "

@@ -17,7 +17,8 @@ from gymnasium import spaces
 
 from orchestrator.errors import RunFailed
 from orchestrator.formats.arrays import Array
-from workers.rl.spaces import Frame, Observations, Part, Path, children, place_of
+from workers.rl.nesting import Path, children, place_of
+from workers.rl.spaces import Frame, Observations, Part
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -31,7 +32,8 @@ class FrameReader:
     def __init__(self, observations: Observations, warnings: dict[str, str]) -> None:
         self._observations = observations
         self._warnings = warnings
-        self._containers = list(_containers(observations.space, ()))
+        self._containers = list(_containers(observations.declared, ()))
+        self._first_texts: dict[Path, Any] = dict.fromkeys(observations.texts)
         self._parts = [(part, _bounds(part)) for part in observations.parts]
 
     def read(self, observation: Any, who: object) -> Frame:
@@ -39,6 +41,8 @@ class FrameReader:
         values: dict[Path, Any] = {(): observation}
         for path, keys in self._containers:
             self._unpack(values, path, keys, who)
+        for path in self._first_texts:
+            self._check_text(values[path], path, who)
         arrays = []
         for part, bounds in self._parts:
             array = self._convert(values[part.path], part, who)
@@ -67,6 +71,19 @@ class FrameReader:
                 f"extra items in {place_of(path)}",
                 f"{who} returned {place_of((*path, extra))}, which its observation_space lacks, so "
                 "the policy doesn't see it. Add it to the space, or leave it out.",
+            )
+
+    def _check_text(self, text: Any, path: Path, who: object) -> None:
+        """The policy is not given text. That loses nothing as long as it never changes."""
+        first = self._first_texts[path]
+        if first is None:
+            self._first_texts[path] = text
+        elif text != first:
+            self._warnings.setdefault(
+                f"the text in {place_of(path)}",
+                f"{who} returned {text!r:.60} as its {place_of(path)}, which was {first!r:.60} "
+                "before. The policy doesn't see text, so it can't tell them apart. Add a wrapper "
+                "that encodes it as numbers.",
             )
 
     def _convert(self, value: Any, part: Part, who: object) -> Array:

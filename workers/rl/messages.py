@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from orchestrator.formats.arrays import Array
+from workers.rl import acting
 from workers.rl.acting import Exploration
+from workers.rl.actions import Actions
 from workers.rl.rollouts import Position, Rollout
 from workers.rl.spaces import Normalizer, Stacks
 
@@ -19,6 +22,7 @@ class RolloutRequest:
     round: int
     exploration: Exploration
     normalizer: Normalizer
+    memory_size: int = 0  # of a recurrent policy
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class EpisodeRequest:
     again: bool = False  # whether a unit starts new episodes until its steps are used up
     filmed: int | None = None  # the unit to record on video
     watch: bool = False  # whether to return each unit's observations, for the normaliser
+    memory_size: int = 0  # of a recurrent policy
+    greedy: Callable[[Array, Actions], Array] = acting.greedy  # from outputs to actions
 
 
 Request = RolloutRequest | EpisodeRequest
@@ -44,7 +50,7 @@ class ActionRequest:
     """A simulator's request for the policy's outputs. It pauses until the learner answers."""
 
     units: Array  # for each row: its environment, or its unit of an `EpisodeRequest`
-    encoded: list[Array]
+    encoded: list[Array]  # the observation's parts, and then any memory
 
 
 @dataclass(frozen=True)
@@ -54,12 +60,23 @@ class RolloutResult:
     warnings: dict[str, str] = field(default_factory=dict)  # the simulator's so far, by topic
 
 
+@dataclass(frozen=True)
+class EpisodeEnd:
+    total_reward: float
+    length: int
+    info: dict[str, float]  # the numbers in its last `info`
+
+
 @dataclass
 class Outcome:
     """The result of one unit of an `EpisodeRequest`."""
 
-    # The return of each finished episode. If none finished, the return so far.
-    returns: list[float] = field(default_factory=list)
+    # Each finished episode. If none finished, the one that was cut short.
+    episodes: list[EpisodeEnd] = field(default_factory=list)
     frames: Stacks = field(default_factory=list)  # only if the request set `watch`
     video: bytes | None = None
     warnings: dict[str, str] = field(default_factory=dict)  # as in `RolloutResult`
+
+    @property
+    def returns(self) -> list[float]:
+        return [episode.total_reward for episode in self.episodes]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -19,20 +21,33 @@ from keras import layers
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
+from orchestrator.spec.algorithms import ALGORITHMS, OffPolicy
 from orchestrator.spec.job import Rl, Spec
 from workers.backend import keras_private
-from workers.rl.spaces import IMAGE_SIDE, Actions, Observations, Part
+from workers.rl.actions import Actions
+from workers.rl.masks import MaskReader
+from workers.rl.network_advice import misfits as misfits  # a released name
+from workers.rl.spaces import IMAGE_SIDE, Observations, Part
 
 Symbol: TypeAlias = keras.KerasTensor
 
 
 class Network:
-    """A model as a function of one flat vector. An update is then a few large operations."""
+    """A model as a function of one flat vector. An update is then a few large operations.
 
-    def __init__(self, inputs: Any, outputs: Any) -> None:
+    If it `has_training_mode`, the vector ends with the model's moving statistics, such as batch
+    norm's. So they go wherever the weights go: to the targets, the policy and the checkpoints.
+    """
+
+    def __init__(self, inputs: Any, outputs: Any, has_training_mode: bool = False) -> None:
         self.model = keras.Model(inputs, outputs)
+        self.has_training_mode = has_training_mode
         # Sizes divisible by 16 come first, since TensorFlow takes aligned slices without a copy.
-        self.variables = sorted(self.model.trainable_variables, key=lambda v: _size(v) % 16 > 0)
+        self.trainable = sorted(self.model.trainable_variables, key=lambda v: _size(v) % 16 > 0)
+        self.statistics = _statistics(self.model) if has_training_mode else []
+        self.seeds = _seeds(self.model) if has_training_mode else []
+        self.variables = self.trainable + self.statistics
+        self.trainable_size = sum(map(_size, self.trainable))
         *starts, self.size = accumulate(map(_size, self.variables), initial=0)
         self.starts = dict(zip(map(id, self.variables), starts, strict=True))  # in the flat vector
 
@@ -53,18 +68,50 @@ class Network:
         slices = (tf.slice(flat, [self.starts[id(v)]], [_size(v)]) for v in self.variables)
         return [tf.reshape(each, v.shape) for each, v in zip(slices, self.variables, strict=True)]
 
-    def bound(self, pieces: list[tf.Tensor], model: Any = None) -> Callable[..., Any]:
-        """A function that calls the model with the weights `pieces`.
+    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """The same as `pieces`, for taking a gradient with respect to the flat vector."""
+        slices = tf.split(flat, [_size(variable) for variable in self.variables])
+        return [tf.reshape(each, v.shape) for each, v in zip(slices, self.variables, strict=True)]
+
+    def bound(self, pieces: list[tf.Tensor], model: Any = None) -> BoundNetwork:
+        """A function that calls the model with the weights `pieces`, in inference mode.
 
         If `model` is given, it is called instead. It must be made of this network's layers.
         """
+        return BoundNetwork(model or self.model, list(zip(self.variables, pieces, strict=True)))
+
+    def bound_for_training(
+        self, pieces: list[tf.Tensor], name: str, key: tf.Tensor
+    ) -> BoundNetwork:
+        """As `bound`, but in training mode if it has one. The integer `key` seeds its dropout."""
         values = list(zip(self.variables, pieces, strict=True))
+        for index, seed in enumerate(self.seeds):
+            own_key = zlib.crc32(f"{name} {index}".encode()) >> 2
+            values.append((seed, tf.cast(tf.stack([key, own_key]), seed.dtype)))
+        return BoundNetwork(self.model, values, self.has_training_mode)
 
-        def call(inputs: Any) -> Any:
-            with keras.StatelessScope(values):
-                return (model or self.model)(inputs, training=False)
 
-        return call
+class BoundNetwork:
+    """A model, with tensors in place of its variables. Calls in training mode update those."""
+
+    def __init__(
+        self, model: keras.Model, values: list[tuple[keras.Variable, Any]], training: bool = False
+    ) -> None:
+        self._model = model
+        self._values = values
+        self._training = training
+
+    def __call__(self, inputs: Any, part: Any = None, training: bool = True) -> Any:
+        """Call the model, or a `part` of it. With `training=False`, it is in inference mode."""
+        training = training and self._training
+        with keras.StatelessScope(self._values) as scope:
+            outputs = (part or self._model)(inputs, training=training)
+        if training:
+            self._values = [(each, scope.get_current_value(each)) for each, _ in self._values]
+        return outputs
+
+    def value_of(self, variable: keras.Variable) -> tf.Tensor:
+        return next(value for each, value in self._values if each is variable)
 
 
 @dataclass(frozen=True)
@@ -77,23 +124,52 @@ class Blueprint:
     observations: Observations
     actions: Actions
     load: Load
+    masks: MaskReader | None = None  # if the environment has an action mask
+
+    @property
+    def run_format(self) -> int:
+        return self.observations.run_format
+
+    def network(self, inputs: Any, outputs: Any) -> Network:
+        """A network, in which a user's batch norm and dropout act if the algorithm has replay.
+
+        An on-policy algorithm needs learning to give the very probabilities that acting gave.
+        """
+        has_replay = issubclass(ALGORITHMS[self.rl.algorithm], OffPolicy)
+        has_training_mode = bool(self.rl.network) and has_replay and self.run_format > 1
+        return Network(inputs, outputs, has_training_mode)
 
     def torso(self) -> tuple[list[Symbol], Symbol]:
         """Inputs for the encoded observation, and one row of features made from them."""
+        inputs, observed = self.inputs()
+        return inputs, self.features(observed, self.user_network(observed))
+
+    def inputs(self) -> tuple[list[Symbol], list[Symbol]]:
+        """Inputs for the encoded observation, and the same with its images made ready."""
         parts = self.observations.parts
         inputs = [keras.Input(a.shape[1:], dtype=a.dtype.name) for a in self.observations.blank(1)]
         observed = [
             _as_image(p, x) if p.kind == "image" else x for p, x in zip(parts, inputs, strict=True)
         ]
-        if self.rl.network:
-            return inputs, _flatten(self._apply_user_network(self.rl.network, observed))
+        return inputs, observed
+
+    def features(self, observed: list[Symbol], user_network: keras.Layer | None) -> Symbol:
+        if user_network is not None:
+            return flatten(self._apply_user_network(user_network, observed))
         rows = [
-            _nature_cnn(x) if p.kind == "image" else _flatten(x)
-            for p, x in zip(parts, observed, strict=True)
+            _nature_cnn(x) if part.kind == "image" else flatten(x)
+            for part, x in zip(self.observations.parts, observed, strict=True)
         ]
-        if len(rows) == 1:
-            return inputs, rows[0]
-        return inputs, layers.Concatenate()(rows)
+        return rows[0] if len(rows) == 1 else layers.Concatenate()(rows)
+
+    def critics(self, count: int) -> Network:
+        """Q-functions of an observation and a continuous action, which share a torso."""
+        inputs, features = self.torso()
+        concatenate = layers.Concatenate()
+        action = keras.Input(self.actions.shape)
+        joined = concatenate([features, action])
+        values = [keras.ops.squeeze(self.head(joined, 1), 1) for _ in range(count)]
+        return self.network([*inputs, action], values)
 
     def head(
         self, x: Symbol, size: int, gain: float | None = None, activation: Any = None
@@ -106,15 +182,12 @@ class Blueprint:
             x = dense(x, width, self.hparams.activation, math.sqrt(2) if orthogonal else None)
         return x
 
-    def _apply_user_network(self, reference: str, observed: list[Symbol]) -> Symbol:
-        """Build the user's `rl.network`, and apply it to the observation."""
-        bounds = [
-            (-np.inf, np.inf) if p.kind == "numbers" else (0, 1) for p in self.observations.parts
-        ]
-        boxes = [spaces.Box(a, b, x.shape[1:]) for (a, b), x in zip(bounds, observed, strict=True)]
-        space = self.observations.nested(boxes, spaces.Dict, spaces.Tuple)
-        build = self.load(reference)
-        given = {"hparams": self.spec.hparams, "observation_space": space}
+    def user_network(self, observed: list[Symbol]) -> keras.Layer | None:
+        """Call the function of `rl.network`, if the job has one."""
+        if not self.rl.network:
+            return None
+        build = self.load(self.rl.network)
+        given = {"hparams": self.spec.hparams, "observation_space": self._encoded_space(observed)}
         names = list(inspect.signature(build).parameters)
         keywords = {name: copy.deepcopy(given[name]) for name in names if name in given}
         # If the function has other names for its parameters, the arguments go by position.
@@ -127,21 +200,49 @@ class Blueprint:
         except TypeError:
             message = "the function must take (hparams, observation_space). orch adds the heads."
             raise JobError(message, "rl.network") from None
-        try:
+        with self.explaining_inputs(observed):
             model = build(*call.args, **call.kwargs)
-            features = None
-            if isinstance(model, keras.Layer):
-                features = model(self.observations.nested(observed))
-        except Exception as error:
-            error.add_note(f"rl.network is given observations as they are encoded: {space}")
-            raise
         if not isinstance(model, keras.Layer):
             message = f"the function must return a keras.Model, but it returned {model!r:.60}."
             raise JobError(message, "rl.network")
+        if any(getattr(layer, "stateful", False) for layer in keras_private.all_layers(model)):
+            raise JobError(
+                "a layer with stateful=True would mix up the environments' episodes. Set "
+                "rl.recurrent, and have the model take [observation, *states] and return "
+                "[features, *next_states].",
+                "rl.network",
+            )
+        return model
+
+    @contextmanager
+    def explaining_inputs(self, observed: list[Symbol]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            space = self._encoded_space(observed)
+            error.add_note(f"rl.network is given observations as they are encoded: {space}")
+            raise
+
+    def _apply_user_network(self, model: keras.Layer, observed: list[Symbol]) -> Symbol:
+        if len(getattr(model, "inputs", None) or ()) > len(observed):
+            raise JobError(
+                f"the model has {len(model.inputs)} inputs, and the observation has only "
+                f"{len(observed)}. If the others are its state, set rl.recurrent.",
+                "rl.network",
+            )
+        with self.explaining_inputs(observed):
+            features = model(self.observations.nested(observed))
         if not isinstance(features, keras.KerasTensor):
             message = "the model must return one tensor of features. The algorithm adds its heads."
             raise JobError(message, "rl.network")
         return features
+
+    def _encoded_space(self, observed: list[Symbol]) -> spaces.Space[Any]:
+        parts = self.observations.parts
+        bounds = [(-np.inf, np.inf) if part.kind == "numbers" else (0, 1) for part in parts]
+        boxes = [spaces.Box(a, b, x.shape[1:]) for (a, b), x in zip(bounds, observed, strict=True)]
+        space: spaces.Space[Any] = self.observations.nested(boxes, spaces.Dict, spaces.Tuple)
+        return space
 
 
 def dense(x: Symbol, size: int, activation: Any = None, gain: float | None = None) -> Symbol:
@@ -153,39 +254,30 @@ def dense(x: Symbol, size: int, activation: Any = None, gain: float | None = Non
     return layers.Dense(size, activation, kernel_initializer=initializer, dtype="float32")(x)
 
 
-def misfits(model: keras.Model, parts: list[Part]) -> list[str]:
-    """Warnings about layers in a user's network that won't behave as the user may expect."""
-    inner = [layer for layer in keras_private.all_layers(model) if layer not in model.layers]
-    noisy = (
-        layers.BatchNormalization,
-        layers.Dropout,
-        layers.GaussianNoise,
-        layers.GaussianDropout,
-    )
-    kinds = {"whole" if part.whole else part.kind for part in parts}
-    checks = {
-        "always runs as in inference, for acting and learning must agree. Drop it, or use "
-        "LayerNormalization.": lambda x: isinstance(x, noisy) and x.trainable,
-        "has a regularizer, which is not applied.": lambda x: any(
-            variable.regularizer for variable in keras_private.own_trainable_variables(x)
-        ),
-        "scales what is already from 0 to 1.": lambda x: (
-            isinstance(x, layers.Rescaling) and "image" in kinds and np.max(x.scale) < 0.01
-        ),
-        "is given classes one-hot. Use a Dense layer in its place.": lambda x: (
-            isinstance(x, layers.Embedding) and "classes" in kinds and "whole" not in kinds
-        ),
+def flatten(x: Symbol) -> Symbol:
+    return x if len(x.shape) == 2 else layers.Flatten()(x)
+
+
+def _statistics(model: keras.Model) -> list[keras.Variable]:
+    """The weights that a call in training mode may move. A frozen layer's stay as they are."""
+    frozen = {
+        id(weight)
+        for layer in keras_private.all_layers(model)
+        if not layer.trainable and not keras_private.direct_sublayers(layer)
+        for weight in layer.weights
     }
-    found = {text: next(filter(check, inner), None) for text, check in checks.items()}
-    return [f"{layer.name!r} in rl.network {text}" for text, layer in found.items() if layer]
+    floats = [each for each in model.non_trainable_weights if each.dtype == "float32"]
+    return [each for each in floats if id(each) not in frozen]
+
+
+def _seeds(model: keras.Model) -> list[keras.Variable]:
+    """The states of the model's seed generators, and of the one that unseeded draws use."""
+    own = [each for each in model.variables if each.name == keras_private.SEED_VARIABLE_NAME]
+    return [*own, keras_private.global_seed_generator().state]
 
 
 def _size(variable: keras.Variable) -> int:
     return math.prod(variable.shape)
-
-
-def _flatten(x: Symbol) -> Symbol:
-    return x if len(x.shape) == 2 else layers.Flatten()(x)
 
 
 def _as_image(part: Part, x: Symbol) -> Symbol:

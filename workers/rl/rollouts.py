@@ -5,24 +5,30 @@ action that led to the observation, and the reward that came with it. Its age is
 since the episode began: a slot of age 0 begins an episode, and every other slot ends a transition.
 So each frame is stored once, including an episode's last. Frame stacks and n-step returns use the
 ages to stop at an episode's boundary.
+
+If the job has them, a slot ends with what the policy acts on besides the observation: the action
+mask, and a recurrent policy's memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from orchestrator.formats.arrays import Array
 from workers.protocols import Arrays
-from workers.rl.spaces import Actions, Observations, Stacks
+from workers.rl.actions import Actions
+from workers.rl.spaces import Observations, Stacks
 
 FRAME = "observation"  # the prefix of the slot fields that hold the observation
 
 
-def slot_type(observations: Observations, actions: Actions) -> np.dtype[Any]:
+def slot_type(
+    observations: Observations, actions: Actions, is_masked: bool = False, memory_size: int = 0
+) -> np.dtype[Any]:
     return np.dtype(
         [
             ("age", "int32"),
@@ -31,6 +37,8 @@ def slot_type(observations: Observations, actions: Actions) -> np.dtype[Any]:
             ("reward", "float32"),
             ("terminal", "bool"),  # the episode terminated, and was not merely truncated
             *((part.name, part.dtype, part.shape) for part in observations.parts),
+            *([("mask", "bool", (actions.choices.options,))] if is_masked else []),
+            *([("memory", "float32", (memory_size,))] if memory_size else []),
         ]
     )
 
@@ -66,15 +74,18 @@ class Position:
     age: int = 0  # the steps taken in this episode
     checksum: int = 0  # of the last frame
     action_log: bytes = b""  # the episode's actions. Empty once there are too many to keep.
+    # A recurrent policy's, as float32. It is no part of where the environment stands.
+    memory: bytes = field(default=b"", compare=False)
 
     def to_array(self) -> Array:
         numbers = np.array([self.time, self.episode, self.age, self.checksum], np.int64)
-        return np.frombuffer(numbers.tobytes() + self.action_log, np.uint8)
+        return np.frombuffer(numbers.tobytes() + self.memory + self.action_log, np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array) -> Position:
+    def from_array(cls, array: Array, memory_size: int = 0) -> Position:
         time, episode, age, checksum = np.frombuffer(array[:32].tobytes(), np.int64).tolist()
-        return cls(time, episode, age, checksum, array[32:].tobytes())
+        memory, action_log = np.split(array[32:], [4 * memory_size])
+        return cls(time, episode, age, checksum, action_log.tobytes(), memory.tobytes())
 
 
 @dataclass(frozen=True)
@@ -99,10 +110,11 @@ def pack_rollouts(rollouts: Iterable[Rollout]) -> Arrays:
     return arrays
 
 
-def unpack_rollouts(arrays: Arrays, slot: np.dtype[Any]) -> list[Rollout]:
+def unpack_rollouts(arrays: Arrays, slot: np.dtype[Any], memory_size: int) -> list[Rollout]:
     rollouts = []
     for index in range(len(arrays) // 4):
         numbers, slots, end, returns = (arrays[f"{index}.{i}"] for i in range(4))
         env, round_ = numbers.tolist()
-        rollouts.append(Rollout(env, round_, slots.view(slot), Position.from_array(end), returns))
+        position = Position.from_array(end, memory_size)
+        rollouts.append(Rollout(env, round_, slots.view(slot), position, returns))
     return rollouts

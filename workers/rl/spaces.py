@@ -1,9 +1,7 @@
-"""Gymnasium's spaces as arrays: how observations are stored and encoded, and actions scaled."""
+"""An observation space as arrays: how observations are stored, and encoded for a network."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,17 +11,15 @@ from gymnasium import spaces
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import RUN_FORMAT
-from orchestrator.spec import algorithms
+from workers.rl import nesting
+from workers.rl.actions import Actions as Actions  # a released name
+from workers.rl.nesting import Path, Space, place_of
 
 IMAGE_SIDE = 36  # the smallest side that the built-in convolutions can take
 CLIP = 10.0  # normalised values are clipped to this many standard deviations
 LARGEST_CODE = 31  # bytes that never exceed this are taken for codes, such as a grid's tiles
 NOMINAL_BOUND = 128  # a declared upper bound this high says little about the bytes' values
-NO_BOUND = 1e30  # environments often declare the largest float to mean infinity
-NO_INTEGER_BOUND = 2**31 - 1  # Gymnasium uses the largest integer for the same
-LARGEST_INTEGER = 2**53  # float64 holds every integer up to this
 
-Path = tuple[str | int, ...]  # the keys that lead into nested Dicts and Tuples
 Frame = tuple[Array, ...]  # one observation: an array for each part
 Stacks = list[Array]  # for each part, [rows, history, *shape]
 # By part: the mean and the standard deviation; or None for codes that are given as they are.
@@ -55,25 +51,30 @@ class Part:
 class Observations:
     """An observation space as a flat list of parts, and their encoding for a network."""
 
-    def __init__(
-        self, space: spaces.Space[Any], history: int, run_format: int = RUN_FORMAT
-    ) -> None:
-        self.space = space
+    def __init__(self, space: Space, history: int, run_format: int = RUN_FORMAT) -> None:
+        self.declared = space
+        self.space = _without_text(space)
         self.history = history
         self.run_format = run_format
         self.parts: list[Part] = []
-        for part in _parts(space, ()):
+        for path, leaf in nesting.leaves(self.space):
+            part = _part(leaf, path)
             name = "_".join(["observation", *map(str, part.path)]).replace("/", "_")
             while name in {each.name for each in self.parts}:
                 name += "_"
             self.parts.append(replace(part, name=name))
         if not self.parts:
-            message = f"the observation_space, {space}, is empty. Give the policy a Box to observe."
+            message = f"the observation_space, {space}, is empty of numbers. Give the policy a Box."
             raise JobError(message, "rl.env")
 
     @property
     def has_image(self) -> bool:
         return any(part.kind == "image" for part in self.parts)
+
+    @property
+    def texts(self) -> list[Path]:
+        """The items of text, such as MiniGrid's mission, which the policy is not given."""
+        return [path for path, leaf in nesting.leaves(self.declared) if _is_text(leaf)]
 
     def encode(self, stacks: Stacks, normalizer: Normalizer) -> list[Array]:
         """The inputs of a network. Images stay bytes.
@@ -102,118 +103,42 @@ class Observations:
 
     def nested(self, leaves: list[Any], mapping: Any = dict, sequence: Any = list) -> Any:
         """Arrange one value for each part in the space's structure of dicts and lists."""
-        rest = iter(leaves)
-
-        def build(space: spaces.Space[Any]) -> Any:
-            if isinstance(space, spaces.Dict):
-                return mapping({key: build(inner) for key, inner in space.items()})
-            if isinstance(space, spaces.Tuple):
-                return sequence([build(inner) for inner in space])
-            return next(rest)
-
-        return build(self.space)
+        return nesting.nested(self.space, leaves, mapping, sequence)
 
 
-class Actions:
-    """An action space, and the conversion of a policy's actions to the environment's.
-
-    A discrete action is a class, counted from 0. A continuous action becomes `centre + radius *
-    action`, so -1 and 1 stand for the bounds of a number that has both.
-    """
-
-    def __init__(self, space: spaces.Space[Any], run_format: int = RUN_FORMAT) -> None:
-        self.space = space
-        self.run_format = run_format
-        self.discrete = isinstance(space, spaces.Discrete)
-        if isinstance(space, spaces.Discrete):
-            self.kind = algorithms.DISCRETE
-            self.size = int(space.n)
-            self._first = int(space.start)
-        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.number):
-            self._set_scale(space)
-        else:
-            raise JobError(
-                f"no algorithm can act in {space}. Wrap the environment so that its actions are "
-                "Discrete, or a Box of numbers.",
-                "rl.env",
-            )
-        self.dtype = "int32" if self.discrete else "float32"
-        self.shape: tuple[int, ...] = () if self.discrete else (self.size,)
-
-    def _set_scale(self, space: spaces.Box) -> None:
-        self.size = math.prod(space.shape)
-        self.whole = np.issubdtype(space.dtype, np.integer)
-        self.low = space.low.reshape(-1).astype(float)
-        self.high = space.high.reshape(-1).astype(float)
-        no_bound = NO_INTEGER_BOUND if self.whole else NO_BOUND
-        self.bounded = (self.low > -no_bound) & (self.high < no_bound)
-        if self.whole:
-            self.bounded &= space.bounded_below.reshape(-1) & space.bounded_above.reshape(-1)
-            self.low = np.maximum(self.low, -LARGEST_INTEGER)
-            self.high = np.minimum(self.high, LARGEST_INTEGER)
-            if np.any(self.low > self.high):
-                message = f"the actions in {space} lie beyond 2 ** 53. Shift them nearer to 0."
-                raise JobError(message, "rl.env")
-        self.kind = algorithms.BOUNDED if self.bounded.all() else algorithms.UNBOUNDED
-
-        # With a bound missing, the policy starts from the legal value that is nearest to 0. Far
-        # from 0, a step of 1 would be lost in rounding to the space's type.
-        start = np.clip(0, self.low, self.high) if self.run_format > 1 else np.zeros(self.size)
-        resolution = 0 if self.whole else np.finfo(space.dtype.name).eps * np.abs(start)
-        step = np.maximum(1, 8 * resolution)
-        low = np.where(self.bounded, self.low, 0)
-        high = np.where(self.bounded, self.high, 0)
-        margin = 0.5 if self.whole else 0  # so that the end values are as likely as the others
-        self.centre = np.where(self.bounded, (high + low) / 2, start)
-        self.radius = np.where(self.bounded, (high - low) / 2 + margin, step)
-
-    def for_environment(self, actions: Array) -> list[Any]:
-        if self.discrete:
-            return list((actions + self._first).tolist())
-        scaled = np.minimum(np.maximum(self.centre + self.radius * actions, self.low), self.high)
-        if self.whole:
-            scaled = np.rint(scaled)
-        return [row.reshape(self.space.shape) for row in scaled.astype(self.space.dtype)]
-
-    def blank(self, rows: int) -> Array:
-        return np.zeros((rows, *self.shape), self.dtype)
+def _is_text(space: Space) -> bool:
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
-def children(space: spaces.Dict | spaces.Tuple[Any]) -> Mapping[Any, spaces.Space[Any]]:
-    inner = space.spaces
-    return inner if isinstance(inner, Mapping) else dict(enumerate(inner))
+def _without_text(space: Space) -> Space:
+    """The space without the text in its Dicts. Text anywhere else is left, and then refused."""
+    if isinstance(space, spaces.Dict):
+        kept = [(key, _without_text(item)) for key, item in space.items() if not _is_text(item)]
+        return spaces.Dict(kept)  # a list keeps its order, where a dict would be sorted
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_without_text(item) for item in space])
+    return space
 
 
-def place_of(path: Path) -> str:
-    """The path as the user would write it, such as `observation['lamps'][1]`."""
-    return "observation" + "".join(f"[{key!r}]" for key in path)
-
-
-def _parts(space: spaces.Space[Any], path: Path) -> Iterator[Part]:
+def _part(space: Space, path: Path) -> Part:
     shape = tuple(map(int, space.shape or ()))
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in children(space).items():
-            yield from _parts(child, (*path, key))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         first = int(np.min(space.start))
         end = int(np.max(space.start + counts))
-        yield Part(path, "classes", shape, first, end - first, space=space)
-    elif isinstance(space, spaces.MultiBinary):
-        yield Part(path, "bytes", shape, size=1, space=space)
-    elif isinstance(space, spaces.Box) and space.dtype == np.uint8:
+        return Part(path, "classes", shape, first, end - first, space=space)
+    if isinstance(space, spaces.MultiBinary):
+        return Part(path, "bytes", shape, size=1, space=space)
+    if isinstance(space, spaces.Box) and space.dtype == np.uint8:
         is_image = sum(side >= IMAGE_SIDE for side in shape) == 2
         largest = max(1, int(space.high.max()))
-        yield Part(path, "image" if is_image else "bytes", shape, size=largest, space=space)
-    elif isinstance(space, spaces.Box):
+        return Part(path, "image" if is_image else "bytes", shape, size=largest, space=space)
+    if isinstance(space, spaces.Box):
         whole = np.issubdtype(space.dtype, np.integer)
-        yield Part(path, "numbers", shape, whole=whole, space=space)
-    else:
-        drop = ""
-        if len(path) == 1:
-            drop = f" The wrapper FilterObservation can drop {place_of(path)}."
-        raise JobError(
-            f"a policy can't observe {space}. Wrap the environment so that it gives Box or "
-            f"Discrete observations, or a Dict of them.{drop}",
-            "rl.env",
-        )
+        return Part(path, "numbers", shape, whole=whole, space=space)
+    drop = f" The wrapper FilterObservation can drop {place_of(path)}." if len(path) == 1 else ""
+    raise JobError(
+        f"a policy can't observe {space}. Wrap the environment so that it gives Box or Discrete "
+        f"observations, or a Dict of them.{drop}",
+        "rl.env",
+    )

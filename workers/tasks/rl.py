@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -16,8 +16,6 @@ from orchestrator.formats.pretrained import Pretrained
 from orchestrator.protocols import Metrics, Score, Setup, TaskInfo
 from workers.backend.weights import parameters
 from workers.comm.communicator import Communicator
-from workers.comm.tree import share
-from workers.data.order import Stream
 from workers.features.evaluation import Evaluation
 from workers.features.export import saved_files, unsavable
 from workers.features.schedules import Schedules
@@ -25,35 +23,44 @@ from workers.programs.variables import weights_digest
 from workers.protocols import Arrays, ExportedModel, Feed, Program
 from workers.rl.advice import codes_for_network
 from workers.rl.agents import Agent
-from workers.rl.algorithms import a3c, cem, dqn, ppo, td3
+from workers.rl.algorithms import a3c, cem, dqn, ppo, sac, td3, trpo
 from workers.rl.environments import Environments
+from workers.rl.learner.evaluation import MAX_EPISODE_STEPS, Evaluator
 from workers.rl.learner.export import standalone
 from workers.rl.learner.hparams import ScheduledHparams
 from workers.rl.learner.inference import PolicyInference
 from workers.rl.learner.off_policy import OffPolicy
 from workers.rl.learner.on_policy import OnPolicy
 from workers.rl.learner.program import GradientProgram
-from workers.rl.learner.simulators import Interrupted, Simulators
+from workers.rl.learner.simulators import Simulators
 from workers.rl.learner.state import LearnerState
 from workers.rl.learner.weights import AgentWeights
-from workers.rl.messages import EpisodeRequest
-from workers.rl.networks import Blueprint, misfits
+from workers.rl.network_advice import misfits
+from workers.rl.networks import Blueprint
 from workers.rl.normalization import RETURN, RunningStats
-from workers.rl.simulator.episodes import seed_of
 from workers.services import Services
 from workers.tasks.base import Task
 
-# Each algorithm, with its feed. Its hyperparameters are in `orchestrator/spec/algorithms.py`.
-ALGORITHMS: dict[str, tuple[type[Agent], Callable[..., Any]]] = {
-    "a3c": (a3c.A3C, OnPolicy),
-    "cem": (cem.CEM, cem.Generations),
-    "ddpg": (td3.TD3, OffPolicy),
-    "dqn": (dqn.DQN, OffPolicy),
-    "ppo": (ppo.PPO, OnPolicy),
-    "td3": (td3.TD3, OffPolicy),
+
+@dataclass(frozen=True)
+class Algorithm:
+    """The parts of an algorithm. Its hyperparameters are in `orchestrator/spec/algorithms.py`."""
+
+    agent: type[Agent]
+    feed: Callable[..., Any]
+    program: Callable[..., Any] = GradientProgram
+
+
+ALGORITHMS = {
+    "a3c": Algorithm(a3c.A3C, OnPolicy),
+    "cem": Algorithm(cem.CEM, cem.Generations, lambda agent, state, feed: feed),
+    "ddpg": Algorithm(td3.TD3, OffPolicy),
+    "dqn": Algorithm(dqn.DQN, OffPolicy),
+    "ppo": Algorithm(ppo.PPO, OnPolicy),
+    "sac": Algorithm(sac.SAC, OffPolicy),
+    "td3": Algorithm(td3.TD3, OffPolicy),
+    "trpo": Algorithm(trpo.TRPO, OnPolicy, trpo.TrustRegionProgram),
 }
-MAX_EPISODE_STEPS = 10_000  # in an evaluation, where nothing else limits an episode
-EPISODES_AT_ONCE = 20  # in an evaluation, unless the job has more environments than that
 
 
 class RlTask(Task):
@@ -67,26 +74,27 @@ class RlTask(Task):
         assert spec.rl
         note("building the networks")
         environments = Environments(spec, load, setup.run_format)
-        agent_class, feed_class = ALGORITHMS[spec.rl.algorithm]
+        algorithm = ALGORITHMS[spec.rl.algorithm]
+        agent_class = algorithm.agent
         if spec.rl.agent:
             agent_class = _checked_subclass(load(spec.rl.agent), agent_class)
         self.schedules = Schedules(spec, load, steps_per_epoch=0)
         hparams = ScheduledHparams(spec, self.schedules)
         keras.backend.clear_session(free_memory=False)  # so that layers get the same names
         keras.utils.set_random_seed(spec.seed)
-        self._agent = agent_class(
-            Blueprint(spec, spec.rl, hparams, environments.observations, environments.actions, load)
-        )
+        spaces = environments.observations, environments.actions
+        blueprint = Blueprint(spec, spec.rl, hparams, *spaces, load, environments.masks)
+        self._agent = agent_class(blueprint)
         self._inference = PolicyInference(self._agent)
         self._simulators = Simulators(services, self._inference, spec.cluster.simulators or 1)
         self._time_limit = spec.eval.max_steps or environments.time_limit
 
         self._state = LearnerState(self._agent, RunningStats.initial(environments))
-        self._feed = feed_class(self._agent, self._state, self._simulators)
-        if self._agent.goals:
-            self._program = GradientProgram(self._agent, self._state, self._feed)
-        else:  # an algorithm with no gradients is its own feed and program
-            self._program = self._feed
+        self._feed = algorithm.feed(self._agent, self._state, self._simulators)
+        self._program = algorithm.program(self._agent, self._state, self._feed)
+        self._evaluator = Evaluator(
+            setup, self._agent, self._state, self._simulators, self._time_limit
+        )
         self.weights = AgentWeights(self._agent, self._state)
         self.metric_count = self._program.metric_sums.size
         self.pace = self._feed.pace
@@ -99,8 +107,7 @@ class RlTask(Task):
         caveats = [] if self._inference.local else self._inference.graph.caveats()
         if self._agent.blueprint.rl.mode == "async":
             caveats.append("in async mode, what is learned depends on timing. Set rl.mode to sync.")
-        policy, parts = self._agent.policy, self._agent.blueprint.observations.parts
-        warnings = [*misfits(policy, parts), *unsavable(policy).values()]
+        warnings = [*self._misfits(), *unsavable(self._agent.policy).values()]
         if not self._time_limit:
             warnings.append(
                 "the environment has no TimeLimit, so an evaluation cuts episodes at "
@@ -109,7 +116,7 @@ class RlTask(Task):
         networks = self._agent.networks.values()
         return TaskInfo(
             pace=self.pace,
-            metrics=list(self._scores(np.zeros(1))),
+            metrics=[*self._evaluator.metric_names, "env_steps"],
             caveats=caveats,
             warnings=warnings,
             parameters=[each for network in networks for each in parameters(network.model)],
@@ -124,7 +131,8 @@ class RlTask(Task):
 
     @property
     def program(self) -> Program[Any]:
-        return self._program
+        program: Program[Any] = self._program
+        return program
 
     def metrics(self, sums: Array) -> Metrics:
         return {**self._program.metric_sums.means(sums), "env_steps": self._env_steps}
@@ -165,35 +173,11 @@ class RlTask(Task):
     # Using the policy
 
     def evaluate(self, communicator: Communicator, evaluation: Evaluation) -> Score | None:
-        """Every evaluation of a run plays the same episodes, each to its end.
-
-        Each episode counts as a shard of the evaluation, with its return as its one sum.
-        """
-        spec = self._spec
-        ours = share(spec.eval.episodes or 0, communicator.rank, communicator.size)
-        unplayed = [episode for episode in ours if not evaluation.resume(episode, 1)[0]]
-        at_once = max(EPISODES_AT_ONCE, self._agent.blueprint.rl.envs, spec.cluster.simulators or 1)
-        video = None
-        try:
-            for start in range(0, len(unplayed), at_once):
-                episodes = unplayed[start : start + at_once]
-                outcomes = self._simulators.run_episodes(
-                    communicator.rank,
-                    self._request(episodes),
-                    self._state.weights,
-                    at_once,
-                    evaluation.interrupted,
-                )
-                video = video or outcomes[0].video
-                for episode, outcome in zip(episodes, outcomes, strict=True):
-                    evaluation.record(episode, 1, np.array(outcome.returns[:1], float))
-            returns = [evaluation.resume(episode, 1)[1][0] for episode in ours]
-        except Interrupted:
-            returns = [np.nan]  # no environment may return this, so it tells the other learners
-        all_returns = communicator.all_gather_rows(np.array(returns, float))
-        if np.isnan(all_returns).any():
+        score = self._evaluator.score(communicator, evaluation)
+        if score is None:
             return None
-        return Score(len(all_returns), self._scores(all_returns), video, self._warnings())
+        metrics = score.metrics | {"env_steps": self._env_steps}
+        return replace(score, metrics=metrics, warnings=self._warnings() | score.warnings)
 
     def predict(self, start: int, stop: int) -> Arrays:
         raise JobError("a policy predicts on no rows. Use `orch eval`, or `orch export`.")
@@ -203,14 +187,11 @@ class RlTask(Task):
         model = standalone(self._agent, self._state.weights, normalizer)
         return ExportedModel(weights_digest(model), saved_files(model, saved_model))
 
-    def _request(self, episodes: list[int]) -> EpisodeRequest:
-        seeds = {each: seed_of(self._spec.seed, Stream.TRIALS, each, 0) for each in episodes}
-        return EpisodeRequest(
-            seeds,
-            self._time_limit or MAX_EPISODE_STEPS,
-            self._state.experience.scales.normalizer,
-            filmed=0 if self._setup.video else None,
-        )
+    def _misfits(self) -> list[str]:
+        agent = self._agent
+        shard_rows = -(-self._spec.train.batch_size // (self._spec.train.shards or 1))
+        training_rows = shard_rows if agent.networks[agent.actor].has_training_mode else 0
+        return misfits(agent.policy, agent.blueprint.observations.parts, training_rows)
 
     def _warnings(self) -> dict[str, str]:
         """What the simulators have found so far, and how a user's network is given bytes."""
@@ -219,14 +200,6 @@ class RlTask(Task):
             if blueprint.rl.network and part.name in self._state.experience.scales.codes:
                 warnings |= codes_for_network(part)
         return warnings
-
-    def _scores(self, returns: Array) -> Metrics:
-        return {
-            "return_mean": float(returns.mean()),
-            "return_max": float(returns.max()),
-            "episodes": len(returns),
-            "env_steps": self._env_steps,
-        }
 
     @property
     def _env_steps(self) -> int:

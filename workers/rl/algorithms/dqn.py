@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015): double, dueling, with n-step returns.
 
-In async mode it is Ape-X (Horgan et al., 2018).
+In async mode it is Ape-X (Horgan et al., 2018). Where an action is several choices, its value is
+the mean of their options' values, so each choice is made on its own (Seyde et al., 2023).
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from workers.rl import acting
-from workers.rl.agents import Agent, Bound, Goal, Rows, Terms, annealed, chosen
-from workers.rl.networks import Blueprint, Network, dense
+from workers.rl.agents import Agent, Bound, Goal, Rows, Terms, annealed
+from workers.rl.distributions import chosen, score_table
+from workers.rl.networks import Blueprint, dense
 
 
 def dueling(values: tf.Tensor, advantages: tf.Tensor) -> tf.Tensor:
@@ -27,7 +29,7 @@ def q_targets(
 
     In double Q-learning (van Hasselt et al., 2016) the two differ, which reduces overestimation.
     """
-    return rewards + discounts * chosen(valuing, tf.argmax(choosing, 1))
+    return rewards + discounts * chosen(valuing, tf.argmax(choosing, -1))
 
 
 def huber(errors: tf.Tensor, delta: float) -> tf.Tensor:
@@ -48,22 +50,35 @@ class DQN(Agent):
         hidden = blueprint.hidden(features)
         scores = dense(hidden, blueprint.actions.size)
         values = dueling(dense(hidden, 1), scores) if self.hparams.dueling else scores
-        self.networks = {"q": Network(inputs, values)}
+        self.networks = {"q": blueprint.network(inputs, values)}
         self.policy = keras.Model(inputs, scores)
         self.goals = {"q": Goal(self._terms, ("loss", "q_mean"))}
+        self._has_one_free_choice = blueprint.actions.discrete and not blueprint.masks
+        if not self._has_one_free_choice:
+            self.warming_up = acting.UniformChoices(choices=blueprint.actions.choices)
 
     def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
         hparams = self.hparams
         base = annealed(
             hparams.epsilon_start, hparams.epsilon_end, env_steps, hparams.epsilon_steps
         )
-        return acting.EpsilonGreedy(epsilons(base, hparams.epsilon_spread, self.blueprint.rl.envs))
+        by_env = epsilons(base, hparams.epsilon_spread, self.blueprint.rl.envs)
+        if self._has_one_free_choice:
+            return acting.EpsilonGreedy(by_env)
+        return acting.EpsilonGreedyChoices(by_env, self.blueprint.actions.choices)
 
     def _terms(self, now: Bound, targets: Bound, rows: Rows) -> Terms:
-        valuing = targets["q"](rows.after)
-        choosing = now["q"](rows.after) if self.hparams.double else valuing
-        td_targets = tf.stop_gradient(q_targets(rows.reward, rows.discount, choosing, valuing))
-        values = chosen(now["q"](rows.before), rows.action)
+        choices = self.blueprint.actions.choices
+        next_mask = rows.next_mask if self.blueprint.masks else None
+        valuing = score_table(targets["q"](rows.after), choices, next_mask)
+        choosing = valuing
+        if self.hparams.double:
+            choosing = score_table(now["q"](rows.after, training=False), choices, next_mask)
+        by_choice = q_targets(rows.reward[:, None], rows.discount[:, None], choosing, valuing)
+        td_targets = tf.stop_gradient(tf.reduce_mean(by_choice, 1))
+
+        options = tf.reshape(rows.action, [-1, len(choices)])
+        values = tf.reduce_mean(chosen(score_table(now["q"](rows.before), choices), options), 1)
         errors = values - td_targets
         loss = rows.importance * huber(errors, self.hparams.huber_delta)
         return Terms(loss, {"q_mean": values}, errors)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import functools
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from workers.rl import acting
-from workers.rl.agents import Agent, Bound, Goal, Rows, Terms
-from workers.rl.networks import Blueprint, Network
+from workers.rl.agents import Agent, Bound, Goal, Rows, Terms, critic_values
+from workers.rl.networks import Blueprint
 
 
 def smoothed(actions: tf.Tensor, noise: tf.Tensor, clip: float) -> tf.Tensor:
@@ -31,17 +30,9 @@ class TD3(Agent):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         inputs, features = blueprint.torso()
-        actor = Network(inputs, blueprint.head(features, blueprint.actions.size, activation="tanh"))
-
-        inputs, features = blueprint.torso()
-        concatenate = keras.layers.Concatenate()
-        action = keras.Input(blueprint.actions.shape)
-        critic_input = concatenate([features, action])
-        values = [
-            keras.ops.squeeze(blueprint.head(critic_input, 1), 1)
-            for _ in range(self.hparams.critics)
-        ]
-        self.networks = {"actor": actor, "critics": Network([*inputs, action], values)}
+        actions = blueprint.head(features, blueprint.actions.size, activation="tanh")
+        actor = blueprint.network(inputs, actions)
+        self.networks = {"actor": actor, "critics": blueprint.critics(self.hparams.critics)}
         self.policy = actor.model
         self.warming_up = acting.Uniform(self.hparams.noise_correlation)
         self.goals = {
@@ -61,16 +52,12 @@ class TD3(Agent):
             targets["actor"](rows.after), rows.noise, self.hparams.target_noise_clip
         )
         td_targets = critic_targets(
-            rows.reward, rows.discount, _values(targets, rows.after, next_actions)
+            rows.reward, rows.discount, critic_values(targets, rows.after, next_actions)
         )
-        values = _values(now, rows.before, rows.action)
+        values = critic_values(now, rows.before, rows.action)
         errors = tf.stack(values) - td_targets
         loss = rows.importance * tf.reduce_sum(tf.square(errors), 0)
         return Terms(loss, {"q_mean": values[0]}, tf.reduce_mean(tf.abs(errors), 0))
 
     def _actor_terms(self, now: Bound, targets: Bound, rows: Rows) -> Terms:
-        return Terms(-_values(now, rows.before, now["actor"](rows.before))[0])
-
-
-def _values(networks: Bound, observed: list[tf.Tensor], actions: tf.Tensor) -> list[tf.Tensor]:
-    return list(keras.tree.flatten(networks["critics"]([*observed, actions])))
+        return Terms(-critic_values(now, rows.before, now["actor"](rows.before))[0])

@@ -15,19 +15,19 @@ from orchestrator.formats.arrays import Array
 from workers.comm.communicator import Communicator
 from workers.comm.tree import share
 from workers.rl.acting import Uniform
+from workers.rl.agents import Agent
 from workers.rl.learner.simulators import PendingRequests, Simulators
 from workers.rl.messages import RolloutRequest, RolloutResult
-from workers.rl.networks import Blueprint
-from workers.rl.rollouts import Rollout, pack_rollouts, slot_type, unpack_rollouts
+from workers.rl.rollouts import Rollout, pack_rollouts, unpack_rollouts
 
 _POLL_SECONDS = 0.1  # between checks that the group has not been aborted
 
 
 class Collector:
-    def __init__(self, blueprint: Blueprint, simulators: Simulators) -> None:
-        self._rl = blueprint.rl
+    def __init__(self, agent: Agent, simulators: Simulators) -> None:
+        self._rl = agent.blueprint.rl
         self._simulators = simulators
-        self._slot_type = slot_type(blueprint.observations, blueprint.actions)
+        self._slot_type = agent.slot_type
         self._pending: PendingRequests | None = None
         self._async: _AsyncCollector | None = None
 
@@ -64,7 +64,9 @@ class Collector:
         if communicator.size > 1:
             gathered = communicator.all_gather(pack_rollouts(rollouts))
             rollouts = [
-                each for arrays in gathered for each in unpack_rollouts(arrays, self._slot_type)
+                each
+                for arrays in gathered
+                for each in unpack_rollouts(arrays, self._slot_type, request.memory_size)
             ]
         return list(map(_clip_rewards, rollouts)) if self._rl.clip_rewards else rollouts
 

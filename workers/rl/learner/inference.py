@@ -12,7 +12,7 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.memory import on_host
-from workers.rl.acting import Layers
+from workers.rl.acting import LSTM, Layers
 from workers.rl.agents import Agent
 from workers.rl.messages import ActionRequest
 
@@ -23,7 +23,9 @@ LARGEST_BLOCK = 64  # rows
 class PolicyInference:
     def __init__(self, agent: Agent) -> None:
         blueprint = agent.blueprint
-        self._policy = agent.policy
+        self._policy = agent.acting_model
+        self._core = agent.core
+        self._memory_size = agent.memory_size
         self._network = agent.networks[agent.actor]
         self._observations = blueprint.observations
         is_plain = not blueprint.rl.network and not blueprint.observations.has_image
@@ -31,15 +33,19 @@ class PolicyInference:
         self.local = is_plain and is_small and blueprint.rl.inference != "central"
         envs_per_shard = -(-blueprint.rl.envs // (blueprint.spec.train.shards or 1))
         self._block_size = min(LARGEST_BLOCK, envs_per_shard)
-        self._dense = [x for x in agent.policy.layers if isinstance(x, keras.layers.Dense)]
+        self._dense = [x for x in self._policy.layers if isinstance(x, keras.layers.Dense)]
 
     def layers(self, weights: Array) -> Layers:
-        """The policy's dense layers as NumPy arrays, for a simulator to run."""
+        """The policy's layers as NumPy arrays, for a simulator to run."""
         value = self._network.value
-        return [
+        dense = [
             (value(x.kernel, weights), value(x.bias, weights), x.activation.__name__)
             for x in self._dense
         ]
+        if not (self._core and (lstm := self._core.lstm)):
+            return dense
+        kernels = [value(lstm.kernel, weights), value(lstm.recurrent_kernel, weights)]
+        return [(np.concatenate(kernels), value(lstm.bias, weights), LSTM), *dense]
 
     def exact(self, weights: Any, request: ActionRequest) -> Array:
         """The policy's outputs, with bits that don't depend on which other units are in the batch.
@@ -49,7 +55,8 @@ class PolicyInference:
         """
         size = 1 if isinstance(weights, dict) else self._block_size
         blocks, rows = np.divmod(request.units, size)
-        outputs = np.zeros((len(rows), self._policy.outputs[0].shape[1]), np.float32)
+        width = sum(output.shape[1] for output in self._policy.outputs)
+        outputs = np.zeros((len(rows), width), np.float32)
         for block in np.unique(blocks).tolist():
             in_block = blocks == block
             padded = []
@@ -71,11 +78,15 @@ class PolicyInference:
 
     @cached_property
     def graph(self) -> Graph:
+        """It gives the policy's outputs, followed in each row by any memory."""
+
         def outputs(*tensors: tf.Tensor) -> Tensors:
             call = self._network.bound(list(tensors[: -len(blank)]), self._policy)
-            return [call(list(tensors[-len(blank) :]))]
+            return [tf.concat(keras.tree.flatten(call(list(tensors[-len(blank) :]))), 1)]
 
         blank = self._observations.blank(1)
+        if self._memory_size:
+            blank.append(np.zeros((1, self._memory_size), np.float32))
         signature = [tf.TensorSpec(v.shape, v.dtype) for v in self._network.variables]
         signature += [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in blank]
         return Graph(outputs, signature)

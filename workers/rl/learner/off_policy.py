@@ -23,7 +23,9 @@ from workers.rl.learner.rounds import RoundBatches, RoundFeed
 from workers.rl.learner.simulators import Simulators
 from workers.rl.learner.state import Experience, LearnerState
 from workers.rl.replay.buffer import draws, importance, priorities
-from workers.rl.rollouts import Rollout, slot_type
+from workers.rl.rollouts import Rollout
+
+_AS_SAMPLED = ("action", "discount", "next_mask")  # the columns that need no encoding
 
 
 class OffPolicy(RoundFeed):
@@ -39,7 +41,7 @@ class OffPolicy(RoundFeed):
         self.pace = Pace(steps, self._units, self._warm_up * self._units)
 
     def example(self) -> Arrays:
-        return self._blank(["before", "after"], ["reward", "discount", "importance"])
+        return self._blank(["before", "after"], ["reward", "discount", "importance"], ["next_mask"])
 
     def _round_batches(self, before: Experience, communicator: Communicator) -> RoundBatches | None:
         if not self._memory_checked:
@@ -80,7 +82,7 @@ class OffPolicy(RoundFeed):
     def _check_memory(self) -> None:
         blueprint = self._blueprint
         size = self._hparams.replay_size
-        slot_bytes = slot_type(blueprint.observations, blueprint.actions).itemsize
+        slot_bytes = self._agent.slot_type.itemsize
         # A sum tree takes up to 32 bytes a frame, and a checkpoint copies the frames that are new.
         unsaved = min(size, blueprint.spec.checkpoint.every or size)
         total = size * (slot_bytes + 32) + unsaved * slot_bytes
@@ -125,10 +127,10 @@ class OffPolicy(RoundFeed):
     ) -> Iterator[Arrays]:
         """Sample the batches, a chunk at a time. Appends the sampled slots' indices to `places`."""
         hparams = self._hparams
-        own_rows = self._layout[communicator.held]
+        own_rows = self._layout.places[communicator.held]
         beta = annealed(hparams.priority_beta, 1, self._env_steps(now), hparams.anneal_steps)
         random = generator(self._blueprint.spec.seed, Stream.NOISE, now.round)
-        for span in self._spans:
+        for span in self.spans:
             found = self._sample(
                 envs[span][:, own_rows].reshape(-1), offsets[span][:, own_rows].reshape(-1)
             )
@@ -147,10 +149,9 @@ class OffPolicy(RoundFeed):
             for name in "before", "after":
                 stacks = [array for key, array in found.items() if key.startswith(name)]
                 columns |= self._observed(name, stacks, now)
-            columns |= {name: found[name] for name in ("action", "discount")}
-            yield self._chunk(
-                columns | {"reward": now.scales.rewards(found["reward"])}, communicator.held
-            )
+            columns |= {name: found[name] for name in _AS_SAMPLED if name in found}
+            columns["reward"] = now.scales.rewards(found["reward"])
+            yield self._layout.arrange(columns, communicator.held)
 
     def _sample(self, envs: Array, offsets: Array) -> Arrays:
         """Fetch the transitions from their servers, and return them in the order asked for."""

@@ -2,26 +2,30 @@
 
 A lone learner takes a whole chunk of steps in one graph loop, which is one stage. Several learners
 must meet at each step, so each step is a stage. Both ways run the same functions, which are never
-inlined, and so get the same bits.
+inlined, and so get the same bits. With one shard there is never a second learner, so the whole loop
+may be compiled as one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from workers.backend import tf_private
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.memory import on_host
 from workers.comm.communicator import Communicator, Partial
 from workers.comm.tree import tree_sum
+from workers.programs import xla
 from workers.protocols import Program, Stage, StepResult
 from workers.rl.agents import Agent
+from workers.rl.learner.compiling import uses_xla
 from workers.rl.learner.metrics import MetricMeans
 from workers.rl.learner.rounds import RoundBatches, RoundFeed
 from workers.rl.learner.state import LearnerState
@@ -35,20 +39,27 @@ _not_inlined = partial(
 
 
 class GradientProgram(Program[RoundBatches]):
+    LOGGED: tuple[str, ...] = ()  # the names of `samples`
     divergence_advice = (
         "Lower hparams.lr, or set rl.normalize_observations and rl.normalize_rewards."
     )
 
     def __init__(self, agent: Agent, state: LearnerState, feed: RoundFeed) -> None:
-        self._state, self._pace, self._example = state, feed.pace, feed.example()
+        self._state = state
+        self._pace = feed.pace
+        self._example = feed.example()
+        self._chunk_steps = feed.spans[0].stop
         self._shards = agent.blueprint.spec.train.shards or 1
+        self._run_format = agent.blueprint.run_format
+        self._uses_xla = uses_xla(agent)
         self._step = Step(agent, list(self._example))
-        self._shard_gradient = _not_inlined(self._flat_gradient)
-        self._update = _not_inlined(self._updated)
-        self.metric_sums = MetricMeans([*self._step.logged, *feed.LOGGED])
+        self._shard_gradient = _not_inlined(self._compiled(self._flat_gradient))
+        self._update = _not_inlined(self._compiled(self._updated))
+        self.metric_sums = MetricMeans([*self._step.logged, *self.LOGGED, *feed.LOGGED])
         self.reset()
-        # A round works on a draft of the state, which `finish` commits.
-        self._learned: list[Any] = []
+        self.draft: dict[str, Any] = {}  # the learned state during a round, until `finish`
+        self.samples: dict[str, Any] = {}  # what `opening_stages` logs
+        self._opening_count = 0
         self._errors: list[Array] = []  # each is [steps, held shards, rows]
         self._rates: Array  # a row for each step of the round
 
@@ -57,9 +68,13 @@ class GradientProgram(Program[RoundBatches]):
         self._state.learned = self._step.initial
 
     def stages(self, step: int, batch: RoundBatches, communicator: Communicator) -> Iterator[Stage]:
-        self._learned = list(self._state.learned.values())
+        self.draft = dict(self._state.learned)
         self._errors = []
         self._rates = self._rates_from(step)
+        self._opening_count = 0
+        for stage in self.opening_stages(batch):
+            self._opening_count += 1
+            yield stage
         done = 0
         for chunk in batch.chunks:
             columns = [chunk[name] for name in self._example]
@@ -71,10 +86,15 @@ class GradientProgram(Program[RoundBatches]):
                     yield self._step_stage(done + index, [column[index] for column in columns])
             done += count
 
+    def opening_stages(self, batch: RoundBatches) -> Iterator[Stage]:
+        """Any stages that an algorithm takes before the round's steps. They may change `draft`."""
+        return iter(())
+
     def finish(self, step: int, batch: RoundBatches, metrics: Sequence[Array]) -> StepResult:
         experience = batch.conclude(np.concatenate(self._errors))  # this may be a collective
-        self._state.learned = dict(zip(self._state.learned, self._learned, strict=True))
-        means, samples = np.concatenate(metrics), {}
+        self._state.learned = self.draft
+        means = np.concatenate(metrics[self._opening_count :])
+        samples = dict(self.samples)
         for index, (name, goal) in enumerate(self._step.logged.items()):
             was_due = self._rates[:, goal] >= 0
             samples[name] = means[was_due, index]
@@ -83,12 +103,26 @@ class GradientProgram(Program[RoundBatches]):
 
     def warm_up(self, has_peers: bool) -> None:
         """Run the graphs once, so that the first round is as quick as any."""
-        learned, rates = list(self._state.learned.values()), self._rates_from(0)[:1]
-        columns = [np.broadcast_to(a, (1, self._shards, *a.shape)) for a in self._example.values()]
-        self._chunk_graph(*learned, rates, *columns)
+        steps = self._chunk_steps if self._uses_xla else 1  # XLA compiles for each length
+        learned = list(self._state.learned.values())
+        rates = self._rates_from(0)[:steps]
+        shape = (steps, self._shards)
+        columns = [np.broadcast_to(a, (*shape, *a.shape)) for a in self._example.values()]
+        try:
+            self._chunk_graph(*learned, rates, *columns)
+        except xla.COMPILE_ERRORS as error:
+            if not self._uses_xla:
+                raise
+            message = f"the step can't run under XLA: {xla.cause_of(error)}. Set this to false."
+            raise JobError(message, "train.xla") from None
         if has_peers:
             total, _ = self._gradient_graph(*learned, rates[0], *self._example.values())
             self._update_graph(*learned, rates[0], total)
+
+    def platform(self) -> dict[str, str]:
+        if self._run_format == 1 and not self._uses_xla:
+            return {}
+        return xla.platform(["shards", "update"] if self._uses_xla else [])
 
     def caveats(self) -> list[str]:
         return self._chunk_graph.caveats()
@@ -104,12 +138,12 @@ class GradientProgram(Program[RoundBatches]):
         learned: Tensors = []
 
         def compute(columns: list[Array], _: Communicator) -> list[Partial]:
-            *learned[:], means, errors = self._chunk_graph(*self._learned, rates, *columns)
+            *learned[:], means, errors = self._chunk_graph(*self.draft.values(), rates, *columns)
             self._errors.append(on_host(errors))
             return [Partial(on_host(means))]
 
         def apply(_: Partial) -> None:
-            self._learned = learned
+            self._set_draft(learned)
 
         return Stage(
             columns, compute, lambda total: total.dense, apply, is_summed=True, step_offset=first
@@ -121,7 +155,9 @@ class GradientProgram(Program[RoundBatches]):
 
         def compute(inputs: list[Array], _: Communicator) -> list[Partial]:
             shards = zip(*inputs, strict=True)
-            outputs = [self._gradient_graph(*self._learned, rates, *shard) for shard in shards]
+            outputs = [
+                self._gradient_graph(*self.draft.values(), rates, *shard) for shard in shards
+            ]
             if inputs is columns:  # and not another learner's, in an audit
                 own_errors[:] = [on_host(errors) for _, errors in outputs]
             return [Partial(on_host(dense)) for dense, _ in outputs]
@@ -132,11 +168,20 @@ class GradientProgram(Program[RoundBatches]):
 
         def apply(total: Partial) -> None:
             self._errors.append(np.array([own_errors]))
-            self._learned = self._update_graph(*self._learned, rates, total.dense)
+            self._set_draft(self._update_graph(*self.draft.values(), rates, total.dense))
 
         return Stage(columns, compute, metrics, apply, step_offset=index)
 
+    def _set_draft(self, learned: Tensors) -> None:
+        self.draft = dict(zip(self.draft, learned, strict=True))
+
     # Graphs
+
+    def _compiled(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        if not self._uses_xla:
+            return function
+        compiled = tf.function(function, jit_compile=True, autograph=False)
+        return lambda *tensors: compiled(*tensors)
 
     @cached_property
     def _chunk_graph(self) -> Graph:
@@ -163,7 +208,8 @@ class GradientProgram(Program[RoundBatches]):
 
         example = self._example.values()
         columns = [tf.TensorSpec((None, self._shards, *a.shape), a.dtype) for a in example]
-        return Graph(steps, [*state, tf.TensorSpec((None, *rates.shape)), *columns])
+        loop = self._compiled(steps) if self._shards == 1 else steps
+        return Graph(loop, [*state, tf.TensorSpec((None, *rates.shape)), *columns])
 
     def _whole_step(self, given: Tensors, shards: list[Any]) -> tuple[Tensors, Any, Any]:
         if len(shards) == 1:  # there is never another learner, so the two halves may overlap

@@ -32,6 +32,34 @@ class RoundBatches:
     chunks: Iterator[Arrays]  # columns of [steps, held shards, rows, ...]
     conclude: Callable[[Array], Experience]  # given the errors of [steps, held shards, rows]
     samples: dict[str, Any]  # the values that each metric averages
+    # Only on-policy: this learner's shards of all the round's rows, taken as one batch.
+    whole_round: Callable[[], list[Arrays]] = list
+
+
+class ShardLayout:
+    """Which rows of a batch each shard has. A sequence of rows is never cut between shards.
+
+    All shards have the same size. The rows that pad the last ones repeat others, with a share of 0.
+    """
+
+    def __init__(self, rows: int, shards: int, sequence_steps: int) -> None:
+        sequences_per_shard = -(-rows // (shards * sequence_steps))
+        places = np.arange(shards * sequences_per_shard * sequence_steps).reshape(shards, -1)
+        self.places = places % rows  # [shards, rows of a shard]
+        self._shares = _to_float32((places < rows) / rows)
+        self._shard_indices = (places // places.shape[1]).astype(np.int32)
+
+    def arrange(self, columns: Arrays, held: range) -> Arrays:
+        """Reshape flat columns to [steps, held shards, rows, ...], and add the layout's own."""
+        shares = self._shares[held]
+        chunk = {
+            name: _to_float32(array).reshape(-1, *shares.shape, *array.shape[1:])
+            for name, array in columns.items()
+        }
+        shape = chunk["action"].shape[:3]
+        chunk["share"] = np.broadcast_to(shares, shape)
+        chunk["shard"] = np.broadcast_to(self._shard_indices[held], shape)
+        return chunk
 
 
 class RoundFeed:
@@ -47,14 +75,11 @@ class RoundFeed:
         self._blueprint = agent.blueprint
         self._hparams = agent.hparams
         self._rl = agent.blueprint.rl
-        self._collector = Collector(agent.blueprint, simulators)
+        self._collector = Collector(agent, simulators)
         self._units = self._rl.envs * self._hparams.rollout_steps  # environment steps in a round
         self._batch_size = spec.train.batch_size
-        shards = spec.train.shards or 1
-        places = np.arange(shards * -(-self._batch_size // shards)).reshape(shards, -1)
-        # All shards have the same size. The rows that pad the last one have a weight of 0.
-        self._layout = places % self._batch_size
-        self._shares = _to_float32((places < self._batch_size) / self._batch_size)
+        self._shards = spec.train.shards or 1
+        self._layout = ShardLayout(self._batch_size, self._shards, agent.sequence_steps)
 
     def stream(
         self, steps: range, communicator: Communicator
@@ -89,6 +114,7 @@ class RoundFeed:
             before.round - before.round % every,
             exploration or self._agent.exploration(weights, self._env_steps(before)),
             before.scales.normalizer,
+            self._agent.memory_size,
         )
         rollouts = self._collector.collect(request, weights, communicator)
         return before.after(rollouts, self._rl.history, self._hparams.gamma), rollouts
@@ -103,35 +129,31 @@ class RoundFeed:
         return {"return_mean": returns, "policy_lag": lags * can_lag}
 
     @cached_property
-    def _spans(self) -> list[slice]:
+    def spans(self) -> list[slice]:
         """The round's steps, in chunks."""
         row_bytes = sum(column.nbytes for column in self.example().values())
-        most = max(1, CHUNK_BYTES // (row_bytes * len(self._layout)))
-        return [slice(start, start + most) for start in range(0, self.pace.steps, most)]
+        most = max(1, CHUNK_BYTES // (row_bytes * self._shards))
+        return [
+            slice(start, min(start + most, self.pace.steps))
+            for start in range(0, self.pace.steps, most)
+        ]
 
     def _observed(self, name: str, stacks: Stacks, experience: Experience) -> Arrays:
         encoded = self._blueprint.observations.encode(stacks, experience.scales.normalizer)
         return {f"{name}.{index}": array for index, array in enumerate(encoded)}
 
-    def _chunk(self, columns: Arrays, held: range) -> Arrays:
-        """Reshape flat columns to [steps, held shards, rows, ...], and add each row's weight."""
-        shares = self._shares[held]
-        chunk = {
-            name: _to_float32(array).reshape(-1, *shares.shape, *array.shape[1:])
-            for name, array in columns.items()
-        }
-        return chunk | {"share": np.broadcast_to(shares, chunk["action"].shape[:3])}
-
-    def _blank(self, observed: list[str], numbers: list[str]) -> Arrays:
-        blueprint, rows = self._blueprint, self._layout.shape[1]
+    def _blank(self, observed: list[str], numbers: list[str], masks: list[str]) -> Arrays:
+        blueprint = self._blueprint
+        rows = self._layout.places.shape[1]
         parts = list(enumerate(blueprint.observations.blank(rows)))
+        noise = self._agent.noise(np.random.default_rng(0), (rows,))
+        mask = np.ones((rows, blueprint.actions.choices.options), bool)
         return {
             **{f"{name}.{index}": array for name in observed for index, array in parts},
             **dict.fromkeys([*numbers, "share"], np.zeros(rows, np.float32)),
-            **{
-                name: _to_float32(a)
-                for name, a in self._agent.noise(np.random.default_rng(0), (rows,)).items()
-            },
+            **dict.fromkeys(masks if blueprint.masks else [], mask),
+            **{name: _to_float32(array) for name, array in noise.items()},
+            "shard": np.zeros(rows, np.int32),
             "action": blueprint.actions.blank(rows),
         }
 

@@ -50,7 +50,13 @@ class LearnerState:
     def __init__(self, agent: Agent, scales: RunningStats) -> None:
         envs = agent.blueprint.rl.envs
         self._acting = f"{agent.actor}.weights"
-        self.frozen = [v for n in agent.networks.values() for v in n.model.non_trainable_variables]
+        self._memory_size = agent.memory_size
+        self.frozen = [
+            variable
+            for network in agent.networks.values()
+            for variable in network.model.non_trainable_variables
+            if id(variable) not in network.starts
+        ]
         # Flat arrays or tensors: each network's weights, and what its objective adds to them.
         self.learned: dict[str, Any] = {f"{k}.weights": n.flat() for k, n in agent.networks.items()}
         self.experience = Experience(
@@ -88,7 +94,7 @@ class LearnerState:
         positions = (arrays[f"position.{i}"] for i in range(len(before.positions)))
         self.experience = Experience(
             int(arrays["round"]),
-            tuple(map(Position.from_array, positions)),
+            tuple(Position.from_array(each, self._memory_size) for each in positions),
             RunningStats(
                 {name: arrays[f"scale.{name}"] for name in before.scales.moments},
                 {name: arrays[f"largest.{name}"] for name in before.scales.largest},

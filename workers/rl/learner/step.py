@@ -2,7 +2,8 @@
 
 Both take the learned state (weights, optimizer slots and target networks), and then the step's row
 of `rates`. Every gradient is taken at the weights that the step starts from, so the learners
-exchange gradients once a step, however many networks there are.
+exchange gradients once a step, however many networks there are. Where a network has moving
+statistics, their place in its gradient holds their change, which is summed in the same way.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from workers.rl.agents import Agent, Bound, Rows, annealed, rows_of
 from workers.rl.learner.optimizer import Optimizer
 
 Named = dict[str, tf.Tensor]
+_SEEDS = 2**24  # a step's seed is below this, so float32 holds it exactly
 
 
 class Step:
@@ -36,7 +38,9 @@ class Step:
         self._parts = ["weights", "mean", "square"]
         if self._has_targets:
             self._parts.append("target")
+        self._without_goal = [name for name in agent.networks if name not in agent.goals]
         self._names = [f"{name}.{part}" for name in agent.goals for part in self._parts]
+        self._names += [f"{name}.weights" for name in self._without_goal]
         goals = enumerate(agent.goals.values())
         # For each logged metric, the index of the goal that logs it.
         self.logged = {name: index for index, goal in goals for name in goal.logged}
@@ -51,6 +55,7 @@ class Step:
             learned += [weights, zeros, zeros + self._optimizer.first_square]
             if self._has_targets:
                 learned.append(weights)
+        learned += [self._agent.networks[name].flat() for name in self._without_goal]
         return dict(zip(self._names, learned, strict=True))
 
     def rates(self, steps: range, env_steps: int) -> Array:
@@ -69,7 +74,7 @@ class Step:
             rates.append(np.full(len(steps), hparams.tau))
         due = np.where(counts[:, None] % periods, -1, np.stack(rates, 1))
         random = generator(self._spec.seed, Stream.GRADIENTS, steps.start)
-        seeds = random.integers(2**24, size=len(steps))  # float32 holds these exactly
+        seeds = random.integers(_SEEDS, size=len(steps))
         return np.column_stack([due, np.full(len(steps), lr), seeds]).astype(np.float32)
 
     def gradient(self, *tensors: tf.Tensor) -> Tensors:
@@ -104,10 +109,7 @@ class Step:
         for (name, goal), gradient, rate in zip(
             self._goals.items(), gradients, rates, strict=False
         ):
-            gradient = _add_noise(
-                gradient, self._spec.train.gradient_noise, seed, f"gradient of {name}"
-            )
-            step = partial(self._optimizer.step, gradient=gradient, rate=rate, lr=lr)
+            step = partial(self._optimizer_step, name, gradient, rate, lr, seed)
             update_if_due([f"{name}.{part}" for part in self._parts[:3]], goal.every, rate, step)
         if self._has_targets:
             update_if_due(
@@ -115,21 +117,60 @@ class Step:
             )
         return list(learned.values())
 
+    def _optimizer_step(
+        self,
+        name: str,
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        lr: tf.Tensor,
+        seed: tf.Tensor,
+        *current: tf.Tensor,
+    ) -> Tensors:
+        """One network's new weights and slots. The optimizer never sees its moving statistics."""
+        network = self._agent.networks[name]
+        end = network.trainable_size
+
+        def optimized(gradient: tf.Tensor, *vectors: tf.Tensor) -> Tensors:
+            noisy = _add_noise(
+                gradient, self._spec.train.gradient_noise, seed, f"gradient of {name}"
+            )
+            weights, mean, square = vectors
+            return self._optimizer.step(weights, mean, square, noisy, rate, lr)
+
+        if not network.statistics:
+            return optimized(gradient, *current)
+        heads = optimized(gradient[:end], *(vector[:end] for vector in current))
+        weights, mean, square = (vector[end:] for vector in current)
+        tails = [weights + gradient[end:], mean, square]
+        return [tf.concat(pair, 0) for pair in zip(heads, tails, strict=True)]
+
     def _goal_gradient(self, name: str, learned: Named, rows: Rows, seed: tf.Tensor) -> Tensors:
         """One goal's flat gradient, logged means and TD errors."""
         goal = self._goals[name]
         pieces = self._pieces(learned, "weights")
-        pieces[name] = [
+        network = self._agent.networks[name]
+        statistics = pieces[name][len(network.trainable) :]
+        weights = [
             _add_noise(piece, self._spec.train.weight_noise, seed, f"{name} {index}")
             if piece.ndim > 1
             else piece
-            for index, piece in enumerate(pieces[name])
+            for index, piece in enumerate(pieces[name][: len(network.trainable)])
         ]
+        # TensorFlow adds gradients in the order of their operations' names. So a new operation
+        # needs a scope of its own, or it would renumber the others and change old runs' bits.
+        with tf.name_scope("seeds"):
+            key = tf.cast(seed, tf.int64) + tf.cast(rows.shard[0], tf.int64) * _SEEDS
+            learning = network.bound_for_training([*weights, *statistics], name, key)
         targets = self._bind(self._pieces(learned, "target")) if self._has_targets else {}
-        terms = goal.terms(self._bind(pieces), targets, rows)
+        terms = goal.terms(self._bind(pieces) | {name: learning}, targets, rows)
+
         by_row = tf.stack([terms.loss, *(terms.logged[each] for each in goal.logged[1:])])
-        gradients = tf.gradients(terms.loss, pieces[name], rows.share, unconnected_gradients="zero")
-        gradient = tf.concat([tf.reshape(each, [-1]) for each in gradients], 0)
+        gradients = tf.gradients(terms.loss, weights, rows.share, unconnected_gradients="zero")
+        changes = [
+            (learning.value_of(variable) - before) * tf.reduce_sum(rows.share)
+            for variable, before in zip(network.statistics, statistics, strict=True)
+        ]
+        gradient = tf.concat([tf.reshape(each, [-1]) for each in [*gradients, *changes]], 0)
         errors = tf.zeros_like(rows.share) if terms.errors is None else terms.errors
         return [gradient, tf.reduce_sum(by_row * rows.share, 1), errors]
 

@@ -100,7 +100,9 @@ class RingBuffers:
         last = (at + taken - 1) % self.capacity
         before = stacks_at(slots, (at - 1) % self.capacity, reading.history, rings)
         after = stacks_at(slots, last, reading.history, rings)
+        has_masks = "mask" in (slots.dtype.names or ())
         return {
+            **({"next_mask": slots["mask"][rings, last]} if has_masks else {}),
             **{f"before.{part}": array for part, array in enumerate(before)},
             **{f"after.{part}": array for part, array in enumerate(after)},
             "action": slots["action"][rings, at],

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from orchestrator.errors import OrchError, RunFailed
 from orchestrator.formats.arrays import Array
 from workers.data.order import Stream
 from workers.failures import user_traceback
-from workers.rl import advice
+from workers.rl import acting, advice, masks
+from workers.rl.actions import Actions
 from workers.rl.environments import Environments
+from workers.rl.messages import EpisodeEnd
 from workers.rl.rollouts import Position, Rollout, slot_type
 from workers.rl.simulator.watchdog import Watchdog
-from workers.rl.spaces import Actions, Frame
+from workers.rl.spaces import Frame
 
 MAX_ACTION_LOG = 1 << 20  # bytes. The action log is sent with every rollout.
 UNREPEATABLE = (
@@ -51,9 +54,14 @@ class EnvRunner:
         self.age = 0  # the steps taken in this episode
         self.episode_return = 0.0
         self._watchdog = watchdog
+        self._environments = environments
         self._observations = environments.observations
         self._reader = environments.reader
-        self._warnings = environments.warnings
+        self._masks = environments.masks
+        self._warns_of_masks = environments.rl.action_masks and not environments.masks
+        self._info: Any = None  # the latest
+        self.mask: Array | None = None  # the legal options now, if the environment says
+        self.memory = np.zeros(0, np.float32)  # a recurrent policy's
         self.frames: deque[Frame] = deque(maxlen=self._observations.history)
         self._env = self._call(environments.make, render)
 
@@ -64,6 +72,7 @@ class EnvRunner:
         return f"{self.name}, at {when} (seed {self.seed}),"
 
     def begin(self, name: str, seed: int) -> None:
+        self.memory = np.zeros_like(self.memory)
         self.name = name
         self.seed = seed
         self.age = 0
@@ -75,7 +84,7 @@ class EnvRunner:
             )
         observation, info = result
         self.frames.extend([self._reader.read(observation, self)] * self._observations.history)
-        self._look_for_mask(info)
+        self._take_info(info, is_last=False)
 
     def step(self, action: Any) -> tuple[float, bool, bool]:
         """Returns the reward, whether the episode terminated, and whether it ended at all."""
@@ -97,9 +106,18 @@ class EnvRunner:
                 f"{self} returned a reward of {_describe_not_finite(reward)}, for action {action}."
             )
         self.frames.append(self._reader.read(observation, self))
-        self._look_for_mask(info)
+        done = bool(terminated or truncated)
+        self._take_info(info, is_last=done)
         self.episode_return += reward
-        return reward, bool(terminated), bool(terminated or truncated)
+        return reward, bool(terminated), done
+
+    def summary(self) -> EpisodeEnd:
+        """The episode as it stands. Of its latest `info`, only single finite numbers count."""
+        items = self._info.items() if isinstance(self._info, Mapping) else ()
+        numbers = {
+            str(key): float(np.asarray(value).item()) for key, value in items if _is_number(value)
+        }
+        return EpisodeEnd(self.episode_return, self.age, numbers)
 
     def render(self) -> Any:
         return self._call(self._env.render) if self._env.render_mode == "rgb_array" else None
@@ -115,24 +133,37 @@ class EnvRunner:
             raise
         except (Exception, SystemExit) as error:
             message = f"{self} raised, in its simulator:\n{user_traceback(error)}"
-            if self.age and advice.MASK in self._warnings:
-                message = f"{message.rstrip()}\nNote that {self._warnings[advice.MASK]}"
+            if self.age and (ignored_mask := self._environments.warnings.get(advice.MASK)):
+                message = f"{message.rstrip()}\nNote that {ignored_mask}"
             raise RunFailed(message) from None
 
-    def _look_for_mask(self, info: Any) -> None:
-        if isinstance(info, dict) and not info.keys().isdisjoint(advice.MASK_KEYS):
-            self._warnings.setdefault(advice.MASK, advice.ignored_mask("info"))
+    def _take_info(self, info: Any, is_last: bool) -> None:
+        self._info = info
+        if reader := self._masks:
+            if reader.source == masks.FROM_METHOD:
+                given = self._call(self._env.get_wrapper_attr(masks.METHOD))
+            else:
+                given = reader.given_in(self.frames[-1], info)
+            self.mask = reader.read_last(given, self) if is_last else reader.read(given, self)
+        elif info and self._warns_of_masks and isinstance(info, Mapping):
+            for key in advice.MASK_KEYS.intersection(info):
+                self._environments.warn_of_mask(masks.IN_INFO, key)
 
 
 class RolloutRunner:
     """Runs one training environment through episode after episode, and records rollouts."""
 
-    def __init__(self, env: int, environments: Environments, watchdog: Watchdog) -> None:
+    def __init__(
+        self, env: int, environments: Environments, watchdog: Watchdog, memory_size: int = 0
+    ) -> None:
         self.env = env
         self.runner = EnvRunner(environments, watchdog)
+        self.runner.memory = np.zeros(memory_size, np.float32)
         self._environments = environments
         self._actions = environments.actions
-        self._slot_type = slot_type(environments.observations, environments.actions)
+        self._slot_type = slot_type(
+            environments.observations, environments.actions, bool(environments.masks), memory_size
+        )
         self._no_action = self._actions.blank(1)[0]
         self._time = 0
         self._episode = -1
@@ -154,6 +185,8 @@ class RolloutRunner:
         self._returns = []
         if fresh or problem:
             self._begin_episode(position.episode + 1)
+        else:
+            self.runner.memory = np.frombuffer(position.memory, np.float32)
         ages = range(self.runner.age - len(self.runner.frames) + 1, self.runner.age + 1)
         self._slots = [
             self._frame_slot(max(0, age), frame)
@@ -170,7 +203,9 @@ class RolloutRunner:
         if len(self._action_log) <= MAX_ACTION_LOG:
             self._action_log += action.tobytes()
         reward, terminal, done = runner.step(env_action)
-        self._slots.append((runner.age, action, log_prob, reward, terminal, *runner.frames[-1]))
+        self._slots.append(
+            (runner.age, action, log_prob, reward, terminal, *runner.frames[-1], *self._extras())
+        )
         if done:
             self._returns.append(runner.episode_return)
             self._begin_episode(self._episode + 1)
@@ -179,11 +214,18 @@ class RolloutRunner:
     def rollout(self, round_: int) -> Rollout:
         slots = np.array(self._slots, self._slot_type)
         self._slots = []
-        return Rollout(self.env, round_, slots, self._position(), np.array(self._returns))
+        end = replace(self._position(), memory=self.runner.memory.tobytes())
+        return Rollout(self.env, round_, slots, end, np.array(self._returns))
 
     def _frame_slot(self, age: int, frame: Frame) -> tuple[Any, ...]:
         """A slot that holds only a frame: an episode's first, or history before a rollout."""
-        return age, self._no_action, 0, 0, False, *frame
+        return age, self._no_action, 0, 0, False, *frame, *self._extras()
+
+    def _extras(self) -> list[Array]:
+        """The mask and the memory with which the policy takes its next step, if there are any."""
+        runner = self.runner
+        extras = [] if runner.mask is None else [runner.mask]
+        return [*extras, runner.memory] if len(runner.memory) else extras
 
     def _begin_episode(self, episode: int) -> None:
         self._episode = episode
@@ -218,7 +260,7 @@ def repeats_itself(environments: Environments, watchdog: Watchdog, steps: int = 
     def episode(runner: EnvRunner, seed: int, beside: EnvRunner | None = None) -> list[Any]:
         runner.begin("a new environment", seed)
         seen: list[Any] = []
-        for env_action in _random_actions(environments.actions, steps):
+        for env_action in _random_actions(runner, environments.actions, steps):
             if beside:
                 # Resetting a second environment exposes a shared generator, such as NumPy's.
                 beside.begin("a new environment", 2)
@@ -245,7 +287,7 @@ def look_for_codes(environments: Environments, watchdog: Watchdog, steps: int = 
     with closing(EnvRunner(environments, watchdog)) as runner:
         runner.begin("a new environment", 0)
         frames = [runner.frames[-1]]
-        for env_action in _random_actions(environments.actions, steps):
+        for env_action in _random_actions(runner, environments.actions, steps):
             _, _, done = runner.step(env_action)
             frames.append(runner.frames[-1])
             if done:
@@ -253,11 +295,19 @@ def look_for_codes(environments: Environments, watchdog: Watchdog, steps: int = 
     environments.warnings.update(advice.about_codes(environments.observations, frames))
 
 
-def _random_actions(actions: Actions, steps: int) -> list[Any]:
-    """Random actions, as the environment takes them. Every call gives the same ones."""
-    draws = np.random.default_rng(0).random((steps, *actions.shape))
-    chosen = draws * actions.size if actions.discrete else 2 * draws - 1
-    return actions.for_environment(chosen.astype(actions.dtype))
+def _random_actions(runner: EnvRunner, actions: Actions, steps: int) -> Iterator[Any]:
+    """Random actions that are legal as the runner then stands. Every call draws the same."""
+    for outputs in np.random.default_rng(0).uniform(-1, 1, (steps, 1, actions.size)):
+        if runner.mask is not None:
+            outputs = acting.masked(outputs, runner.mask[None])
+        yield actions.for_environment(acting.greedy(outputs, actions).astype(actions.dtype))[0]
+
+
+def _is_number(value: Any) -> bool:
+    if not isinstance(value, int | float | np.generic | np.ndarray):
+        return False
+    array = np.asarray(value)
+    return array.size == 1 and array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
 
 
 def _describe_not_finite(number: float) -> str:

@@ -42,7 +42,7 @@ from workers.rl.simulator.episodes import (
 )
 from workers.rl.simulator.video import VideoRecorder
 from workers.rl.simulator.watchdog import Watchdog
-from workers.rl.spaces import Frame, Normalizer
+from workers.rl.spaces import Frame
 
 # One policy's layers, or layers for each unit, or None if the learner runs the policy.
 Policy = acting.Layers | dict[int, acting.Layers] | None
@@ -134,7 +134,9 @@ class Simulator(BaseRole):
         exploration = request.exploration
         seed = self._setup.spec.seed
         for env in request.positions.keys() - self._rollout_runners.keys():
-            self._rollout_runners[env] = RolloutRunner(env, self._environments, self._watchdog)
+            self._rollout_runners[env] = RolloutRunner(
+                env, self._environments, self._watchdog, request.memory_size
+            )
         self._close_moved(request.positions)
         rollout_runners = [self._rollout_runners[env] for env in request.positions]
         envs = np.array(list(request.positions))
@@ -148,13 +150,14 @@ class Simulator(BaseRole):
         ]
         noises = [exploration.noise(random, request.steps, actions) for random in generators]
         runners = [rollout_runner.runner for rollout_runner in rollout_runners]
-        outputs = np.zeros(0)  # uniform exploration needs no policy
 
         for noise in np.stack(noises, axis=1):
-            if not isinstance(exploration, acting.Uniform):
-                outputs = yield self._action_request(envs, runners, request.normalizer)
+            if isinstance(exploration, acting.Uniform):  # which needs no policy
+                outputs = self._masked(np.zeros((len(envs), actions.size)), runners)
+            else:
+                outputs = yield from self._ask_policy(envs, runners, request)
             chosen, log_probs = exploration.act(outputs, noise, envs)
-            chosen = chosen.astype(actions.dtype)
+            chosen = chosen.astype(actions.dtype).reshape(len(envs), *actions.shape)
             row_log_probs = itertools.repeat(0.0) if log_probs is None else log_probs.tolist()
             moves = zip(
                 rollout_runners,
@@ -190,22 +193,23 @@ class Simulator(BaseRole):
         seen: dict[int, list[Frame]] = {unit: [] for unit in units}
         kind = "candidate" if request.again else "evaluation episode"
         for unit, runner in runners.items():
+            runner.memory = np.zeros(request.memory_size, np.float32)
             runner.begin(f"{kind} {unit}", request.seeds[unit])
 
         running = dict(runners)
         for _ in range(request.steps):
             if request.filmed in running:
                 video.add(running[request.filmed].render())
-            outputs = yield self._action_request(
-                np.array([*running]), [*running.values()], request.normalizer
+            outputs = yield from self._ask_policy(
+                np.array([*running]), [*running.values()], request
             )
-            chosen = actions.for_environment(acting.greedy(outputs, actions))
+            chosen = actions.for_environment(request.greedy(outputs, actions))
             for (unit, runner), action in zip([*running.items()], chosen, strict=True):
                 if request.watch:
                     seen[unit].append(runner.frames[-1])
                 _, _, done = runner.step(action)
                 if done:
-                    outcomes[unit].returns.append(runner.episode_return)
+                    outcomes[unit].episodes.append(runner.summary())
                     if request.again:
                         runner.begin(runner.name, runner.seed + 1)
                     else:
@@ -214,7 +218,7 @@ class Simulator(BaseRole):
                 break
 
         for unit, runner in runners.items():
-            outcomes[unit].returns = outcomes[unit].returns or [runner.episode_return]
+            outcomes[unit].episodes = outcomes[unit].episodes or [runner.summary()]
             outcomes[unit].frames = [np.array(part) for part in zip(*seen[unit], strict=True)]
             outcomes[unit].warnings = dict(self._environments.warnings)
             if unit == request.filmed:
@@ -230,15 +234,29 @@ class Simulator(BaseRole):
             return self._idle_runners.pop()
         return EnvRunner(self._environments, self._watchdog, render)
 
-    def _action_request(
-        self, units: Array, runners: Sequence[EnvRunner], normalizer: Normalizer
-    ) -> ActionRequest:
+    def _ask_policy(
+        self, units: Array, runners: Sequence[EnvRunner], request: Request
+    ) -> Generator[ActionRequest, Array, Array]:
+        """Return the policy's outputs, with their masks applied. Each runner keeps its memory."""
         observations = self._environments.observations
         stacks = [
             np.array([[frame[part] for frame in runner.frames] for runner in runners])
             for part in range(len(observations.parts))
         ]
-        return ActionRequest(units, observations.encode(stacks, normalizer))
+        encoded = observations.encode(stacks, request.normalizer)
+        if request.memory_size:
+            encoded.append(np.stack([runner.memory for runner in runners]))
+        outputs = yield ActionRequest(units, encoded)
+        if request.memory_size:
+            outputs, memories = np.split(outputs, [-request.memory_size], axis=1)
+            for runner, memory in zip(runners, memories, strict=True):
+                runner.memory = memory
+        return self._masked(outputs, runners)
+
+    def _masked(self, outputs: Array, runners: Sequence[EnvRunner]) -> Array:
+        if not self._environments.masks:
+            return outputs
+        return acting.masked(outputs, np.array([runner.mask for runner in runners]))
 
 
 def _policy_outputs(

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.rl import acting, agents, normalization, returns
-from workers.rl.algorithms import a3c, cem, dqn, ppo, td3
+from workers.rl import acting, agents, distributions, normalization, recurrent, returns
+from workers.rl.algorithms import a3c, cem, dqn, ppo, sac, td3, trpo
 from workers.rl.replay import buffer
 from workers.rl.replay.sum_tree import SumTrees
 from workers.rl.spaces import Actions
@@ -91,6 +91,26 @@ def test_simulators_and_learners_agree_on_an_action_s_probability():
     close(agents.gaussian(*tensors(outputs, np.tile(log_std, (9, 1)), actions))[0], odds)
 
 
+def test_a_masked_action_of_several_parts_has_the_product_of_their_probabilities():
+    """The choices have the odds 1 : 3, and 1 : (masked) : 4. The number is at its mean."""
+    actions = Actions(spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2, 3])]))
+    outputs = np.tile(np.float32([*np.log([1, 3, 1, 50, 4]), 0.5]), (4000, 1))
+    mask = np.tile([True, True, True, False, True], (4000, 1))
+    distribution = distributions.Distribution.of(
+        actions, tf.constant(outputs), tf.zeros((4000, 1)), tf.constant(mask)
+    )
+    log_probs, entropy = distribution.assess(tf.constant([[1, 2, 0.5]] * 4000))
+    close(log_probs[0], math.log(0.75 * 0.8) - 0.5 * math.log(2 * math.pi))
+    of_choices = -sum(p * math.log(p) for p in (0.25, 0.75, 0.2, 0.8))
+    close(entropy[0], of_choices + 0.5 + 0.5 * math.log(2 * math.pi))
+
+    exploration = acting.Factored(actions.choices, np.zeros(1))
+    noise = exploration.noise(np.random.default_rng(0), 4000, actions)
+    drawn, odds = exploration.act(acting.masked(outputs, mask), noise, None)
+    close(distribution.assess(*tensors(drawn))[0], odds)
+    assert np.bincount(drawn[:, 1].astype(int)) / 4000 == pytest.approx([0.2, 0, 0.8], abs=0.02)
+
+
 def test_correlated_noise_keeps_its_deviation():
     random, actions = np.random.default_rng(0), Actions(spaces.Box(-1, 1, (4000,)))
     noise = acting.Perturbed(0.5, 0.8).noise(random, 9, actions)
@@ -121,6 +141,69 @@ def test_the_huber_loss_and_its_slope():
 def test_td3():
     close(td3.smoothed(*tensors([0, 0.9, 0], [0.1, 0.3, -2]), clip=0.5), [0.1, 1, -0.5])
     close(td3.critic_targets(*tensors([1, 1], [0.5, 0.5]), tensors([4, 2], [6, -2])), [3, 0])
+
+
+def test_sac_squashes_a_sample_and_corrects_its_density():
+    """The first sample is 0, where tanh has a slope of 1. The second is ln 2, where it is 16/25."""
+    means, log_std, noise = tensors([[-2, math.log(2)]], [[math.log(2), 0]], [[1, 0]])
+    actions, log_probs = sac.squashed_sample(means, log_std, noise)
+    close(actions, [[0, 0.6]])
+    close(log_probs, [-0.5 - math.log(2) - math.log(2 * math.pi) - math.log(16 / 25)])
+    outputs = np.concatenate([means, log_std], 1)
+    close(acting.SquashedGaussian().act(outputs, noise.numpy(), None)[0], actions)
+
+
+def test_sac_has_a_finite_density_where_tanh_rounds_to_1():
+    """There, 1 - tanh(x)² is 4 exp(-2x)."""
+    _, log_probs = sac.squashed_sample(*tensors([[50]], [[0]], [[0]]))
+    close(log_probs, [100 - math.log(4) - 0.5 * math.log(2 * math.pi)])
+
+
+def test_sac_values_and_temperature():
+    first, second, log_probs, log_alpha = tensors([1, 5], [2, 3], [-2, 4], [0.5, 0.5])
+    close(sac.soft_values([first, second], log_probs, 0.5), [2, 1])
+    with tf.GradientTape() as tape:
+        tape.watch(log_alpha)
+        loss = sac.temperature_loss(log_alpha, log_probs, -1)
+    # An entropy of 2 is above the target, so descent cools. One of -4 is below it.
+    close(tape.gradient(loss, log_alpha), [3, -3])
+
+
+def test_conjugate_gradients_solve_two_equations_in_two_steps():
+    matrix, search = np.array([[4.0, 1], [1, 3]]), trpo.ConjugateGradients.start(np.array([1.0, 2]))
+    search = search.after(matrix @ search.direction)
+    close([search.solution, search.residual], [[0.25, 0.5], [-0.5, 0.25]])
+    assert not search.has_converged
+    search = search.after(matrix @ search.direction)
+    close(search.solution, [1 / 11, 7 / 11])
+    assert search.has_converged
+
+
+def test_trpo_steps_to_the_edge_of_its_region():
+    """With a Fisher matrix of 2, half of 2 * (0.06² + 0.08²) is 0.01."""
+    direction = np.array([3.0, 4])
+    close(trpo.longest_step(direction, 2 * direction, 0.01), [0.06, 0.08])
+    close(trpo.longest_step(0 * direction, 0 * direction, 0.01), [0, 0])
+    close(trpo.surrogate(*tensors([math.log(0.6)], [math.log(0.3)], [-3])), [-6])
+
+
+def test_kl_divergences():
+    old, new = tf.math.log([[1.0, 1.0]]), tf.math.log([[1.0, 3.0]])
+    close(distributions.categorical_kl(old, new), [0.5 * math.log(2) + 0.5 * math.log(2 / 3)])
+    found = distributions.gaussian_kl(*tensors([[0]], [[0]], [[1]], [[math.log(2)]]))
+    close(found, [math.log(2) + 2 / 8 - 0.5])
+
+
+def test_a_cell_is_unrolled_from_its_recorded_memory_and_reset_at_an_episode():
+    """The cell adds its input to its memory. The second sequence has an episode's start."""
+    inputs, memories, continues = tensors(
+        [[1], [2], [3], [4], [5], [6]], [[10], [99], [99], [20], [99], [99]], [1, 1, 1, 1, 0, 1]
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        sums = recurrent.unroll(lambda given: [sum(given)] * 2, [inputs], memories, continues, 3)
+    close(sums[:, 0], [11, 13, 16, 24, 5, 11])
+    close(tape.gradient(sums, inputs)[:, 0], [3, 2, 1, 1, 2, 1])
 
 
 def test_cem():

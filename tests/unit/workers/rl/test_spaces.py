@@ -1,7 +1,6 @@
 """What a policy is given for each kind of observation space, and what its actions become."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import keras
 import numpy as np
@@ -9,12 +8,19 @@ import pytest
 from gymnasium import spaces
 
 import orchestrator as orch
-from orchestrator.api.dry_run import dry_run, run_inline
 from orchestrator.errors import JobError, RunFailed
 from orchestrator.runtime.inference import perform
 from tests.support import toys
-from tests.support.agents import TOYS, go_on, job_of, play, policy_of, scores_of
-from tests.support.commands import events_of
+from tests.support.agents import (
+    TOYS,
+    go_on,
+    job_of,
+    play,
+    policy_of,
+    scores_of,
+    trainer,
+    warnings_of,
+)
 from workers.rl import advice
 from workers.rl.environments import Environments
 from workers.rl.frames import FrameReader
@@ -41,19 +47,7 @@ def read(space, observation, run_format=2):
 
 @pytest.fixture
 def train(tmp_path):
-    def train(*given, run_format=2, **sections):
-        output = tmp_path / str(len(list(tmp_path.iterdir())))
-        with mock.patch("orchestrator.runs.folder.FORMAT", run_format):
-            run = run_inline(job_of(*given, **sections), str(output))
-        run.result = run.wait()
-        return run
-
-    return train
-
-
-def warnings_of(run):
-    messages = [event["message"] for event in events_of(run, "warning")]
-    return [message for message in messages if "no TimeLimit" not in message]
+    return trainer(tmp_path)
 
 
 # Observations outside their space
@@ -359,28 +353,3 @@ def test_a_floor_is_learned_as_the_shifted_task_is_but_not_in_a_format_1_run(tra
     old = run_with(50, run_format=1)
     assert scores_of(old) == play(policy_of(old), toys.Dial(51, low=50), 1) == [-1]
     assert "stuck at the bound" in warnings_of(old)[0]
-
-
-# Action masks
-
-
-@pytest.mark.parametrize(
-    ("way", "source"),
-    [("observation", "its observation"), ("info", "info"), ("method", "action_masks()")],
-)
-def test_a_mask_is_warned_of_once(way, source):
-    job = job_of("dqn", "Masked", 1000, {"env_kwargs": {"way": way}}, hparams={"hidden": []})
-    (warning,) = [each for each in dry_run(job)["warnings"] if "mask" in each]
-    assert f"an action mask in {source}, but" in warning
-
-
-@pytest.mark.parametrize("key", ["action_masks", "legal_actions"])
-def test_a_mask_is_known_by_other_names(key):
-    (warning,) = environments_of(spaces.Dict({key: spaces.MultiBinary(2)})).warnings.values()
-    assert "an action mask in its observation" in warning
-
-
-def test_an_environment_that_raises_at_a_masked_action_is_told_why():
-    job = job_of("cem", "Masked", 1000, {"env_kwargs": {"way": "method", "strict": True}})
-    with pytest.raises(orch.RunFailed, match=r"(?s)move is illegal.*doesn't apply masks"):
-        dry_run(job)

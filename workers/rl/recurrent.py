@@ -1,0 +1,111 @@
+"""The recurrent core of a policy: the built-in LSTM or the user's own, and unrolling it in time.
+
+Its state is called its memory, since `state` is the learner's. The memory is one flat vector, which
+is all zeros at the start of an episode.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from orchestrator.errors import JobError
+from workers.rl.networks import Blueprint, Symbol, flatten
+
+Cell = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+
+_CONTRACT = (
+    "a recurrent network takes [observation, *states] for one step, and returns [features, "
+    "*next_states]"
+)
+
+
+@dataclass(frozen=True)
+class Core:
+    encoder: keras.Model  # the layers before the cell, which take all the steps at once
+    cell: keras.Model  # from [*what the encoder gives, memory] to [features, memory]
+    lstm: layers.LSTMCell | None = None  # the built-in cell's layer, for a simulator to run
+
+    @property
+    def memory_size(self) -> int:
+        return int(self.cell.inputs[-1].shape[1])
+
+
+def build_core(blueprint: Blueprint) -> Core:
+    """The user's network, if it takes states. Otherwise the torso, and then an LSTM."""
+    inputs, observed = blueprint.inputs()
+    network = blueprint.user_network(observed)
+    if network is not None and _takes_states(network, observed):
+        return Core(keras.Model(inputs, observed), _user_cell(network, observed, blueprint))
+
+    features = blueprint.features(observed, network)
+    lstm = layers.LSTMCell(blueprint.hparams.lstm_units, dtype="float32")
+    step_input = keras.Input(features.shape[1:])
+    memory = keras.Input((2 * lstm.units,))
+    output, states = lstm(step_input, ops.split(memory, 2, axis=1))
+    cell = keras.Model([step_input, memory], [output, ops.concatenate(states, axis=1)])
+    return Core(keras.Model(inputs, features), cell, lstm)
+
+
+def unroll(
+    cell: Cell, inputs: list[tf.Tensor], memories: tf.Tensor, continues: tf.Tensor, steps: int
+) -> tf.Tensor:
+    """The cell's features for rows that form sequences of `steps` rows, one after another.
+
+    A sequence starts from its first row's recorded memory. A row whose `continues` is 0 begins an
+    episode, so it starts from zeros, and no gradient flows back across it.
+    """
+
+    def by_step(rows: tf.Tensor) -> list[tf.Tensor]:
+        return list(tf.unstack(tf.reshape(rows, [-1, steps, *rows.shape[1:]]), axis=1))
+
+    memory = by_step(memories)[0]
+    features = []
+    for kept, *step_inputs in zip(by_step(continues), *map(by_step, inputs), strict=True):
+        output, memory = cell([*step_inputs, memory * kept[:, None]])
+        features.append(output)
+    return tf.reshape(tf.stack(features, 1), [-1, features[0].shape[1]])
+
+
+def _takes_states(network: keras.Layer, observed: list[Symbol]) -> bool:
+    return len(getattr(network, "inputs", None) or ()) > len(observed)
+
+
+def _user_cell(network: keras.Model, observed: list[Symbol], blueprint: Blueprint) -> keras.Model:
+    """The user's network, with its states packed in one flat vector."""
+    if not isinstance(network.input, list | tuple):
+        raise JobError(f"{_CONTRACT}. Give its inputs as such a list.", "rl.network")
+    _, *state_inputs = network.input
+    states = keras.tree.flatten(state_inputs)
+    shapes = [state.shape[1:] for state in states]
+    features, *next_states = keras.tree.flatten(network.output)
+    next_shapes = [state.shape[1:] for state in next_states]
+    if next_shapes != shapes or any(None in shape for shape in shapes):
+        raise JobError(
+            f"{_CONTRACT}, with states of fixed shapes. This one takes states of {shapes}, and "
+            f"returns features of {features.shape[1:]} and states of {next_shapes}.",
+            "rl.network",
+        )
+    if any(state.dtype != "float32" for state in states):
+        raise JobError("the states of a recurrent network must be float32.", "rl.network")
+
+    ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
+    step_inputs = [keras.Input(each.shape[1:]) for each in observed]
+    memory = keras.Input((ends[-1],))
+    unpacked = [
+        ops.reshape(memory[:, start:end], (-1, *shape))
+        for start, end, shape in zip([0, *ends], ends, shapes, strict=False)
+    ]
+    given: list[Any] = [blueprint.observations.nested(step_inputs)]
+    given += keras.tree.pack_sequence_as(state_inputs, unpacked)
+    with blueprint.explaining_inputs(observed):
+        features, *next_states = keras.tree.flatten(network(type(network.input)(given)))
+    next_memory = ops.concatenate([flatten(state) for state in next_states], axis=1)
+    return keras.Model([*step_inputs, memory], [flatten(features), next_memory])
