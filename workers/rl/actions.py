@@ -159,6 +159,8 @@ class Actions:
         return algorithms.BOUNDED if self.bounded.all() else algorithms.UNBOUNDED
 
     def for_environment(self, actions: Array) -> list[Any]:
+        if isinstance(self.space, spaces.Discrete):  # the commonest, in the fewest operations
+            return list((actions + self.space.start).tolist())
         actions = actions.reshape(len(actions), len(self.choices) + self.numbers)
         by_leaf = [leaf.for_environment(actions) for leaf in self.leaves]
         if self.leaves[0].space is self.space:

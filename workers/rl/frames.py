@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Iterator, Mapping
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,23 @@ from workers.rl.nesting import Path, children, place_of
 from workers.rl.spaces import Frame, Observations, Part
 
 _LARGEST = np.finfo(np.float32).max
+_FEW = 16  # Python compares this many numbers in less time than NumPy takes to start
+
+
+class Bounds:
+    """Finite bounds, so that one comparison also finds NaN and infinity."""
+
+    def __init__(self, low: Array, high: Array) -> None:
+        self.low = low
+        self.high = high
+        self._lists = (low.ravel().tolist(), high.ravel().tolist()) if low.size <= _FEW else None
+
+    def contain(self, array: Array) -> bool:
+        if self._lists:
+            low, high = self._lists
+            values = array.ravel().tolist()
+            return all(map(le, low, values)) and all(map(le, values, high))
+        return bool(np.count_nonzero((self.low <= array) & (array <= self.high)) == array.size)
 
 
 class FrameReader:
@@ -46,10 +64,8 @@ class FrameReader:
         arrays = []
         for part, bounds in self._parts:
             array = self._convert(values[part.path], part, who)
-            if bounds:
-                is_inside = (bounds[0] <= array) & (array <= bounds[1])
-                if np.count_nonzero(is_inside) < array.size:
-                    self._on_out_of_bounds(array, bounds, part, who)
+            if bounds and not bounds.contain(array):
+                self._on_out_of_bounds(array, bounds, part, who)
             arrays.append(array)
         return tuple(arrays)
 
@@ -157,7 +173,7 @@ class FrameReader:
             self._warnings.setdefault(f"the type of {part.name}", message)
 
     def _on_out_of_bounds(
-        self, array: Array, bounds: tuple[Array, Array], part: Part, who: object
+        self, array: Array, bounds: Bounds, part: Part, who: object
     ) -> None:
         if not np.isfinite(array).all():
             what = "NaN" if np.isnan(array).any() else "infinity"
@@ -166,7 +182,7 @@ class FrameReader:
         is_box = isinstance(part.space, spaces.Box)
         if is_box and topic in self._warnings:
             return
-        low, high = bounds
+        low, high = bounds.low, bounds.high
         outside = (array < low) | (array > high)
         problem = f"{who} returned {_describe_first(array, outside, part)}"
         if isinstance(part.space, spaces.Box):
@@ -203,11 +219,8 @@ def _containers(space: spaces.Space[Any], path: Path) -> Iterator[tuple[Path, li
             yield from _containers(child, (*path, key))
 
 
-def _bounds(part: Part) -> tuple[Array, Array] | None:
-    """The part's bounds in its stored dtype, or None if that dtype holds no value outside them.
-
-    The bounds are finite, so that one comparison also finds NaN and infinity.
-    """
+def _bounds(part: Part) -> Bounds | None:
+    """The part's bounds in its stored dtype, or None if that dtype holds no value outside them."""
     space = part.space
     if isinstance(space, spaces.Box):
         low, high = np.clip(np.array([space.low, space.high], float), -_LARGEST, _LARGEST)
@@ -218,7 +231,7 @@ def _bounds(part: Part) -> tuple[Array, Array] | None:
         low, high = space.start, space.start + (counts - 1)
     if part.dtype == "uint8" and np.all(low == 0) and np.all(high == 255):
         return None
-    return np.array(low, part.dtype), np.array(high, part.dtype)
+    return Bounds(np.array(low, part.dtype), np.array(high, part.dtype))
 
 
 def _describe_first(array: Array, wrong: Array, part: Part) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -39,7 +40,7 @@ class Part:
     name: str = ""
     space: Any = field(default=None, compare=False)  # as the environment declares it
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         return {"numbers": "float32", "classes": "int32"}.get(self.kind, "uint8")
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -28,16 +29,17 @@ class Collector:
         self._rl = agent.blueprint.rl
         self._simulators = simulators
         self._slot_type = agent.slot_type
+        self._memory_size = agent.memory_size
         self._pending: PendingRequests | None = None
         self._async: _AsyncCollector | None = None
 
-    def collect(
+    def begin(
         self, request: RolloutRequest, weights: Array, communicator: Communicator
-    ) -> list[Rollout]:
-        """Return as many rollouts as there are environments. Every learner gets the same ones.
+    ) -> Callable[[], list[Rollout]]:
+        """Set the simulators going, and return a function that waits for their rollouts.
 
-        In sync mode there is one from each environment. `request` holds the positions of all of
-        them.
+        It gives as many as there are environments, and the same ones to every learner. In sync mode
+        there is one from each environment. `request` holds the positions of all of them.
         """
         simulators = self._simulators
         own_envs = share(self._rl.envs, communicator.rank, communicator.size)
@@ -49,12 +51,15 @@ class Collector:
             self._async = self._async or _AsyncCollector(
                 self._pending, assignment, request, weights
             )
-            results = self._async.take(len(own_envs), request, weights)
+            wait = partial(self._async.take, len(own_envs), request, weights)
         else:
             for index, envs in assignment.items():
                 self._pending.start(index, _restrict_to(request, envs), weights)
-            results = _split_by_rollout(self._pending.finish().values())
-            results.sort(key=lambda result: result.rollouts[0].env)
+            wait = partial(_in_order, self._pending)
+        return lambda: self._gather(wait(), communicator)
+
+    def _gather(self, results: list[RolloutResult], communicator: Communicator) -> list[Rollout]:
+        simulators = self._simulators
         for caveat in {caveat for result in results for caveat in result.caveats}:
             simulators.services.caveat(caveat)
         for result in results:
@@ -66,7 +71,7 @@ class Collector:
             rollouts = [
                 each
                 for arrays in gathered
-                for each in unpack_rollouts(arrays, self._slot_type, request.memory_size)
+                for each in unpack_rollouts(arrays, self._slot_type, self._memory_size)
             ]
         return list(map(_clip_rewards, rollouts)) if self._rl.clip_rewards else rollouts
 
@@ -124,6 +129,11 @@ class _AsyncCollector:
         for result in _split_by_rollout(self._pending.serve(self._has_room).values()):
             self._positions[result.rollouts[0].env] = result.rollouts[0].end
             self._done.put(result)
+
+
+def _in_order(pending: PendingRequests) -> list[RolloutResult]:
+    results = _split_by_rollout(pending.finish().values())
+    return sorted(results, key=lambda result: result.rollouts[0].env)
 
 
 def _restrict_to(request: RolloutRequest, envs: Sequence[int]) -> RolloutRequest:

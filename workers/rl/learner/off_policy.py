@@ -2,6 +2,9 @@
 
 Replay servers store the experience, but the learners make every random draw. So the batches don't
 depend on the number of servers, and a round that is repeated samples the same transitions.
+
+The simulators play a round while the learners take its steps. So its rollouts wait in the learners'
+state, and reach replay when the next round begins. No timing has a part in that.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from workers.comm.communicator import Communicator
 from workers.data.order import Stream, generator
 from workers.protocols import Arrays
 from workers.rl.agents import Agent, annealed
-from workers.rl.learner.rounds import RoundBatches, RoundFeed
+from workers.rl.learner.rounds import RoundBatches, RoundFeed, Samples
 from workers.rl.learner.simulators import Simulators
 from workers.rl.learner.state import Experience, LearnerState
 from workers.rl.replay.buffer import draws, importance, priorities
@@ -39,6 +42,8 @@ class OffPolicy(RoundFeed):
         self._warm_up = -(-self._hparams.warm_up // self._units)  # rounds of acting at random
         steps = max(1, round(self._hparams.updates_per_step * self._units))
         self.pace = Pace(steps, self._units, self._warm_up * self._units)
+        # With no warm-up, the first round has only its own rollouts to learn from.
+        self._overlaps = self._warm_up > 0 and self._blueprint.run_format > 1
 
     def example(self) -> Arrays:
         return self._blank(["before", "after"], ["reward", "discount", "importance"], ["next_mask"])
@@ -47,37 +52,45 @@ class OffPolicy(RoundFeed):
         if not self._memory_checked:
             self._check_memory()
             self._memory_checked = True
-        for turn in range(self._warm_up if before.round == 0 else 0):
-            # The warm-up may be long, so it can be interrupted. It then starts over.
-            interrupted = np.array([int(self._services.interrupted())])
-            if communicator.all_gather_rows(interrupted).any():
+        if before.round == 0:
+            warmed_up = self._fill_replay(before, communicator)
+            if warmed_up is None:
                 return None
-            self._services.note(
-                f"filling replay: {turn * self._units:,} of {self.pace.lead:,} steps"
-            )
-            before, rollouts = self._collect(before, communicator, self._agent.warming_up)
-            self._advance(turn, before, rollouts, communicator)
-        after, rollouts = self._collect(before, communicator)
-        totals, sizes = self._advance(self._warm_up + after.round, after, rollouts, communicator)
+            before = warmed_up
+        wait = self._begin_collecting(before, communicator)
+        collected = None if self._overlaps else wait()
+        now, arriving = collected or (before, list(before.waiting))
+        totals, sizes = self._advance(self._warm_up + now.round, now, arriving, communicator)
 
-        random = generator(self._blueprint.spec.seed, Stream.MINIBATCHES, after.round)
+        random = generator(self._blueprint.spec.seed, Stream.MINIBATCHES, now.round)
         envs, offsets = draws(totals, random.random((self.pace.steps, self._batch_size)))
         places: list[Array] = []
 
-        def conclude(errors: Array) -> Experience:
-            if not self._hparams.prioritized:
-                return after
-            new = priorities(
-                self._gather_batches(errors, communicator), self._hparams.priority_alpha
-            )
-            feedback = np.stack([envs, np.concatenate(places), new]).reshape(3, -1)
-            return replace(after, feedback=feedback, top=max(after.top, float(new.max())))
+        def conclude(errors: Array) -> tuple[Experience, Samples]:
+            after, rollouts = collected or wait()
+            if self._overlaps:
+                after = replace(after, waiting=tuple(rollouts))
+            if self._hparams.prioritized:
+                all_errors = self._gather_batches(errors, communicator)
+                new = priorities(all_errors, self._hparams.priority_alpha)
+                feedback = np.stack([envs, np.concatenate(places), new]).reshape(3, -1)
+                after = replace(after, feedback=feedback, top=max(after.top, float(new.max())))
+            fill = min(1, sizes.sum() / self._hparams.replay_size)
+            return after, self._samples(after, rollouts) | {"replay_fill": fill}
 
-        fill = min(1, sizes.sum() / self._hparams.replay_size)
-        samples = self._samples(after, rollouts) | {"replay_fill": fill}
-        return RoundBatches(
-            self._chunks(envs, offsets, places, after, communicator), conclude, samples
-        )
+        return RoundBatches(self._chunks(envs, offsets, places, now, communicator), conclude)
+
+    def _fill_replay(self, now: Experience, communicator: Communicator) -> Experience | None:
+        """The warm-up. It may be long, so it can be interrupted, and then starts over."""
+        for turn in range(self._warm_up):
+            interrupted = np.array([int(self._services.interrupted())])
+            if communicator.all_gather_rows(interrupted).any():
+                return None
+            done = turn * self._units
+            self._services.note(f"filling replay: {done:,} of {self.pace.lead:,} steps")
+            now, rollouts = self._begin_collecting(now, communicator, self._agent.warming_up)()
+            self._advance(turn, now, rollouts, communicator)
+        return now
 
     def _check_memory(self) -> None:
         blueprint = self._blueprint

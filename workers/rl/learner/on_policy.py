@@ -45,7 +45,7 @@ class OnPolicy(RoundFeed):
         return example
 
     def _round_batches(self, before: Experience, communicator: Communicator) -> RoundBatches:
-        after, rollouts = self._collect(before, communicator)
+        after, rollouts = self._begin_collecting(before, communicator)()
         slots = np.concatenate([rollout.slots for rollout in rollouts])
         history = self._rl.history
         starts = np.cumsum([0, *(len(each.slots) for each in rollouts[:-1])])
@@ -71,9 +71,8 @@ class OnPolicy(RoundFeed):
         }
         chunks = self._chunks(columns, slots, after, communicator.held)
         whole_round = partial(self._whole_round, columns, slots, after, communicator.held)
-        return RoundBatches(
-            chunks, lambda errors: after, self._samples(after, rollouts), whole_round
-        )
+        samples = self._samples(after, rollouts)
+        return RoundBatches(chunks, lambda errors: (after, samples), whole_round)
 
     def _chunks(
         self, columns: Arrays, slots: Array, after: Experience, held: range

@@ -91,14 +91,13 @@ class GradientProgram(Program[RoundBatches]):
         return iter(())
 
     def finish(self, step: int, batch: RoundBatches, metrics: Sequence[Array]) -> StepResult:
-        experience = batch.conclude(np.concatenate(self._errors))  # this may be a collective
+        experience, samples = batch.conclude(np.concatenate(self._errors))  # perhaps a collective
         self._state.learned = self.draft
         means = np.concatenate(metrics[self._opening_count :])
-        samples = dict(self.samples)
         for index, (name, goal) in enumerate(self._step.logged.items()):
             was_due = self._rates[:, goal] >= 0
             samples[name] = means[was_due, index]
-        sums = self.metric_sums.of(**samples, **batch.samples)
+        sums = self.metric_sums.of(**samples, **self.samples)
         return StepResult(len(self._rates), sums, interrupted=False, feedback=experience)
 
     def warm_up(self, has_peers: bool) -> None:

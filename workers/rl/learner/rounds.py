@@ -23,6 +23,8 @@ from workers.rl.rollouts import Rollout
 from workers.rl.spaces import Stacks
 
 CHUNK_BYTES = 32 << 20  # of batches in one call of the graph
+Samples = dict[str, Any]  # the values that each metric averages
+Collected = tuple[Experience, list[Rollout]]  # a round's rollouts, and the experience after them
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class RoundBatches:
     """A round's batches. Taking a chunk, and calling `conclude`, may each run a collective."""
 
     chunks: Iterator[Arrays]  # columns of [steps, held shards, rows, ...]
-    conclude: Callable[[Array], Experience]  # given the errors of [steps, held shards, rows]
-    samples: dict[str, Any]  # the values that each metric averages
+    # Given the errors of [steps, held shards, rows], it returns the experience to commit.
+    conclude: Callable[[Array], tuple[Experience, Samples]]
     # Only on-policy: this learner's shards of all the round's rows, taken as one batch.
     whole_round: Callable[[], list[Arrays]] = list
 
@@ -101,9 +103,10 @@ class RoundFeed:
         """Collect a round, and return its batches, or None if that was interrupted."""
         raise NotImplementedError
 
-    def _collect(
+    def _begin_collecting(
         self, before: Experience, communicator: Communicator, exploration: Exploration | None = None
-    ) -> tuple[Experience, list[Rollout]]:
+    ) -> Callable[[], Collected]:
+        """Set the simulators going, and return a function that waits for them."""
         every, weights = self._rl.weights_every, self._state.weights
         if every > 1:
             weights = before.acting if before.round % every else weights
@@ -116,13 +119,18 @@ class RoundFeed:
             before.scales.normalizer,
             self._agent.memory_size,
         )
-        rollouts = self._collector.collect(request, weights, communicator)
-        return before.after(rollouts, self._rl.history, self._hparams.gamma), rollouts
+        wait = self._collector.begin(request, weights, communicator)
+
+        def finish() -> Collected:
+            rollouts = wait()
+            return before.after(rollouts, self._rl.history, self._hparams.gamma), rollouts
+
+        return finish
 
     def _env_steps(self, experience: Experience) -> int:
         return self.pace.lead + experience.round * self.pace.units
 
-    def _samples(self, experience: Experience, rollouts: list[Rollout]) -> dict[str, Any]:
+    def _samples(self, experience: Experience, rollouts: list[Rollout]) -> Samples:
         returns = np.concatenate([each.returns for each in rollouts])
         lags = [experience.round - each.round for each in rollouts]
         can_lag = self._rl.mode == "async" or self._rl.weights_every > 1

@@ -13,7 +13,7 @@ from workers.protocols import Arrays, SavedArrays
 from workers.rl import returns
 from workers.rl.agents import Agent
 from workers.rl.normalization import RETURN, RunningStats
-from workers.rl.rollouts import Position, Rollout, transitions
+from workers.rl.rollouts import Position, Rollout, pack_rollouts, transitions, unpack_rollouts
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Experience:
     acting: Array  # with `rl.weights_every`: the weights that the simulators were last sent
     feedback: Array  # [3, transitions]: environments, places and priorities, for the next round
     top: float  # the highest priority so far, which new transitions get
+    waiting: tuple[Rollout, ...] = ()  # the last round's rollouts, if replay has yet to get them
 
     def after(self, rollouts: list[Rollout], history: int, gamma: float) -> Experience:
         positions, running = list(self.positions), self.running.copy()
@@ -51,6 +52,7 @@ class LearnerState:
         envs = agent.blueprint.rl.envs
         self._acting = f"{agent.actor}.weights"
         self._memory_size = agent.memory_size
+        self._slot_type = agent.slot_type
         self.frozen = [
             variable
             for network in agent.networks.values()
@@ -84,6 +86,7 @@ class LearnerState:
             **{f"scale.{name}": moments for name, moments in experience.scales.moments.items()},
             **{f"largest.{name}": value for name, value in experience.scales.largest.items()},
             **{name: np.array(getattr(experience, name)) for name in _PLAIN},
+            **{_WAITING + key: array for key, array in pack_rollouts(experience.waiting).items()},
         }
 
     def set(self, arrays: SavedArrays) -> None:
@@ -92,6 +95,9 @@ class LearnerState:
         for index, variable in enumerate(self.frozen):
             variable.assign(arrays[f"frozen.{index}"])
         positions = (arrays[f"position.{i}"] for i in range(len(before.positions)))
+        waiting = {
+            key.removeprefix(_WAITING): arrays[key] for key in arrays if key.startswith(_WAITING)
+        }
         self.experience = Experience(
             int(arrays["round"]),
             tuple(Position.from_array(each, self._memory_size) for each in positions),
@@ -103,6 +109,7 @@ class LearnerState:
             arrays["acting"],
             arrays["feedback"],
             float(arrays["top"]),
+            tuple(unpack_rollouts(waiting, self._slot_type, self._memory_size)),
         )
 
     def not_finite(self, arrays: SavedArrays) -> str | None:
@@ -110,3 +117,4 @@ class LearnerState:
 
 
 _PLAIN = ("round", "running", "acting", "feedback", "top")
+_WAITING = "waiting."
