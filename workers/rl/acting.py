@@ -112,10 +112,8 @@ class EpsilonGreedy:
         return np.stack([random.random(steps), random.integers(actions.size, size=steps)], 1)
 
     def act(self, outputs: Array, noise: Array, envs: Array) -> tuple[Array, None]:
-        drawn = noise[:, 1].astype(int)
-        is_legal = outputs[np.arange(len(drawn)), drawn] > -np.inf
-        explores = (noise[:, 0] < self.epsilons[envs]) & is_legal
-        return np.where(explores, drawn, outputs.argmax(1)), None
+        explores = noise[:, 0] < self.epsilons[envs]
+        return np.where(explores, noise[:, 1], outputs.argmax(1)), None
 
 
 @dataclass(frozen=True, kw_only=True)

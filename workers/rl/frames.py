@@ -172,9 +172,7 @@ class FrameReader:
             message = f"{who} returned {_describe_first(given, wrong, part)}, which {advice}"
             self._warnings.setdefault(f"the type of {part.name}", message)
 
-    def _on_out_of_bounds(
-        self, array: Array, bounds: Bounds, part: Part, who: object
-    ) -> None:
+    def _on_out_of_bounds(self, array: Array, bounds: Bounds, part: Part, who: object) -> None:
         if not np.isfinite(array).all():
             what = "NaN" if np.isnan(array).any() else "infinity"
             raise RunFailed(f"{who} returned {what} in its {place_of(part.path)}: {array}.")

@@ -33,14 +33,18 @@ class PolicyInference:
         self.local = is_plain and is_small and blueprint.rl.inference != "central"
         envs_per_shard = -(-blueprint.rl.envs // (blueprint.spec.train.shards or 1))
         self._block_size = min(LARGEST_BLOCK, envs_per_shard)
-        self._dense = [x for x in self._policy.layers if isinstance(x, keras.layers.Dense)]
+        self._dense = [
+            (x.kernel, x.bias, x.activation.__name__)
+            for x in self._policy.layers
+            if self.local and isinstance(x, keras.layers.Dense)
+        ]
 
     def layers(self, weights: Array) -> Layers:
         """The policy's layers as NumPy arrays, for a simulator to run."""
         value = self._network.value
         dense = [
-            (value(x.kernel, weights), value(x.bias, weights), x.activation.__name__)
-            for x in self._dense
+            (value(kernel, weights), value(bias, weights), activation)
+            for kernel, bias, activation in self._dense
         ]
         if not (self._core and (lstm := self._core.lstm)):
             return dense

@@ -168,16 +168,16 @@ class OffPolicy(RoundFeed):
 
     def _sample(self, envs: Array, offsets: Array) -> Arrays:
         """Fetch the transitions from their servers, and return them in the order asked for."""
+        if self._servers == 1:
+            return dict(self._services["replay"].ask("sample", {0: (envs, offsets)})[0])
         servers = envs % self._servers
         rows = {server: servers == server for server in np.unique(servers).tolist()}
         calls = {server: (envs[mask], offsets[mask]) for server, mask in rows.items()}
-        first, *others = self._services["replay"].ask("sample", calls).values()
-        if not others:
-            return dict(first)
+        answers = list(self._services["replay"].ask("sample", calls).values())
         original_order = np.argsort(np.argsort(servers, kind="stable"))
         return {
-            name: np.concatenate([each[name] for each in (first, *others)])[original_order]
-            for name in first
+            name: np.concatenate([each[name] for each in answers])[original_order]
+            for name in answers[0]
         }
 
     def _gather_batches(self, held: Array, communicator: Communicator) -> Array:

@@ -75,7 +75,9 @@ class RingBuffers:
             # The next `history` transitions have had their frames overwritten: zero them too.
             places = np.arange(self.heads[ring] - len(slots), self.heads[ring] + history)
             rings = np.full(len(places), ring)
-            changes.append((rings, places % self.capacity, np.pad(weights, (0, history))))
+            changes.append(
+                (rings, places % self.capacity, np.concatenate([weights, np.zeros(history)]))
+            )
         if changes:
             self.priorities.set(*map(np.concatenate, zip(*changes, strict=True)))
 
@@ -120,5 +122,5 @@ class RingBuffers:
         last = self.slots[ring, (self.heads[ring] - 1) % self.capacity]
         before, first = seam
         names = ["age", *(name for name in seam.dtype.names or () if name.startswith(FRAME))]
-        is_last = self.heads[ring] and all(np.array_equal(last[n], before[n]) for n in names)
+        is_last = self.heads[ring] and all(last[n].tobytes() == before[n].tobytes() for n in names)
         return bool(is_last or first["age"] == 0)

@@ -70,8 +70,9 @@ class ReplayServer(BaseStatefulActor):
         if not new and self._rings is None:
             return dict.fromkeys(rollouts, (0.0, 0))
         rings = self._rings or self._allocate(new[0][1].dtype)
-        envs, places, priorities = feedback[:, np.isin(feedback[0], due)]
-        rings.priorities.set(envs.astype(int) // self._servers, places.astype(int), priorities)
+        if feedback.size:
+            envs, places, priorities = feedback[:, np.isin(feedback[0], due)]
+            rings.priorities.set(envs.astype(int) // self._servers, places.astype(int), priorities)
         rings.add(new, priority)
         totals = rings.priorities.totals
         sizes = np.minimum(rings.heads, rings.capacity)

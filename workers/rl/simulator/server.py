@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from orchestrator.errors import GroupBroken
+from orchestrator.errors import GroupBroken, JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Setup, TaskInfo
 from workers.actor import BaseRole
@@ -158,6 +158,8 @@ class Simulator(BaseRole):
                 outputs = yield from self._ask_policy(envs, runners, request)
             chosen, log_probs = exploration.act(outputs, noise, envs)
             chosen = chosen.astype(actions.dtype).reshape(len(envs), *actions.shape)
+            if self._environments.masks:
+                self._check_legal(chosen, runners, exploration)
             row_log_probs = itertools.repeat(0.0) if log_probs is None else log_probs.tolist()
             moves = zip(
                 rollout_runners,
@@ -252,6 +254,21 @@ class Simulator(BaseRole):
             for runner, memory in zip(runners, memories, strict=True):
                 runner.memory = memory
         return self._masked(outputs, runners)
+
+    def _check_legal(
+        self, chosen: Array, runners: Sequence[EnvRunner], exploration: acting.Exploration
+    ) -> None:
+        """A user's agent may explore in a way that knows nothing of masks."""
+        choices = self._environments.actions.choices
+        options = choices.starts + chosen.reshape(len(chosen), -1)[:, : len(choices)].astype(int)
+        masks = np.array([runner.mask for runner in runners])
+        if not np.take_along_axis(masks, options, axis=1).all():
+            raise JobError(
+                f"the agent's exploration, {type(exploration).__name__}, chose an action that the "
+                "environment's mask forbids. Have it skip scores of minus infinity, as "
+                "acting.EpsilonGreedyChoices does; or set rl.action_masks to false.",
+                "rl.agent",
+            )
 
     def _masked(self, outputs: Array, runners: Sequence[EnvRunner]) -> Array:
         if not self._environments.masks:
