@@ -98,6 +98,8 @@ class OnPolicy(Gradients):
 class PPO(OnPolicy):
     """Proximal policy optimisation, for any actions."""
 
+    BATCH_ROWS: ClassVar[int] = 125
+
     rollout_steps: Count = 125
     epochs: Count = 10
     lr: Positive = 5e-4
@@ -106,7 +108,7 @@ class PPO(OnPolicy):
     value_weight: Weight = 0.5
 
     def batch_size(self, envs: int) -> int:
-        return min(125, envs * self.rollout_steps)
+        return min(self.BATCH_ROWS, envs * self.rollout_steps)
 
 
 class A3C(OnPolicy):
@@ -130,7 +132,7 @@ class TRPO(OnPolicy):
     # `epochs`, `lr` and the job's optimizer are the critic's. The actor takes one step a round.
     rollout_steps: Count = 250
     epochs: Count = 10
-    gae_lambda: Share = 0.95
+    gae_lambda: Share = 0.98
     max_kl: Positive = 0.01
     cg_steps: Annotated[Count, Field(le=1000)] = 15
     cg_damping: Positive = 0.1
@@ -176,7 +178,11 @@ class Recurrent(Hparams):
 
 
 class RecurrentPPO(Recurrent, PPO):
-    """PPO with `rl.recurrent`."""
+    """PPO with `rl.recurrent`. Its rows are less varied, so its batches are larger."""
+
+    BATCH_ROWS = 250
+
+    lr: Positive = 1e-3
 
 
 class RecurrentA3C(Recurrent, A3C):
@@ -297,7 +303,7 @@ class SAC(OffPolicy):
     lr_end: Share = 1.0
     max_grad_norm: Weight = 0.0
     critics: Annotated[Count, Field(le=16)] = 2
-    policy_delay: Count = 1
+    policy_delay: Count = 2
     initial_temperature: Positive = 1.0
     target_entropy: float | Literal["auto"] = "auto"  # which is -1 for each number of an action
 
