@@ -41,6 +41,7 @@ GOALS = {
     "LunarLanderContinuous-v3": 200,
     "MiniGrid-Empty-Random-5x5-v0": 0.9,
     "MiniGrid-Empty-Random-6x6-v0": 0.9,
+    "MiniGrid-DoorKey-5x5-v0": 0.9,
 }
 BUDGETS = {
     "ppo": {"CartPole-v1": 100_000, "Acrobot-v1": 100_000, "Pendulum-v1": 300_000,
@@ -64,7 +65,10 @@ GROUPS = {
         Task("ppo", "CartPole-v1", 200_000, "without_velocities"),
         Task("ppo", "MiniGrid-Empty-Random-5x5-v0", 100_000),
     ],
-    "pixels": [Task("ppo", "MiniGrid-Empty-Random-6x6-v0", 60_000, "pixels")],
+    "pixels": [
+        Task("ppo", "MiniGrid-Empty-Random-6x6-v0", 60_000, "pixels"),
+        Task("ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, "pixels"),
+    ],
 }
 
 

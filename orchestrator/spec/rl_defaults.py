@@ -14,18 +14,15 @@ from orchestrator.spec.algorithms import (
     Gradients,
     Hparams,
     OffPolicy,
+    Recurrent,
 )
 from orchestrator.spec.sections import Rules, Values, checked
 
-# These are read once, to set up the rounds, the replay buffer or the initial weights.
+# These set up the rounds, the replay buffer, the initial weights or a solver.
 _UNSCHEDULABLE = (
-    "gamma",
-    "updates_per_step",
-    "noise_correlation",
-    "std",
-    "lr_end",
-    "initial_temperature",
-)
+    "gamma", "updates_per_step", "noise_correlation", "std", "lr_end", "initial_temperature",
+    "cg_damping", "line_search_shrink",
+)  # fmt: skip
 _GRADIENT_KEYS = (
     "optimizer", "schedule", "clip_norm", "clip_value", "weight_decay", "weight_noise",
     "gradient_noise",
@@ -74,6 +71,9 @@ def with_defaults(job: Values) -> Values:
     user_defined = {k: v for k, v in given.items() if has_code and _is_user_defined(k, kind)}
     own = {k: v for k, v in given.items() if k not in user_defined and v is not None}
     implied = _hparams_implied_by(job.get("train", {})) if issubclass(kind, Gradients) else {}
+    for key in own:
+        if key in Recurrent.model_fields and key not in kind.model_fields:
+            raise JobError("this only acts with rl.recurrent. Set that too.", f"hparams.{key}")
     hparams = checked(kind, kind.defaults(rl, own) | implied | own, "hparams.")
 
     interval = max(1, rl["steps"] // 20)
@@ -149,7 +149,9 @@ def _train_rules(job: Values, kind: type[Hparams], implied: Values) -> Rules:
         rules += [
             (key in _UNSCHEDULABLE or is_integer or (key in hparams and not is_read),
              f"train.schedules.{key}",
-             f"{algorithm} uses this once, at the start, so it can't follow a schedule."),
+             f"{algorithm} fixes this at the start, so it can't follow a schedule."),
+            (hparams.get(key) == "auto", f"hparams.{key}",
+             "a schedule multiplies a number, so give one."),
             (key == "lr" and "schedule" in train, "train.schedules.lr",
              "train.schedule already schedules the learning rate. Keep one."),
         ]  # fmt: skip

@@ -4,9 +4,11 @@ import gymnasium as gym
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import orchestrator as orch
 from orchestrator.api.dry_run import dry_run
+from tests.released.running import in_this_process
 from tests.support import toys
 from tests.support.agents import (
     TOYS,
@@ -121,11 +123,27 @@ def test_learning_unrolls_the_very_policy_that_acted(train, rl):
         ("remembering", {}, "has 3 inputs.* set rl.recurrent"),
         ("stateful", {"recurrent": True}, r"stateful=True.*\[observation, \*states\]"),
         ("forgetting", {"recurrent": True}, r"takes states of \[\(4,\)\].* states of \[\]"),
+        ("over_time", {"recurrent": True}, r"no axis for time.* \(2,\), but .* \(None, 2\)"),
     ],
 )
 def test_a_recurrent_network_that_cannot_work_is_refused(network, rl, said):
     with pytest.raises(orch.JobError, match=said):
         dry_run(job_of("ppo", "Recall", 1000, rl | {"network": f"{TOYS}:{network}"}))
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_with_nested_actions_exports_as_a_saved_model(train, tmp_path):
+    rl = {"recurrent": True, "env_kwargs": {"space": "nested"}}
+    run = train("ppo", "Lock", 80, rl, hparams=BRIEF | {"lstm_units": 2})
+    with in_this_process():
+        run.export(str(tmp_path / "exported"))
+    inputs = [np.int32([1]), np.ones((1, 4), np.float32)]
+    loaded = tf.saved_model.load(str(tmp_path / "exported"))
+    served = loaded.serve(inputs)
+    wanted = keras.tree.flatten(policy_of(run)(inputs))
+    assert len(served) == len(wanted) == 4
+    for found, expected in zip(served, wanted, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_batch_norm_learns_the_observations_statistics_and_the_targets_follow(train):
@@ -176,7 +194,10 @@ def test_an_evaluation_averages_the_final_info_and_a_job_can_monitor_it(train):
     }
     assert run.status()["best"]["value"] == long
     partial, missing = warnings_of(run)
-    assert f"only {round(10 * long)} of 10 episodes ended with a number for info/bonus" in partial
+    assert (
+        f"only {round(10 * long)} of 10 episodes ended with a finite number for info/bonus"
+        in partial
+    )
     assert "monitors info/sucess, but no episode" in missing
 
 

@@ -359,3 +359,11 @@ def forgetting(hparams, observation_space):
 
     inputs = [keras.Input(observation_space.shape), keras.Input((4,))]
     return keras.Model(inputs, keras.layers.Concatenate()(inputs))
+
+
+def over_time(hparams, observation_space):
+    import keras
+
+    steps, state = keras.Input((None, *observation_space.shape)), keras.Input((4,))
+    outputs = keras.layers.GRU(4, return_sequences=True, return_state=True)(steps, state)
+    return keras.Model([steps, state], outputs)

@@ -171,6 +171,11 @@ class Actions:
         return np.zeros((rows, *self.shape), self.dtype)
 
 
+def option_count(space: Space) -> int:
+    """The options of all the choices in an action space, or in an item of one."""
+    return sum(count for _, item in leaves(space) for count in _option_counts(item))
+
+
 def _option_counts(space: Space) -> list[int]:
     """The number of options in each of the space's choices. A Box has no choices."""
     if isinstance(space, spaces.Discrete):

@@ -26,7 +26,7 @@ def ignored_mask(source: str, key: str, actions: Actions) -> str:
     elif key != "action_mask":
         reason = f"It is named {key!r}. Name it 'action_mask', with a 1 for each legal action."
     else:
-        reason = "It is missing from the info that `reset` returns. Put it there too."
+        reason = "It is missing just after `reset`. Have it there too."
     return (
         f"the environment offers an action mask in {source}, but it is not applied, so the policy "
         f"may choose illegal actions. {reason}"

@@ -16,7 +16,7 @@ from orchestrator.formats.arrays import Array
 from workers.rl import acting
 from workers.rl.actions import Actions
 from workers.rl.distributions import Distribution
-from workers.rl.distributions import categorical as categorical  # released names
+from workers.rl.distributions import categorical as categorical  # users' agents import these here
 from workers.rl.distributions import chosen as chosen
 from workers.rl.distributions import gaussian as gaussian
 from workers.rl.networks import Blueprint, Network

@@ -87,16 +87,17 @@ class Environments:
     def _find_masks(self, env: Env) -> masks.MaskReader | None:
         """Find the environment's action mask. Runs of format 1 began without, and stay so."""
         if self.actions.choices and self.actions.run_format > 1:
-            if masks.parts_with_mask(self.observations):
+            if masks.is_in_observation(self.observations):
                 return masks.MaskReader(masks.IN_OBSERVATION, self.observations, self.actions)
+            info = _first_info(env)  # the reset may also set an attribute
             if masks.has_method(env):
                 return masks.MaskReader(masks.FROM_METHOD, self.observations, self.actions)
-            if masks.is_in_info(_first_info(env)):
+            if masks.is_in_info(info):
                 return masks.MaskReader(masks.IN_INFO, self.observations, self.actions)
         for part in self.observations.parts:
             for key in advice.MASK_KEYS.intersection(part.path):
                 self.warn_of_mask(masks.IN_OBSERVATION, key)
-        if masks.has_method(env):
+        if env.has_wrapper_attr(masks.METHOD):
             self.warn_of_mask(masks.FROM_METHOD, masks.KEY)
         return None
 

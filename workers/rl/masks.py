@@ -5,20 +5,24 @@ A mask has a flag for each option of each choice (see `actions.py`), which is tr
 
 from __future__ import annotations
 
+import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from orchestrator.errors import RunFailed
+from orchestrator.errors import JobError, RunFailed
 from orchestrator.formats.arrays import Array
-from workers.rl.actions import Actions
+from workers.rl.actions import Actions, option_count
+from workers.rl.nesting import Space, children
 from workers.rl.spaces import Frame, Observations
 
 KEY = "action_mask"  # in a Dict observation, or in `info`
-METHOD = "action_masks"
+METHOD = "action_masks"  # an attribute or a property of that name serves too
 
 # The sources of a mask, as messages name them.
 IN_OBSERVATION = "its observation"
@@ -26,13 +30,17 @@ IN_INFO = "info"
 FROM_METHOD = "action_masks()"
 
 
-def parts_with_mask(observations: Observations) -> list[int]:
-    """The indices of the parts that hold the mask. It has several if it is a Tuple."""
-    return [index for index, part in enumerate(observations.parts) if KEY in part.path]
+def is_in_observation(observations: Observations) -> bool:
+    return any(KEY in part.path for part in observations.parts)
 
 
 def has_method(env: Any) -> bool:
-    return bool(env.has_wrapper_attr(METHOD) and callable(env.get_wrapper_attr(METHOD)))
+    return bool(env.has_wrapper_attr(METHOD) and env.get_wrapper_attr(METHOD) is not None)
+
+
+def from_method(env: Any) -> Any:
+    found = env.get_wrapper_attr(METHOD)
+    return found() if callable(found) else found
 
 
 def is_in_info(info: Any) -> bool:
@@ -73,23 +81,49 @@ class MaskReader:
         """The mask as the environment has returned it, if its source is not the method."""
         if self.source == IN_INFO:
             return info[KEY] if is_in_info(info) else None
-        return [frame[index] for index in parts_with_mask(self.observations)]
+        return np.concatenate([frame[index].reshape(-1) for index in self.observed_parts])
+
+    @cached_property
+    def observed_parts(self) -> list[int]:
+        """The indices of the observation's parts that hold the mask, in the actions' order."""
+        parts = self.observations.parts
+        path = next(part.path for part in parts if KEY in part.path)
+        indices = self.observations.nested([np.array([index]) for index in range(len(parts))])
+        for key in path[: path.index(KEY) + 1]:
+            indices = indices[key]
+        try:
+            pieces = list(_pieces(indices, self.actions.space))
+        except ValueError as error:
+            raise JobError(f"the action mask in {self.source} {error}", "rl.env") from None
+        ordered = []
+        for piece, space in pieces:
+            own = _flattened(piece).astype(int).tolist()
+            size = sum(math.prod(parts[index].shape) for index in own)
+            if size != option_count(space):
+                message = f"the action mask in {self.source} has {size} numbers. {_advice(space)}"
+                raise JobError(message, "rl.env")
+            ordered += own
+        return ordered
 
     def _convert(self, given: Any, who: object) -> Array:
-        choices = self.actions.choices
+        try:
+            pieces = list(_pieces(given, self.actions.space))
+        except ValueError as error:
+            raise RunFailed(f"{who} gave an action mask in {self.source} that {error}") from None
+        return np.concatenate([self._flags(piece, space, who) for piece, space in pieces])
+
+    def _flags(self, given: Any, space: Space, who: object) -> Array:
+        if given is None:  # for one item of the actions, as in Gymnasium's `sample`
+            return np.ones(option_count(space), bool)
         try:
             flags = _flattened(given)
         except (TypeError, ValueError):
             flags = np.zeros(0)
         mask: Array = flags == 1
-        if len(flags) != choices.options or np.count_nonzero(flags) > np.count_nonzero(mask):
-            layout = "one for each action"
-            if not self.actions.discrete:
-                layout = "one for each option of each choice in turn, where a bit has two options"
+        if len(flags) != option_count(space) or np.count_nonzero(flags) > np.count_nonzero(mask):
             raise RunFailed(
-                f"{who} gave {reprlib.repr(given)} as the action mask in {self.source}. For "
-                f"{self.actions.space!s:.200} it must be {choices.options} flags, {layout}: 1 if "
-                "it is legal, and 0 if not. If this is no such mask, set rl.action_masks to false."
+                f"{who} gave {reprlib.repr(given)} as the action mask in {self.source}. "
+                + _advice(space)
             )
         return mask
 
@@ -101,8 +135,43 @@ class MaskReader:
         return mask
 
 
+def _pieces(given: Any, space: Space) -> Iterator[tuple[Any, Space]]:
+    """Pair the pieces of a mask with the parts of the action space that they are for.
+
+    A dict's items go by their keys, since its order need not be the space's.
+    """
+    if isinstance(given, Mapping):
+        if not isinstance(space, spaces.Dict):
+            raise ValueError(f"is a dict, but the actions are {space!s:.200}. {_advice(space)}")
+        needed = [key for key, item in space.items() if option_count(item)]
+        if not set(needed) <= set(given) <= set(space):
+            raise ValueError(f"has the keys {list(given)}, but the actions need {needed}.")
+        for key in needed:
+            yield from _pieces(given[key], space[key])
+    elif isinstance(space, spaces.Tuple) and _is_nested(given) and len(given) == len(space):
+        for index, item in children(space).items():
+            if option_count(item):
+                yield from _pieces(given[index], item)
+    else:
+        yield given, space
+
+
+def _is_nested(given: Any) -> bool:
+    return isinstance(given, tuple | list) and not all(map(np.isscalar, given))
+
+
+def _advice(space: Space) -> str:
+    layout = "one for each action"
+    if not isinstance(space, spaces.Discrete):
+        layout = "one for each option of each choice in turn, where a bit has two options"
+    return (
+        f"For {space!s:.200} it must be {option_count(space)} flags, {layout}: 1 if it is legal, "
+        "and 0 if not. If this is no such mask, set rl.action_masks to false."
+    )
+
+
 def _flattened(given: Any) -> Array:
     """The numbers of an array; or of nested tuples of arrays, which Gymnasium's `sample` takes."""
-    if isinstance(given, tuple | list) and not all(map(np.isscalar, given)):
+    if _is_nested(given):
         return np.concatenate([_flattened(each) for each in given])
     return np.asarray(given, np.float32).reshape(-1)

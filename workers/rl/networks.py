@@ -26,7 +26,7 @@ from orchestrator.spec.job import Rl, Spec
 from workers.backend import keras_private
 from workers.rl.actions import Actions
 from workers.rl.masks import MaskReader
-from workers.rl.network_advice import misfits as misfits  # a released name
+from workers.rl.network_advice import misfits as misfits  # users' agents import it here
 from workers.rl.spaces import IMAGE_SIDE, Observations, Part
 
 Symbol: TypeAlias = keras.KerasTensor
@@ -101,9 +101,9 @@ class BoundNetwork:
         self._values = values
         self._training = training
 
-    def __call__(self, inputs: Any, part: Any = None, training: bool = True) -> Any:
-        """Call the model, or a `part` of it. With `training=False`, it is in inference mode."""
-        training = training and self._training
+    def __call__(self, inputs: Any, part: Any = None, inference: bool = False) -> Any:
+        """Call the model, or a `part` of it, in the mode it was bound in, or in `inference`."""
+        training = self._training and not inference
         with keras.StatelessScope(self._values) as scope:
             outputs = (part or self._model)(inputs, training=training)
         if training:

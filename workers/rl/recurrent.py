@@ -22,8 +22,8 @@ from workers.rl.networks import Blueprint, Symbol, flatten
 Cell = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 _CONTRACT = (
-    "a recurrent network takes [observation, *states] for one step, and returns [features, "
-    "*next_states]"
+    "a recurrent network is a keras.Model(inputs, outputs) of one step, which takes [observation, "
+    "*states] and returns [features, *next_states]"
 )
 
 
@@ -45,7 +45,11 @@ def build_core(blueprint: Blueprint) -> Core:
     if network is not None and _takes_states(network, observed):
         return Core(keras.Model(inputs, observed), _user_cell(network, observed, blueprint))
 
-    features = blueprint.features(observed, network)
+    try:
+        features = blueprint.features(observed, network)
+    except Exception as error:
+        error.add_note(f"rl.network was taken for a torso, with no state of its own: {_CONTRACT}.")
+        raise
     lstm = layers.LSTMCell(blueprint.hparams.lstm_units, dtype="float32")
     step_input = keras.Input(features.shape[1:])
     memory = keras.Input((2 * lstm.units,))
@@ -75,14 +79,19 @@ def unroll(
 
 
 def _takes_states(network: keras.Layer, observed: list[Symbol]) -> bool:
-    return len(getattr(network, "inputs", None) or ()) > len(observed)
+    """Only a functional model tells. Any other is taken for a torso."""
+    inputs = getattr(network, "inputs", None) or ()
+    outputs = getattr(network, "outputs", None) or ()
+    return len(inputs) > len(observed) or len(outputs) > 1
 
 
 def _user_cell(network: keras.Model, observed: list[Symbol], blueprint: Blueprint) -> keras.Model:
     """The user's network, with its states packed in one flat vector."""
     if not isinstance(network.input, list | tuple):
         raise JobError(f"{_CONTRACT}. Give its inputs as such a list.", "rl.network")
-    _, *state_inputs = network.input
+    observation_input, *state_inputs = network.input
+    step_inputs = [keras.Input(each.shape[1:]) for each in observed]
+    observation = _as_taken(blueprint.observations.nested(step_inputs), observation_input)
     states = keras.tree.flatten(state_inputs)
     shapes = [state.shape[1:] for state in states]
     features, *next_states = keras.tree.flatten(network.output)
@@ -97,15 +106,36 @@ def _user_cell(network: keras.Model, observed: list[Symbol], blueprint: Blueprin
         raise JobError("the states of a recurrent network must be float32.", "rl.network")
 
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
-    step_inputs = [keras.Input(each.shape[1:]) for each in observed]
     memory = keras.Input((ends[-1],))
     unpacked = [
         ops.reshape(memory[:, start:end], (-1, *shape))
         for start, end, shape in zip([0, *ends], ends, shapes, strict=False)
     ]
-    given: list[Any] = [blueprint.observations.nested(step_inputs)]
+    given: list[Any] = [observation]
     given += keras.tree.pack_sequence_as(state_inputs, unpacked)
     with blueprint.explaining_inputs(observed):
         features, *next_states = keras.tree.flatten(network(type(network.input)(given)))
     next_memory = ops.concatenate([flatten(state) for state in next_states], axis=1)
     return keras.Model([*step_inputs, memory], [flatten(features), next_memory])
+
+
+def _as_taken(observation: Any, taken: Any) -> Any:
+    """The observation, if it fits the network's first input. That may leave out a Dict's keys."""
+    if isinstance(observation, dict) and isinstance(taken, dict) and set(taken) <= set(observation):
+        observation = {key: observation[key] for key in taken}
+    if _ranks(observation) != _ranks(taken):
+        raise JobError(
+            f"{_CONTRACT}. An observation is one input, with no axis for time, and a Dict's is one "
+            f"dict. It has the shape {_shapes(observation)}, but the first input has "
+            f"{_shapes(taken)}.",
+            "rl.network",
+        )
+    return observation
+
+
+def _ranks(structure: Any) -> dict[Any, int]:
+    return {path: len(each.shape) for path, each in keras.tree.flatten_with_path(structure)}
+
+
+def _shapes(structure: Any) -> Any:
+    return keras.tree.map_structure(lambda each: tuple(each.shape[1:]), structure)

@@ -13,7 +13,7 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import RUN_FORMAT
 from workers.rl import nesting
-from workers.rl.actions import Actions as Actions  # a released name
+from workers.rl.actions import Actions as Actions  # users' agents import it here
 from workers.rl.nesting import Path, Space, place_of
 
 IMAGE_SIDE = 36  # the smallest side that the built-in convolutions can take

@@ -26,7 +26,7 @@ from workers.rl.agents import Agent
 from workers.rl.algorithms import a3c, cem, dqn, ppo, sac, td3, trpo
 from workers.rl.environments import Environments
 from workers.rl.learner.evaluation import MAX_EPISODE_STEPS, Evaluator
-from workers.rl.learner.export import standalone
+from workers.rl.learner.export import standalone, with_flat_outputs
 from workers.rl.learner.hparams import ScheduledHparams
 from workers.rl.learner.inference import PolicyInference
 from workers.rl.learner.off_policy import OffPolicy
@@ -185,6 +185,8 @@ class RlTask(Task):
     def export(self, saved_model: bool) -> ExportedModel:
         normalizer = self._state.experience.scales.normalizer
         model = standalone(self._agent, self._state.weights, normalizer)
+        if saved_model:
+            model = with_flat_outputs(model)
         return ExportedModel(weights_digest(model), saved_files(model, saved_model))
 
     def _misfits(self) -> list[str]:

@@ -53,8 +53,8 @@ class DQN(Agent):
         self.networks = {"q": blueprint.network(inputs, values)}
         self.policy = keras.Model(inputs, scores)
         self.goals = {"q": Goal(self._terms, ("loss", "q_mean"))}
-        self._has_one_free_choice = blueprint.actions.discrete and not blueprint.masks
-        if not self._has_one_free_choice:
+        self._is_plain_discrete = blueprint.actions.discrete and not blueprint.masks
+        if not self._is_plain_discrete:
             self.warming_up = acting.UniformChoices(choices=blueprint.actions.choices)
 
     def exploration(self, weights: Array, env_steps: int) -> acting.Exploration:
@@ -63,7 +63,7 @@ class DQN(Agent):
             hparams.epsilon_start, hparams.epsilon_end, env_steps, hparams.epsilon_steps
         )
         by_env = epsilons(base, hparams.epsilon_spread, self.blueprint.rl.envs)
-        if self._has_one_free_choice:
+        if self._is_plain_discrete:
             return acting.EpsilonGreedy(by_env)
         return acting.EpsilonGreedyChoices(by_env, self.blueprint.actions.choices)
 
@@ -73,7 +73,7 @@ class DQN(Agent):
         valuing = score_table(targets["q"](rows.after), choices, next_mask)
         choosing = valuing
         if self.hparams.double:
-            choosing = score_table(now["q"](rows.after, training=False), choices, next_mask)
+            choosing = score_table(now["q"](rows.after, inference=True), choices, next_mask)
         by_choice = q_targets(rows.reward[:, None], rows.discount[:, None], choosing, valuing)
         td_targets = tf.stop_gradient(tf.reduce_mean(by_choice, 1))
 

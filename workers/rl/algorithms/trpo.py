@@ -63,10 +63,13 @@ class ConjugateGradients:
 def longest_step(direction: Array, product: Array, max_kl: float) -> Array:
     """Scale `direction` so that its KL divergence is `max_kl`, to second order.
 
-    `product` is the Fisher matrix times the direction. With no curvature, there is no step.
+    `product` is the Fisher matrix times the direction. With no curvature there is no step, and
+    none where a schedule has taken `max_kl` to 0 or below.
     """
     curvature = dot(direction, product)
-    return direction * (math.sqrt(2 * max_kl / curvature) if curvature > 0 else 0.0)
+    if curvature <= 0 or max_kl <= 0:
+        return np.zeros_like(direction)
+    return direction * math.sqrt(2 * max_kl / curvature)
 
 
 def surrogate(log_probs: tf.Tensor, old_log_probs: tf.Tensor, advantages: tf.Tensor) -> tf.Tensor:
@@ -141,12 +144,12 @@ class TrustRegionProgram(GradientProgram):
 
         self.samples = {"kl": 0.0, "improvement": 0.0, "step_share": 0.0}
         for tried in range(hparams.line_search_steps):
-            share = hparams.line_search_shrink**tried
-            trial = (weights + share * step).astype(np.float32)
+            fraction = hparams.line_search_shrink**tried
+            trial = (weights + fraction * step).astype(np.float32)
             improvement, kl = yield from self._trial.over(shards, weights, trial, may_fail=True)
             if improvement > 0 and kl <= hparams.max_kl:
                 self.draft["actor.weights"] = trial
-                self.samples = {"kl": kl, "improvement": improvement, "step_share": share}
+                self.samples = {"kl": kl, "improvement": improvement, "step_share": fraction}
                 break
 
     # Each of these gives one shard's part of a mean over the round.

@@ -66,7 +66,8 @@ class Evaluator:
     @property
     def metric_names(self) -> list[str]:
         """Only an episode's end shows what its `info` has, so the job's own names are trusted."""
-        return [*episode_metrics([EpisodeEnd(0.0, 0, {})]), *self._monitored]
+        example = EpisodeEnd(0.0, 0, {"NAME": 0.0})  # so that a list of the choices shows the form
+        return [*episode_metrics([example]), *self._monitored]
 
     def score(self, communicator: Communicator, evaluation: Evaluation) -> Score | None:
         """The learners share out the episodes. Returns None if any of them was interrupted."""
@@ -119,8 +120,8 @@ class Evaluator:
         for name, values in found.items():
             if len(values) < len(episodes):
                 warnings[name] = (
-                    f"only {len(values)} of {len(episodes)} episodes ended with a number for "
-                    f"{name}, so it is the mean of those alone. Set it at the end of every episode."
+                    f"only {len(values)} of {len(episodes)} episodes ended with a finite number "
+                    f"for {name}, so it is the mean of those alone. End every episode with one."
                 )
         for name in self._monitored:
             if name not in found:

@@ -35,7 +35,7 @@ def standalone(agent: Agent, weights: Array, normalizer: Normalizer) -> keras.Mo
     given = [observations.nested(inputs)]
     mask = None
     if mask_reader and mask_reader.source == masks.IN_OBSERVATION:
-        mask_parts = [inputs[index] for index in masks.parts_with_mask(observations)]
+        mask_parts = [inputs[index] for index in mask_reader.observed_parts]
         latest = [part[:, -1] if history else part for part in mask_parts]
         mask = ops.concatenate([flatten(ops.cast(part, "float32")) for part in latest], axis=1)
     elif mask_reader:
@@ -44,13 +44,22 @@ def standalone(agent: Agent, weights: Array, normalizer: Normalizer) -> keras.Mo
 
     encoded = [_encoded(p, x, normalizer) for p, x in zip(observations.parts, inputs, strict=True)]
     if not agent.memory_size:
-        action = _action(agent.policy(encoded), mask, actions)
+        action = _action(agent.policy(encoded, training=False), mask, actions)
         return keras.Model(given if len(given) > 1 else given[0], action, name="policy")
     state = keras.Input((agent.memory_size,), name=_unused("state", inputs))
-    outputs, next_state = agent.policy([*encoded, state])
+    outputs, next_state = agent.policy([*encoded, state], training=False)
     return keras.Model(
         [*given, state], [_action(outputs, mask, actions), next_state], name="policy"
     )
+
+
+def with_flat_outputs(policy: keras.Model) -> keras.Model:
+    """A SavedModel's signature can return a list or a dict of tensors, but none inside another."""
+    outputs = policy.output
+    items = outputs.values() if isinstance(outputs, dict) else outputs
+    if keras.tree.is_nested(outputs) and any(map(keras.tree.is_nested, items)):
+        return keras.Model(policy.input, keras.tree.flatten(outputs), name=policy.name)
+    return policy
 
 
 def _unused(name: str, inputs: list[Symbol]) -> str:

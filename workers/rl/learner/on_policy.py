@@ -23,7 +23,7 @@ from workers.rl.learner.state import Experience, LearnerState
 from workers.rl.returns import Steps
 from workers.rl.rollouts import stacks_at, transitions
 
-BLOCK = 256  # slots in each call of the critic
+BLOCK = 256  # slots in each call of the graph that assesses them
 
 
 class OnPolicy(RoundFeed):
@@ -34,7 +34,7 @@ class OnPolicy(RoundFeed):
         steps = -(-self._hparams.epochs * self._units // self._batch_size)
         self.pace = Pace(steps, self._units)
         # What the policy acted on, besides the observation.
-        self._context = [name for name in ("mask", "memory") if name in self.example()]
+        self._mask_and_memory = [name for name in ("mask", "memory") if name in self.example()]
 
     def example(self) -> Arrays:
         example = self._blank(["before"], ["log_prob", "advantage", "target"], ["mask"])
@@ -107,7 +107,7 @@ class OnPolicy(RoundFeed):
 
     def _inputs(self, slots: Array, at: Array, after: Experience) -> Arrays:
         observed = self._observed("before", stacks_at(slots, at, self._rl.history), after)
-        return observed | {name: slots[name][at] for name in self._context}
+        return observed | {name: slots[name][at] for name in self._mask_and_memory}
 
     def _assess(
         self, slots: Array, places: Array, after: Experience, communicator: Communicator
@@ -122,13 +122,13 @@ class OnPolicy(RoundFeed):
         for index in share(len(blocks), communicator.rank, communicator.size):
             inputs = self._inputs(slots, blocks[index], after)
             actions = slots["action"][(blocks[index] + 1) % len(slots)]
-            found.append(on_host(self.critic(*weights, actions, *inputs.values())[0]))
+            found.append(on_host(self._assessing_graph(*weights, actions, *inputs.values())[0]))
         assessed = np.zeros((2, len(slots)))
         assessed[:, places] = communicator.all_gather_rows(np.concatenate(found)).T
         return assessed
 
     @cached_property
-    def critic(self) -> Graph:
+    def _assessing_graph(self) -> Graph:
         def assess(*tensors: tf.Tensor) -> Tensors:
             now: Bound = {
                 name: network.bound(network.pieces(weights))
@@ -140,7 +140,11 @@ class OnPolicy(RoundFeed):
 
         example = self.example()
         networks = self._agent.networks
-        names = ["action", *(name for name in example if name.startswith("before")), *self._context]
+        names = [
+            "action",
+            *(name for name in example if name.startswith("before")),
+            *self._mask_and_memory,
+        ]
         columns = [tf.TensorSpec((None, *example[n].shape[1:]), example[n].dtype) for n in names]
         return Graph(
             assess, [*(tf.TensorSpec([each.size]) for each in networks.values()), *columns]

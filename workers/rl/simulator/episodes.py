@@ -141,7 +141,7 @@ class EnvRunner:
         self._info = info
         if reader := self._masks:
             if reader.source == masks.FROM_METHOD:
-                given = self._call(self._env.get_wrapper_attr(masks.METHOD))
+                given = self._call(masks.from_method, self._env)
             else:
                 given = reader.given_in(self.frames[-1], info)
             self.mask = reader.read_last(given, self) if is_last else reader.read(given, self)

@@ -16,6 +16,9 @@ from workers.rl.environments import Environments
 THREE = spaces.Discrete(3)
 PAIR = spaces.MultiDiscrete([2, 3])
 
+KEYED = spaces.Dict(move=spaces.Discrete(2), aim=spaces.Box(0, 1), attack=spaces.Discrete(3))
+BOTH = spaces.Tuple([spaces.Box(0, 1), THREE, spaces.Discrete(2)])
+
 
 def reader_for(space):
     return masks.MaskReader(masks.IN_INFO, None, Actions(space))
@@ -33,6 +36,9 @@ def environments_of(env, run_format=2, **rl):
         (PAIR, (np.int8([0, 1]), np.int8([1, 1, 0])), [0, 1, 1, 1, 0]),
         (PAIR, [0, 1, 0, 0, 0], [0, 1, 1, 0, 0]),
         (spaces.MultiBinary(2), [1, 0, 1, 1], [1, 0, 1, 1]),
+        (KEYED, {"attack": [0, 0, 1], "move": [1, 0]}, [1, 0, 0, 0, 1]),
+        (KEYED, [1, 0, 0, 0, 1], [1, 0, 0, 0, 1]),
+        (BOTH, (None, np.int8([0, 1, 0]), None), [0, 1, 0, 1, 1]),
     ],
 )
 def test_a_mask_is_read_in_its_usual_forms(space, given, wanted):
@@ -48,6 +54,8 @@ def test_a_mask_is_read_in_its_usual_forms(space, given, wanted):
         (THREE, [1, np.nan, 0], "must be 3 flags"),
         (THREE, {"left": 1}, "rl.action_masks"),
         (spaces.MultiBinary(2), [1, 1], "4 flags.* a bit has two options"),
+        (KEYED, {"move": [1, 0]}, r"keys \['move'\], but the actions need \['move', 'attack'\]"),
+        (BOTH, (None, [1, 0], [0, 1, 0]), r"Discrete\(3\) it must be 3 flags"),
         (THREE, [0, 0, 0], "no legal action"),
         (THREE, None, "gave no action mask in info"),
     ],
@@ -60,6 +68,29 @@ def test_a_mask_that_cannot_be_one_fails_the_run(space, given, said):
 @pytest.mark.parametrize("given", [None, [0, 0, 0]])
 def test_the_last_step_needs_no_mask(given):
     assert reader_for(THREE).read_last(given, "it").all()
+
+
+def test_a_dict_in_the_observation_is_matched_to_the_actions_by_key():
+    """Gymnasium sorts the keys of a plain dict, and keeps the order of keywords."""
+    env = toys.Counter()
+    env.action_space = KEYED
+    flags = spaces.Dict({"move": spaces.MultiBinary(2), "attack": spaces.MultiBinary(3)})
+    env.observation_space = spaces.Dict(seen=spaces.Discrete(2), action_mask=flags)
+    environments = environments_of(env)
+    observation = {"seen": 1, "action_mask": {"attack": [0, 0, 1], "move": [1, 0]}}
+    given = environments.masks.given_in(environments.reader.read(observation, "it"), {})
+    assert environments.masks.read(given, "it").tolist() == [1, 0, 0, 0, 1]
+
+
+def test_an_attribute_that_a_reset_sets_is_a_mask_too():
+    class Env(toys.Counter):
+        def reset(self, **named):
+            self.action_masks = [0, 1]
+            return super().reset(**named)
+
+    env = Env()
+    assert environments_of(env).masks.source == masks.FROM_METHOD
+    assert masks.from_method(env) == [0, 1]
 
 
 def test_exploration_is_uniform_over_the_legal_options():
@@ -112,5 +143,5 @@ def test_masks_can_be_turned_off(tmp_path):
 
 def test_an_environment_that_gives_no_mask_at_its_reset_is_told_why_it_raised():
     job = job_of("cem", "Masked", 1000, {"env_kwargs": {"way": "info", "strict": True}})
-    with pytest.raises(orch.RunFailed, match=r"(?s)move is illegal.*info that `reset` returns"):
+    with pytest.raises(orch.RunFailed, match=r"(?s)move is illegal.*missing just after `reset`"):
         dry_run(job)
