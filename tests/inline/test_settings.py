@@ -246,8 +246,8 @@ def test_each_setting_changes_what_an_agent_learns_and_survives_a_resume(tmp_pat
         ("ppo", {"train": {"optimizer": "lion"}}, "takes one of: adam"),
         ("ppo", {"train": {"optimizer": {"name": "sgd", "nesterov": True}}}, "takes only"),
         ("ppo", {"train": {"optimizer": {"name": "adam", "beta_1": 1}}}, "out of this setting's"),
-        ("dqn", {"train": {"schedules": {"gamma": "linear"}}}, "uses this once"),
-        ("dqn", {"train": {"schedules": {"n_step": "linear"}}}, "uses this once"),
+        ("dqn", {"train": {"schedules": {"gamma": "linear"}}}, "fixes this at the start"),
+        ("dqn", {"train": {"schedules": {"n_step": "linear"}}}, "fixes this at the start"),
         ("ppo", {"train": {"schedule": "cosine"}, "hparams": {"lr_end": 0.5}}, "Keep one"),
     ],
 )
