@@ -19,7 +19,6 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, Self
 from weakref import WeakSet
 
-import cloudpickle
 import numpy as np
 
 _LARGE = 1 << 15  # bytes. A smaller array costs less inside the pickle.
@@ -65,7 +64,7 @@ class Channel:
             large.append(buffer.raw())
             return False
 
-        body = cloudpickle.dumps(message, protocol=5, buffer_callback=is_small)
+        body = pickle.dumps(message, protocol=5, buffer_callback=is_small)
         sizes = [len(body), *(each.nbytes for each in large)]
         self._socket.sendall(b"".join([*map(_NUMBER.pack, [len(sizes), *sizes]), body]))
         for each in large:

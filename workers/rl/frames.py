@@ -53,9 +53,14 @@ class FrameReader:
         self._containers = list(_containers(observations.declared, ()))
         self._first_texts: dict[Path, Any] = dict.fromkeys(observations.texts)
         self._parts = [(part, _bounds(part)) for part in observations.parts]
+        first = observations.parts[0]
+        is_plain = not self._containers and not first.whole
+        self._plain_form = (np.dtype(first.dtype), first.shape) if is_plain else None
 
     def read(self, observation: Any, who: object) -> Frame:
         """Return a copy, as an environment may write its next observation into the same array."""
+        if self._is_valid_as_it_is(observation):
+            return (observation.copy(),)
         values: dict[Path, Any] = {(): observation}
         for path, keys in self._containers:
             self._unpack(values, path, keys, who)
@@ -68,6 +73,15 @@ class FrameReader:
                 self._on_out_of_bounds(array, bounds, part, who)
             arrays.append(array)
         return tuple(arrays)
+
+    def _is_valid_as_it_is(self, observation: Any) -> bool:
+        """The commonest case, in the fewest operations: one array, of the type that is stored."""
+        _, bounds = self._parts[0]
+        return (
+            type(observation) is np.ndarray
+            and (observation.dtype, observation.shape) == self._plain_form
+            and (not bounds or bounds.contain(observation))
+        )
 
     def _unpack(self, values: dict[Path, Any], path: Path, keys: list[Any], who: object) -> None:
         """Add the items of the Dict or Tuple at `path` to `values`."""

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
 
 from orchestrator.formats.arrays import Array
 from workers.rl import acting
@@ -23,6 +26,14 @@ class RolloutRequest:
     exploration: Exploration
     normalizer: Normalizer
     memory_size: int = 0  # of a recurrent policy
+
+    # A user's agent may define its exploration inside a function, which only cloudpickle can send.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"exploration": cloudpickle.dumps(self.exploration)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, exploration=cloudpickle.loads(state["exploration"]))
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Collector:
         else:
             for index, envs in assignment.items():
                 self._pending.start(index, _restrict_to(request, envs), weights)
-            wait = partial(_in_order, self._pending)
+            wait = partial(_results_of, self._pending)
         return lambda: self._gather(wait(), communicator)
 
     def _gather(self, results: list[RolloutResult], communicator: Communicator) -> list[Rollout]:
@@ -65,7 +65,8 @@ class Collector:
         for result in results:
             simulators.services.warn(result.warnings)
 
-        rollouts = [result.rollouts[0] for result in results]
+        rollouts = [rollout for result in results for rollout in result.rollouts]
+        rollouts.sort(key=lambda rollout: rollout.env)  # which keeps each one's in order of time
         if communicator.size > 1:
             gathered = communicator.all_gather(pack_rollouts(rollouts))
             rollouts = [
@@ -131,9 +132,9 @@ class _AsyncCollector:
             self._done.put(result)
 
 
-def _in_order(pending: PendingRequests) -> list[RolloutResult]:
-    results = _split_by_rollout(pending.finish().values())
-    return sorted(results, key=lambda result: result.rollouts[0].env)
+def _results_of(pending: PendingRequests) -> list[RolloutResult]:
+    """One from each simulator, with all of its rollouts."""
+    return list(pending.finish().values())
 
 
 def _restrict_to(request: RolloutRequest, envs: Sequence[int]) -> RolloutRequest:

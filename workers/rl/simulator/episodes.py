@@ -164,6 +164,7 @@ class RolloutRunner:
         self._slot_type = slot_type(
             environments.observations, environments.actions, bool(environments.masks), memory_size
         )
+        self._has_extras = bool(environments.masks or memory_size)
         self._no_action = self._actions.blank(1)[0]
         self._time = 0
         self._episode = -1
@@ -203,9 +204,8 @@ class RolloutRunner:
         if len(self._action_log) <= MAX_ACTION_LOG:
             self._action_log += action.tobytes()
         reward, terminal, done = runner.step(env_action)
-        self._slots.append(
-            (runner.age, action, log_prob, reward, terminal, *runner.frames[-1], *self._extras())
-        )
+        slot = (runner.age, action, log_prob, reward, terminal, *runner.frames[-1])
+        self._slots.append((*slot, *self._extras()) if self._has_extras else slot)
         if done:
             self._returns.append(runner.episode_return)
             self._begin_episode(self._episode + 1)

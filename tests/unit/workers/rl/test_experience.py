@@ -1,5 +1,6 @@
 """Simulators and replay servers, called directly."""
 
+import pickle
 import subprocess
 import sys
 from contextlib import closing, contextmanager
@@ -195,3 +196,11 @@ def test_replay_ignores_a_repeat_saves_only_what_is_new_and_comes_back_whole():
             shard.take(unit, files[checksum])
         assert shard.advance(*given) == totals
         np.testing.assert_equal(shard.sample(*draws), wanted)
+
+
+def test_a_request_can_carry_an_exploration_that_was_defined_in_a_function():
+    class Timid(acting.Uniform):
+        pass
+
+    request = pickle.loads(pickle.dumps(RolloutRequest({}, 5, 0, Timid(0.5), {})))
+    assert (type(request.exploration).__name__, request.exploration.repeat) == ("Timid", 0.5)
