@@ -49,7 +49,7 @@ MATCHES = {
         goal=475, every=16_384, most=327_680,
     ),
     "dqn": Match(
-        "CartPole-v1", 8, (4_000, 64_000), 32, [64, 64],
+        "CartPole-v1", 8, (4_000, 204_000), 32, [64, 64],
         {"rollout_steps": 25, "updates_per_step": 0.25, "lr": 1e-3, "lr_end": 1, "n_step": 1,
          "double": False, "dueling": False, "warm_up": 200, "target_every": 250,
          "replay_size": 1_000_000, "epsilon_steps": 20_000},
@@ -131,7 +131,7 @@ def steps(names: tuple[str, ...], python: str, rounds: int) -> None:
     cores = len(os.sched_getaffinity(0))
     for name in names or MATCHES:
         first, last = MATCHES[name].span
-        short = (first, first + (last - first) // 4)  # since Stable-Baselines3 is slow
+        short = (first, first + (last - first) // 8)  # since Stable-Baselines3 is slow
         turns = [
             (
                 max(peer(python, SB3, name, threads, 0, span=short) for threads in {1, cores}),
@@ -170,10 +170,10 @@ def goal(names: tuple[str, ...], python: str, seeds: tuple[int, ...]) -> None:
         print(f"| {name} | {match.goal} | {cells} |", flush=True)
 
 
-def timed(race, *arguments, **named) -> tuple[float, float]:
+def timed(contestant, *arguments, **named) -> tuple[float, float]:
     """The seconds and the steps to the goal. Both are infinite if it was not reached."""
     began = time.time()
-    steps = race(*arguments, **named)
+    steps = contestant(*arguments, **named)
     return (time.time() - began, steps) if steps else (math.inf, math.inf)
 
 
