@@ -71,7 +71,7 @@ class Evaluation:
         return self._scored[shard].sums if shard in self._scored else b""
 
     def finish(self, shard: int, result: bytes) -> None:
-        self._scored[shard] = PartialScore(1, result)
+        self.record(shard, 1, np.frombuffer(result, np.uint8))
 
     def news(self) -> dict[int, PartialScore]:
         """The partial scores that the driver has not been sent yet."""
