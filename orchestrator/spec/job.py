@@ -171,6 +171,7 @@ class Rl(Section):
     network: Text | None = None
     agent: Text | None = None
     inference: Literal["auto", "central"] = "auto"
+    overlap: Flag | None = None  # by default, wherever it can be done
     weights_every: Count = 1
     env_timeout: Seconds = 60.0
 

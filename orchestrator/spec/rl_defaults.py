@@ -23,6 +23,10 @@ _UNSCHEDULABLE = (
     "gamma", "updates_per_step", "noise_correlation", "std", "lr_end", "initial_temperature",
     "cg_damping", "line_search_shrink",
 )  # fmt: skip
+_NO_OVERLAP = (
+    "only an algorithm with replay and a warm-up has something to learn from while the simulators "
+    "play. Leave this out."
+)
 _GRADIENT_KEYS = (
     "optimizer", "schedule", "clip_norm", "clip_value", "weight_decay", "weight_noise",
     "gradient_noise",
@@ -89,8 +93,10 @@ def with_defaults(job: Values) -> Values:
     if (stopping := job["train"].get("early_stopping")) is not None:
         job["train"]["early_stopping"] = {"metric": "return_mean"} | stopping
     no_replay = not has_replay and "replay_shards" in job["cluster"]
+    can_overlap = has_replay and job["hparams"]["warm_up"] > 0
     for broken, key, message in [
         (no_replay, "cluster.replay_shards", f"{name} has no replay. Leave this out."),
+        (rl.get("overlap") and not can_overlap, "rl.overlap", _NO_OVERLAP),
         *hparams.rules(job),
         *_train_rules(job, kind, implied),
     ]:

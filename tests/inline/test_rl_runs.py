@@ -216,6 +216,7 @@ def test_the_atari_example_passes_a_dry_run():
         ("ppo", "CartPole-v1", {"train": {"epochs": 2}}, "Its length is rl.steps"),
         ("cem", "CartPole-v1", {"rl": {"mode": "async"}}, "it is sync"),
         ("dqn", "CartPole-v1", {"hparams": {"replay_size": 9}}, "Use at least 432"),
+        ("ppo", "CartPole-v1", {"rl": {"overlap": True}}, "rl.overlap: only an algorithm with"),
         ("sac", "CartPole-v1", {}, "sac can't choose discrete"),
         ("dqn", "CartPole-v1", {"rl": {"recurrent": True}}, "no recurrent form. Use ppo or a3c"),
         (

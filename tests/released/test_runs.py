@@ -122,8 +122,8 @@ def test_a_new_run_of_its_job_reaches_the_same(release, name, work, monkeypatch)
     job = running.job_of(name, work / "jobs")
     if name in ("compiled", "finished"):  # a new run would give their batch norm the whole batch
         job = orch.Job.from_yaml(f"{name}.yaml", {"train.whole_batch": False})
-    if name in ("on_policy", "continuous"):  # a new run would round its small steps as XLA does
-        job = orch.Job.from_yaml(f"{name}.yaml", {"train.xla": False})
+    if name in ("on_policy", "off_policy", "continuous"):  # a new run would do both of these
+        job = orch.Job.from_yaml(f"{name}.yaml", {"train.xla": False, "rl.overlap": False})
     with in_this_process():
         run = (orch.sweep if job.spec.sweep else orch.submit)(job, work / "new")
     release.assert_reached(name, running.trained(run))

@@ -43,7 +43,8 @@ class OffPolicy(RoundFeed):
         steps = max(1, round(self._hparams.updates_per_step * self._units))
         self.pace = Pace(steps, self._units, self._warm_up * self._units)
         # With no warm-up, the first round has only its own rollouts to learn from.
-        self._overlaps = self._warm_up > 0 and self._blueprint.run_format > 1
+        can_overlap = self._warm_up > 0 and self._blueprint.run_format > 1
+        self._overlaps = can_overlap and self._rl.overlap is not False
 
     def example(self) -> Arrays:
         return self._blank(["before", "after"], ["reward", "discount", "importance"], ["next_mask"])
