@@ -82,10 +82,14 @@ class Gradients(Hparams):
 
 class OnPolicy(Gradients):
     RL = {"envs": 8, "normalize_observations": True, "normalize_rewards": True}
+    BATCH_ROWS: ClassVar[int] = 125
 
     epochs: Count = 1
     entropy_weight: Weight = 0.0
     max_grad_norm: Weight = 0.5
+
+    def batch_size(self, envs: int) -> int:
+        return min(self.BATCH_ROWS, envs * self.rollout_steps)
 
     def rules(self, job: Values) -> Rules:
         rows = job["rl"]["envs"] * self.rollout_steps
@@ -98,17 +102,12 @@ class OnPolicy(Gradients):
 class PPO(OnPolicy):
     """Proximal policy optimisation, for any actions."""
 
-    BATCH_ROWS: ClassVar[int] = 125
-
     rollout_steps: Count = 125
     epochs: Count = 10
     lr: Positive = 5e-4
     gae_lambda: Share = 0.95
     clip: Positive = 0.2
     value_weight: Weight = 0.5
-
-    def batch_size(self, envs: int) -> int:
-        return min(self.BATCH_ROWS, envs * self.rollout_steps)
 
 
 class A3C(OnPolicy):
@@ -138,9 +137,6 @@ class TRPO(OnPolicy):
     cg_damping: Positive = 0.1
     line_search_steps: Annotated[Count, Field(le=1000)] = 10
     line_search_shrink: Annotated[float, Field(gt=0, lt=1)] = 0.8
-
-    def batch_size(self, envs: int) -> int:
-        return min(125, envs * self.rollout_steps)
 
 
 class Recurrent(Hparams):
@@ -259,8 +255,8 @@ class DQN(OffPolicy):
         return 64
 
 
-class TD3(OffPolicy):
-    """Twin delayed DDPG, for continuous actions."""
+class ContinuousOffPolicy(OffPolicy):
+    """What TD3 and SAC share: an actor, and critics that are given its continuous action."""
 
     ACTIONS = (BOUNDED,)
     RL = {"envs": 4}
@@ -269,6 +265,20 @@ class TD3(OffPolicy):
     lr_end: Share = 1.0
     critics: Annotated[Count, Field(le=16)] = 2
     policy_delay: Count = 2
+
+    @classmethod
+    def defaults(cls, rl: Values, given: Values) -> Values:
+        found = super().defaults(rl, given)
+        found.pop("hidden", None)  # a critic needs layers after it has seen the action
+        return found
+
+    def batch_size(self, envs: int) -> int:
+        return 256
+
+
+class TD3(ContinuousOffPolicy):
+    """Twin delayed DDPG, for continuous actions."""
+
     action_noise: Weight = 0.4
     noise_correlation: Share = 0.95
     target_noise: Weight = 0.2
@@ -276,13 +286,8 @@ class TD3(OffPolicy):
 
     @classmethod
     def defaults(cls, rl: Values, given: Values) -> Values:
-        found = super().defaults(rl, given)
-        found.pop("hidden", None)  # a critic needs layers after it has seen the action
         delay = given.get("policy_delay", cls.model_fields["policy_delay"].default)
-        return found | {"target_every": delay}
-
-    def batch_size(self, envs: int) -> int:
-        return 256
+        return super().defaults(rl, given) | {"target_every": delay}
 
 
 class DDPG(TD3):
@@ -293,28 +298,12 @@ class DDPG(TD3):
     target_noise: Weight = 0.0
 
 
-class SAC(OffPolicy):
+class SAC(ContinuousOffPolicy):
     """Soft actor-critic with a learned temperature, for continuous actions."""
 
-    ACTIONS = (BOUNDED,)
-    RL = {"envs": 4}
-
-    hidden: list[Annotated[Count, Field(le=65536)]] = [256, 256]
-    lr_end: Share = 1.0
     max_grad_norm: Weight = 0.0
-    critics: Annotated[Count, Field(le=16)] = 2
-    policy_delay: Count = 2
     initial_temperature: Positive = 1.0
     target_entropy: float | Literal["auto"] = "auto"  # which is -1 for each number of an action
-
-    @classmethod
-    def defaults(cls, rl: Values, given: Values) -> Values:
-        found = super().defaults(rl, given)
-        found.pop("hidden", None)  # a critic needs layers after it has seen the action
-        return found
-
-    def batch_size(self, envs: int) -> int:
-        return 256
 
 
 class CEM(Hparams):

@@ -21,14 +21,19 @@ def standardized(advantages: Array) -> Array:
     return scaled
 
 
+def gae_estimates(steps: Steps, decay: float) -> tuple[Array, Array]:
+    """Standardised advantages, and targets for the values."""
+    advantages = gae(steps, decay)
+    return standardized(advantages), steps.values + advantages
+
+
 class PPO(ActorCritic):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self.goals = {"model": Goal(self._terms, ("loss", "value_loss", "entropy", "kl"))}
 
     def estimates(self, steps: Steps, ratios: Array) -> tuple[Array, Array]:
-        advantages = gae(steps, self.hparams.gae_lambda)
-        return standardized(advantages), steps.values + advantages
+        return gae_estimates(steps, self.hparams.gae_lambda)
 
     def _terms(self, now: Bound, targets: Bound, rows: Rows) -> Terms:
         hparams = self.hparams

@@ -18,14 +18,14 @@ import tensorflow as tf
 from orchestrator.formats.arrays import Array
 from workers.protocols import Stage
 from workers.rl.agents import ActorCritic, Bound, Goal, Rows, Terms
-from workers.rl.algorithms.ppo import standardized
+from workers.rl.algorithms.ppo import gae_estimates
 from workers.rl.distributions import Distribution
 from workers.rl.learner.program import GradientProgram
 from workers.rl.learner.round_means import RoundMeans
 from workers.rl.learner.rounds import RoundBatches, RoundFeed
 from workers.rl.learner.state import LearnerState
 from workers.rl.networks import Network
-from workers.rl.returns import Steps, gae
+from workers.rl.returns import Steps
 
 _CONVERGED = 1e-10  # a squared residual below this ends the conjugate gradients
 
@@ -95,8 +95,7 @@ class TRPO(ActorCritic):
         return [scores, now["critic"](rows.before), *log_std]
 
     def estimates(self, steps: Steps, ratios: Array) -> tuple[Array, Array]:
-        advantages = gae(steps, self.hparams.gae_lambda)
-        return standardized(advantages), steps.values + advantages
+        return gae_estimates(steps, self.hparams.gae_lambda)
 
     def actor_distribution(self, now: Bound, rows: Rows) -> Distribution:
         scores, *log_std = keras.tree.flatten(now["actor"](rows.before))
