@@ -58,6 +58,7 @@ def assemble(
         reports["init_from"] = report.note, report.table
         warnings = report.warnings
     info = task.info()
+    state.parts |= task.program.state_parts()
     feed, updater = task.feed_and_updater()
     if spec.train.callbacks:
         state.hooks = Callbacks(task, state, setup)
@@ -67,6 +68,7 @@ def assemble(
         initial_state=digest(state.get_parts().values()),
         caveats=[*info.caveats, *task.program.caveats(), *state.hooks.caveats()],
         warnings=[*info.warnings, *warnings, *task.program.warnings(), *state.hooks.warnings()],
+        notes=[*info.notes, *task.program.notes()],
         reports=reports,
         platform=info.platform | task.program.platform(),
     )
@@ -111,6 +113,10 @@ def _build_task(setup: Setup, load: Load, services: Services, note: Callable[[st
         from workers.tasks.rl import RlTask
 
         return RlTask(setup, load, services, note)
+    if spec.problems and spec.ps:
+        from workers.tasks.remote_sequences import RemoteSequenceTask
+
+        return RemoteSequenceTask(setup, load, services, note)
     if spec.problems:
         from workers.tasks.sequences import SequenceTask
 

@@ -98,7 +98,7 @@ class ShardTimer:
 
 
 class Tracer:
-    """Records a TensorFlow trace of `profile.steps`. Leaving the context ends the trace early."""
+    """Records a TensorFlow trace of the steps that `profile` names. Leaving the context ends it."""
 
     def __init__(self) -> None:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -122,9 +122,10 @@ class Tracer:
 
     def at(self, done: int, wanted: Profile | Literal[False] | None) -> None:
         """Start or stop tracing before a step. `done` is the number of steps already finished."""
-        if not (wanted and wanted.steps[0] <= done + 1 <= wanted.steps[1]):
+        start = wanted.start_of(done + 1) if wanted else None
+        if start is None or start == done + 1:
             self.__exit__()
-        elif not self._folder:
+        if start is not None and not self._folder:
             self._folder = tempfile.TemporaryDirectory()
             self._first = done + 1
             sys.modules["tensorflow"].profiler.experimental.start(self._folder.name)

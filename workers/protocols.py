@@ -115,6 +115,13 @@ class Program(Generic[BatchT]):
         """The `tf.Variable`s that a step reads. A callback may set any of them."""
         return []
 
+    def state_parts(self) -> dict[str, StatePart]:
+        """What it learns besides the weights and their optimizer's state."""
+        return {}
+
+    def notes(self) -> list[str]:
+        return []
+
     def platform(self) -> dict[str, str]:
         """The choices, made from the job, on which its bits depend. The run records them."""
         return {}

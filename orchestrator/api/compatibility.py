@@ -125,7 +125,7 @@ def _check_files(folder: RunFolder, spec: Spec) -> None:
         sources = list(filter(is_file, spec.sources().values()))
         now: dict[str, Any] = {}
         for source in sources:
-            files = expand([source], bool(spec.problems), spec.data.encoding, folder.format)
+            files = expand([source], spec.may_be_text(source), spec.data.encoding, folder.format)
             files = [file for file in files if file.kind or file.name in stamps]
             known = [stamps[file.name] for file in files if file.name in stamps]
             if spec.data.stream and all(stamp.get("is_streamed") for stamp in known):

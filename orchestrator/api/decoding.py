@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api import inference, scoring
+from orchestrator.api import inference, media_inputs, scoring
 from orchestrator.api.addresses import Location
 from orchestrator.api.inference import Which
 from orchestrator.errors import JobError
@@ -33,7 +33,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 class Decoder:
-    """A model that stays loaded. Call it with lines."""
+    """A model that stays loaded. Call it with lines, or with the paths of images or audio."""
 
     def __init__(self, ask: Callable[..., Any], view: ProblemView, search: Search) -> None:
         self._ask = ask
@@ -45,6 +45,10 @@ class Decoder:
             warnings.warn(warning, stacklevel=2)
 
     def __call__(self, lines: Sequence[str]) -> dict[str, Any]:
+        return self.decode_sent(_as_sent(lines, self._view))
+
+    def decode_sent(self, lines: Sequence[str]) -> dict[str, Any]:
+        """Decode inputs in the form in which they travel, and in which `examples` gives them."""
         numbered = dict(enumerate((line.strip() for line in lines), self._line_count))
         self._line_count += len(lines)
         found = self._ask("decode", {n: line for n, line in numbered.items() if line}, self._search)
@@ -84,14 +88,26 @@ def decode(
     workers: int,
     address: str | None,
     search: Search,
+    save_inputs: Location | None = None,
 ) -> dict[str, Any]:
     view = _view(folder, search)
+    medium = view.origin.medium
+    if save_inputs is not None:
+        if not medium:
+            raise JobError(f"{view.name} reads text, so it has no images or audio to save.")
+        media_inputs.check_is_new(Path(save_inputs))
     if lines is None and references is not None:
         raise JobError("the evaluation rows have their own references. Give an input too.")
     if lines is None and not view.origin.has_eval:
         raise JobError(f"{view.name} has no evaluation rows. Give a file, or use --interactive.")
     encoding = folder.spec().data.encoding
-    inputs = _read(lines, encoding)
+    found = {}
+    if medium and isinstance(lines, str | os.PathLike):
+        inputs, is_listed = media_inputs.paths_in(os.fspath(lines), medium, encoding)
+        found = {} if is_listed else {"files": inputs}
+    else:
+        inputs = _read(lines, encoding)
+    inputs = _as_sent(inputs, view)
     targets = _read(references, encoding)
     unpaired = [*targets[len(inputs) :], *inputs[len(targets) :]]  # blank lines at the end are fine
     if references is not None and any(unpaired):
@@ -100,15 +116,26 @@ def decode(
     with decoder(folder, which, workers, address, search) as decoding:
         if lines is None:
             inputs, targets = map(list, zip(*decoding.examples(), strict=True))
-        done = decoding(inputs)
+        done = decoding.decode_sent(inputs) | found
+    if medium and save_inputs is not None:
+        media_inputs.save(Path(save_inputs), inputs, done["outputs"], medium)
     if references is None and not (lines is None and view.source):
         return done | {"metrics": {}}
     triples = zip(inputs, done["outputs"], targets, strict=False)
     rows = [
         (given, output, reference) for given, output, reference in triples if given and reference
     ]
+    if view.predicts_class:
+        return done | {"metrics": scoring.class_scores(rows)}
     by_characters = view.kind(view.target) == "characters"
     return done | {"metrics": scoring.scores(rows, by_characters)}
+
+
+def _as_sent(lines: Sequence[str], view: ProblemView) -> list[str]:
+    if not (medium := view.origin.medium):
+        return list(lines)
+    paths = (os.fspath(line).strip() for line in lines)
+    return [path and media_inputs.as_line(path, medium) for path in paths]
 
 
 def _view(folder: RunFolder, search: Search) -> ProblemView:
@@ -127,6 +154,8 @@ def _view(folder: RunFolder, search: Search) -> ProblemView:
         has_temperature = search.temperature is not None
         why = "with a temperature" if has_temperature else "with no source or beam size"
         raise JobError(f"{why}, outputs are sampled, so there are no beams or length penalty.")
+    if view.predicts_class and (search.extra_length, search.length_penalty) != (None, None):
+        raise JobError(f"{view.name} predicts one class, so its outputs have no length to choose.")
     if not samples and search.seed is not None:
         raise JobError(
             "beam search draws nothing, so it takes no seed. Give a temperature to sample."
@@ -140,7 +169,10 @@ def _read(lines: Lines | None, encoding: str | None) -> list[str]:
         if table := next((file for file in files if file.kind), None):
             raise JobError(f"{table.name} is a table. Give plain text, with one input a line.")
         return [line for file in files for line in texts.lines(file)]
-    found = [] if lines is None else list(lines)
+    found = [
+        os.fspath(each) if isinstance(each, os.PathLike) else each
+        for each in ([] if lines is None else lines)
+    ]
     if any(not isinstance(line, str) for line in found):
         raise JobError("lines must be strings.")
     return [line.strip() for line in found]

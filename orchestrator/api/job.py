@@ -136,7 +136,7 @@ class Job:
             from orchestrator.formats import pretrained
 
             # A run of format 1 kept only the layers, and the same job must give the same file.
-            files = pretrained.packed(source.path, source.checkpoint, with_summary=run_format > 1)
+            files = pretrained.packed(source, with_summary=run_format > 1)
             self._pretrained[run_format] = files
         return self._pretrained[run_format]
 

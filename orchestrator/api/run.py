@@ -278,17 +278,22 @@ class Run:
         lines: Lines | None = None,
         *,
         references: Lines | None = None,
+        save_inputs: Location | None = None,
         checkpoint: Which = None,
         workers: int = 1,
         address: str | None = None,
         **search: Any,
     ) -> dict[str, Any]:
         """The `outputs` and `beams` for a file or a list of lines, and their `metrics` against any
-        references. With no lines, the evaluation rows. `search` takes the fields of `Search`."""
+        references. With no lines, the evaluation rows. `search` takes the fields of `Search`.
+
+        For images or audio, the lines are paths, and a folder or a glob will do. `save_inputs` is a
+        folder that then gets each input, with its output beside it."""
         from orchestrator.api import decoding
 
+        where = checkpoint, workers, address
         return decoding.decode(
-            self._model_folder, lines, references, checkpoint, workers, address, Search(**search)
+            self._model_folder, lines, references, *where, Search(**search), save_inputs
         )
 
     def decoder(

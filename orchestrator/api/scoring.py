@@ -44,3 +44,11 @@ def scores(rows: Sequence[tuple[str, str, str]], by_characters: bool) -> dict[st
         "sequence_error_rate": sum(count > 0 for count in edits) / len(edits),
         "examples": len(edits),
     }
+
+
+def class_scores(rows: Sequence[tuple[str, str, str]]) -> dict[str, float]:
+    """The same rows, whose outputs and references are classes."""
+    if not rows:
+        raise JobError("no line has both an input and a reference, so there is nothing to score.")
+    right = sum(output == reference for _, output, reference in rows)
+    return {"accuracy": right / len(rows), "examples": len(rows)}

@@ -70,6 +70,8 @@ def _headers(
         check_can_stream(files)
     if not data.image and files[0].kind == "images":
         raise JobError(f"{source} holds images. Give their size, like data.image: {{size: 64}}.")
+    if not data.audio and files[0].kind == "audio":
+        raise JobError(f"{source} holds audio. Set data.audio, like {{sample_rate: 16000}}.")
     return {file.name: readers.header(file) for file in files[:_FILES_CHECKED]}
 
 

@@ -16,6 +16,7 @@ from orchestrator.cli.models import checkpoint_option
 from orchestrator.cli.output import json_option, say, show, show_json
 from orchestrator.cli.runs import run_argument
 from orchestrator.errors import JobError
+from orchestrator.references import is_uri
 from orchestrator.runs.events import format_metrics
 from orchestrator.storage.store import DiskStore
 from orchestrator.text import encoding_of
@@ -27,6 +28,7 @@ from orchestrator.text import encoding_of
 @click.option("-i", "--interactive", is_flag=True, help="Answer each line as it is typed.")
 @click.option("-o", "--output", metavar="FILE", help="Write to FILE instead of stdout.")
 @click.option("--references", metavar="FILE", help="Score against FILE: one line per input line.")
+@click.option("--save-inputs", metavar="DIR", help="Save each image or sound beside its output.")
 @click.option("--problem", metavar="NAME", help="The problem to decode. [default: the first]")
 @click.option("--beam-size", type=int, help="[default: 4]")
 @click.option("--length-penalty", type=float, help="Higher favours longer outputs. [default: 0.6]")
@@ -50,19 +52,23 @@ def decode(
     interactive: bool,
     output: str | None,
     references: str | None,
+    save_inputs: str | None,
     scores: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Write a sequence model's output for each line of INPUT, in order.
 
-    INPUT is a text file, or - for stdin. Without it, the problem's evaluation rows are decoded and
-    scored.
+    INPUT is a text file, or - for stdin. If the problem reads images or audio, the lines are paths;
+    or INPUT is such a file, a folder or a glob. Without it, the problem's evaluation rows are
+    decoded and scored.
     """
     scores = scores or options["all_beams"]
     if interactive:
-        if lines or output or references or as_json:
-            raise JobError("--interactive takes no INPUT, --output, --references or --json.")
+        if lines or output or references or save_inputs or as_json:
+            raise JobError(
+                "--interactive takes no INPUT, --output, --references, --save-inputs or --json."
+            )
         _decode_interactively(run, scores, options)
         return
     inputs = [os.path.realpath(path) for path in (lines, references) if path]
@@ -70,8 +76,11 @@ def decode(
         raise JobError(f"{output} is also an input. Write to another file.")
 
     given = _read_stdin(run.folder.spec().data.encoding) if lines == "-" else lines
-    result = run.decode(given, references=references, **options)
+    result = run.decode(given, references=references, save_inputs=save_inputs, **options)
     text = [_format_beams(beams, scores) for beams in result["beams"]]
+    if len(files := result.get("files", [])) > 1:
+        names = (file if is_uri(file) else os.path.relpath(file) for file in files)
+        text = [f"{name}\t{line}" for name, line in zip(names, text, strict=True)]
     if output:
         folder, name = os.path.split(os.path.abspath(output))
         DiskStore(folder).write(name, "".join(f"{line}\n" for line in text).encode())

@@ -36,12 +36,14 @@ from orchestrator.protocols import (
     WorkerRole,
 )
 from orchestrator.runs.checkpoints import Checkpoint
+from orchestrator.spec import problems
 
 T = TypeVar("T")
 
 _BATCHES_PER_PIECE = 32  # of a prediction
 _HYPOTHESES_PER_PIECE = 512  # of a decoding
 _CHARACTERS_PER_PIECE = 32_768  # in the inputs of those hypotheses
+_BASE64_PER_VECTOR = 512  # roughly: the characters of a file that count as one of text
 
 
 class Inference:
@@ -110,7 +112,9 @@ class Inference:
                 description += f" and {len(batch) - 1:,} more of similar length"
             return Piece(description, lambda worker: worker.call(WorkerRole.decode, batch, search))
 
-        batches = _batches_by_length(lines, search.beam_size or 4)
+        is_media = problems.chosen(self._setup.spec.problems, search.problem).origin.medium
+        unit = _BASE64_PER_VECTOR if is_media else 1
+        batches = _batches_by_length(lines, search.beam_size or 4, unit)
         results = self._run_pieces([piece(batch) for batch in batches])
         return dict(zip(chain(*batches), chain.from_iterable(results), strict=True))
 
@@ -231,13 +235,16 @@ def _fingerprint(task_info: TaskInfo) -> tuple[int, list[str]]:
     return task_info.rows, sorted(stamp["sha256"] for stamp in task_info.sources.values())
 
 
-def _batches_by_length(lines: dict[int, str], beam_size: int) -> list[dict[int, str]]:
+def _batches_by_length(
+    lines: dict[int, str], beam_size: int, unit: int = 1
+) -> list[dict[int, str]]:
     """Lines of similar length go together. The batches don't depend on the number of workers."""
     batches: list[dict[int, str]] = []
     room = 0
     for number in sorted(lines, key=lambda number: -len(lines[number])):
         if not room:
-            hypotheses = min(_HYPOTHESES_PER_PIECE, _CHARACTERS_PER_PIECE // len(lines[number]))
+            fitting = _CHARACTERS_PER_PIECE * unit // len(lines[number])
+            hypotheses = min(_HYPOTHESES_PER_PIECE, fitting)
             room = max(1, hypotheses // beam_size)
             batches.append({})
         batches[-1][number] = lines[number]

@@ -136,8 +136,9 @@ class RunSchedule:
             )
 
         last = task_info.pace.reaching(spec.length(task_info.steps_per_epoch))
-        if spec.profile and spec.profile.steps[0] > last:
-            raise JobError(f"the run has only {last:,} steps.", "profile.steps")
+        if spec.profile and spec.profile.first.start > last:
+            key = "profile.steps" if spec.profile.steps else "profile.every"
+            raise JobError(f"the run has only {last:,} steps.", key)
         best = stopping = plateau = None
         if metric := spec.checkpoint.best:
             best = MonitoredMetric.of(

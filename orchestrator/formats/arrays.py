@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.errors import JobError
+from orchestrator.formats import sparse
 from orchestrator.formats.integers import EXACT_IN_FLOAT64, Extent, concatenated
 
 Array = NDArray[Any]
@@ -109,6 +110,8 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, masks_from: float = EXACT_IN_FL
             )
             row = int(np.searchsorted(np.cumsum(lengths), first_uneven, "right"))
             raise BadRow(row, "has lists within lists, of differing lengths")
+        if not len(column) and pa.types.is_fixed_size_list(column.type):
+            return items.reshape(0, column.type.list_size, *items.shape[1:])
         if not len(column) or (len(set(lengths.tolist())) == 1 and lengths[0]):
             return items.reshape(len(column), *lengths[:1], *items.shape[1:])
         return ragged(np.split(items, np.cumsum(lengths)[:-1]))
@@ -129,7 +132,12 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, masks_from: float = EXACT_IN_FL
 def to_table(rows: Any, origin: str) -> pa.Table:
     """Convert a dict of arrays, an Arrow table or a data frame. `origin` names it in errors."""
     if isinstance(rows, Mapping):
-        columns = {str(name): _to_column(name, values, origin) for name, values in rows.items()}
+        columns: dict[str, pa.Array] = {}
+        for name, values in rows.items():
+            if sparse.is_matrix(values) and values.ndim == 2:
+                columns |= sparse.columns_of(values, f"{name}_")
+            else:
+                columns[str(name)] = _to_column(name, values, origin)
         check_lengths({name: len(column) for name, column in columns.items()}, origin)
         return pa.table(columns)
     if type(rows).__module__.startswith("pandas"):

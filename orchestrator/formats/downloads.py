@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.formats.files import File, ImageFolder
+from orchestrator.formats.files import File, Folder
 from orchestrator.formats.readers import naming_the_file
 from orchestrator.references import child
 
 _REQUEST_BYTES = 16 << 20
-_REQUESTS = 16  # at once, for the images of a folder
+_REQUESTS = 16  # at once, for the files of a folder
 
 
 @contextmanager
@@ -22,10 +22,10 @@ def downloaded(file: File, scratch: Path) -> Iterator[File]:
     """The same file, but read from a temporary copy in `scratch`."""
     with tempfile.TemporaryDirectory(".download", dir=scratch) as folder:
         copy = Path(folder, "download")
-        if isinstance(file, ImageFolder):
-            originals = [File(child(file.name, name)) for name in file.images]
+        if isinstance(file, Folder):
+            originals = [File(child(file.name, name)) for name in file.members]
             with ThreadPoolExecutor(_REQUESTS) as threads:
-                list(threads.map(_copy, originals, [copy / name for name in file.images]))
+                list(threads.map(_copy, originals, [copy / name for name in file.members]))
         else:
             _copy(file, copy)
         yield replace(file, local_copy=str(copy))

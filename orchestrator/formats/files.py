@@ -28,10 +28,14 @@ KINDS = {
     ".jsonl": "jsonl", ".ndjson": "jsonl",
     ".npz": "npz",
     ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
+    ".libsvm": "libsvm", ".svm": "libsvm", ".svmlight": "libsvm",
+    ".mdb": "lmdb", ".lmdb": "lmdb",
 }  # fmt: skip
 _ENDINGS = listed([*KINDS, ".tar"], 20)
 _REQUEST_BYTES = 256 << 10  # the least to ask of a bucket, where each read is a request
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+AUDIO_ENDINGS = (".wav", ".flac", ".sph")
+_TRANSCRIPT_ENDINGS = (".txt", ".phn", ".wrd")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _ARCHIVES = (*_COMPRESSIONS, ".xz", ".lzma", ".zip", ".7z", ".lz4", ".snappy", ".deflate", ".br")
 # Files with these names may not be data. In a folder, they only count if it has no other data.
@@ -40,6 +44,11 @@ _NUMBERED_PART = re.compile(
     r"(-\d+-of-\d+|/part-(\w-)?\d+|\.records?|\.tfrecords?\.(zlib|zz))(\.gz)?$"
 )
 _TAR = re.compile(r"(\d?)\.(tar(\.gz|\.bz2|\.zst)?|tgz)$")  # a shard's name ends in its number
+_HEAD_BYTES = 1 << 16  # in which to recognise a format by its content
+_COCO_START = re.compile(r'\W*\{\s*"(info|licenses|images|annotations|categories|type)"')
+_COCO_RECORDS = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_COCO_KEYS = re.compile(r'"(file_name|image_id|supercategory)"\s*:')
+_LIBSVM_ROW = re.compile(r"^[-+.\d][^\s:]*(\s+qid:\d+)?[ \t]+\d+:[-+.\d]", re.MULTILINE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -108,44 +117,56 @@ class File:
 
 
 @dataclass(frozen=True)
-class ImageFolder(File):
-    """A folder of images, which is read as one table."""
+class Folder(File):
+    """A folder of images or of audio, which is read as one table."""
 
-    images: tuple[str, ...] = ()  # paths relative to the folder, in order
-
-    @property
-    def kind(self) -> str:
-        return "images"
+    members: tuple[str, ...] = ()  # paths relative to the folder, in order
 
     def version(self) -> list[int]:
-        versions = list(zip(self.images, self._image_versions(), strict=True))
+        versions = list(zip(self.members, self._member_versions(), strict=True))
         return [len(versions), int.from_bytes(hashlib.sha256(repr(versions).encode()).digest()[:6])]
 
     def _update_digest(self, digest: Any) -> None:
-        for name in self.images:
+        for name in self.members:
             digest.update(name.encode())
             File(child(self.local_copy or self.name, name))._update_digest(digest)
 
     def size(self) -> int:
-        return sum(version[0] for version in self._image_versions())
+        return sum(version[0] for version in self._member_versions())
 
-    def _image_versions(self) -> list[list[int]]:
+    def _member_versions(self) -> list[list[int]]:
         if not is_uri(self.name):
-            return [File(child(self.name, name)).version() for name in self.images]
+            return [File(child(self.name, name)).version() for name in self.members]
         system, path = filesystem(self.name)
         infos = system.get_file_info(fs.FileSelector(path, recursive=True))
         found = {info.path: [info.size, info.mtime_ns] for info in infos}
-        return [found.get(f"{path}/{name}", [0, 0]) for name in self.images]
+        return [found.get(f"{path}/{name}", [0, 0]) for name in self.members]
+
+
+class ImageFolder(Folder):
+    @property
+    def kind(self) -> str:
+        return "images"
+
+
+class AudioFolder(Folder):
+    """Its members include the transcripts."""
+
+    @property
+    def kind(self) -> str:
+        return "audio"
 
 
 @lru_cache(16)  # a file is asked several times in a row
 def _kind_by_ending(name: str) -> str | None:
+    if name.endswith(("lock.mdb", ".mdb-lock", ".lmdb-lock")):
+        return None
     unnumbered = re.sub(r"-\d+-of-\d+(?=$|\.\w+$)", "", name.partition("?")[0].lower())
     stem, ending = os.path.splitext(unnumbered)
     if ending not in _COMPRESSIONS:
         return KINDS.get(ending)
     kind = KINDS.get(os.path.splitext(stem)[1])
-    return kind if kind in ("csv", "jsonl", "tfrecord") else None
+    return kind if kind in ("csv", "jsonl", "tfrecord", "libsvm") else None
 
 
 def compression_of(name: str) -> str | None:
@@ -171,7 +192,7 @@ def expand(
         except (OSError, ValueError, pa.ArrowException) as error:
             raise JobError(f"can't list {source}: {error}") from None
         if not found:
-            raise JobError(f"{source} has no images, and no data files ({_ENDINGS}).")
+            raise JobError(f"{source} has no images or audio, and no data files ({_ENDINGS}).")
         if unknown := [file.name for file in found if not (file.kind or any_kind)]:
             raise JobError(f"can't tell the format of {unknown[0]}. Use one of: {_ENDINGS}.")
         files += [replace(file, encoding=encoding, run_format=run_format) for file in found]
@@ -191,6 +212,10 @@ def _files_of(source: str, any_kind: bool, run_format: int) -> list[File]:
     if listing.form == "folder" and not any_kind:
         pictures = tuple(path for path in paths if path.lower().endswith(IMAGE_ENDINGS))
         tables = [path for path in paths if File(listing.name(path)).kind]
+        sounds = _sounds_among(paths) if run_format > 1 else []
+        if len(sounds) > len(pictures) and not tables:
+            transcripts = [path for path in paths if path.lower().endswith(_TRANSCRIPT_ENDINGS)]
+            return [AudioFolder(source, (*sounds, *transcripts))]
         if pictures and not tables:
             return [ImageFolder(source, pictures)]
         if run_format > 1:
@@ -203,6 +228,13 @@ def _files_of(source: str, any_kind: bool, run_format: int) -> list[File]:
     partitions = partitions_of(paths) if current.has_partitions else [()] * len(paths)
     pairs = zip(paths, partitions, strict=True)
     return _detect_kinds([File(listing.name(path), partitions=each) for path, each in pairs])
+
+
+def _sounds_among(paths: list[str]) -> list[str]:
+    """Copies of TIMIT often have each file twice: `SA1.WAV`, and `SA1.WAV.wav` made from it."""
+    sounds = [path for path in paths if path.lower().endswith(AUDIO_ENDINGS)]
+    present = set(sounds)
+    return [path for path in sounds if os.path.splitext(path)[0] not in present]
 
 
 def _refuse_unreadable_archives(listing: Listing, paths: list[str]) -> None:
@@ -250,20 +282,23 @@ def _is_empty_part(listing: Listing, path: str) -> bool:
 def _detect_kinds(files: list[File]) -> list[File]:
     """Detect the format of each file whose ending doesn't give one.
 
-    Numbered parts, like `train-00000-of-00004`, are assumed to have the format of the first.
+    JSON files, and numbered parts like `train-00000-of-00004`, are assumed to be like the first.
     """
     identified = []
-    parts_kind = None
+    parts_kind = json_kind = None
     for file in files:
         name = file.name.partition("?")[0].lower()
         if not file.kind and _JSON.search(name):
-            file = replace(file, found_kind="jsonl")
+            json_kind = json_kind or ("coco" if _is_coco(_head_of(file)) else "jsonl")
+            file = replace(file, found_kind=json_kind)
         elif not file.kind and _TAR.search(name):
             file = replace(file, found_kind="tar")
         elif not file.kind and _NUMBERED_PART.search(name):
             if parts_kind is None:
                 parts_kind = _detect_kind_of_part(file)
             file = replace(file, found_kind=parts_kind)
+        elif not file.kind and _LIBSVM_ROW.search(_head_of(file)):  # they are named like `a9a.t`
+            file = replace(file, found_kind="libsvm")
         identified.append(file)
     return identified
 
@@ -271,3 +306,17 @@ def _detect_kinds(files: list[File]) -> list[File]:
 def _detect_kind_of_part(file: File) -> str:
     with file.stream() as stream:
         return "parquet" if stream.read(4) == b"PAR1" else "tfrecord"
+
+
+def _head_of(file: File) -> str:
+    """Its first ASCII characters, in any encoding that has them."""
+    with file.stream() as stream:
+        return bytes(stream.read(_HEAD_BYTES)).decode("ascii", "ignore").replace("\0", "")
+
+
+def _is_coco(head: str) -> bool:
+    """COCO's file is one object. In JSON Lines, another would begin right after the first line."""
+    has_its_keys = (
+        _COCO_START.match(head) and _COCO_RECORDS.search(head) and _COCO_KEYS.search(head)
+    )
+    return bool(has_its_keys) and not re.match(r"[^\n]*\}\s*\n\s*\{", head)

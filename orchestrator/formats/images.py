@@ -20,6 +20,7 @@ from orchestrator.storage.store import cannot_write
 
 if TYPE_CHECKING:
     from orchestrator.spec.data import Image
+    from orchestrator.spec.media import ImageFormat
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _CHUNK_ROWS = 4096
@@ -32,11 +33,11 @@ class FolderReader:
         self._folder = folder
 
     def names(self) -> list[str]:
-        return folder_columns(self._folder.images)
+        return folder_columns(self._folder.members)
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for start in range(0, len(self._folder.images), _CHUNK_ROWS):
-            names = self._folder.images[start : start + _CHUNK_ROWS]
+        for start in range(0, len(self._folder.members), _CHUNK_ROWS):
+            names = self._folder.members[start : start + _CHUNK_ROWS]
             yield pa.table({"image": names, "label": folder_labels(names)})
 
 
@@ -56,7 +57,7 @@ def columns_of(table: pa.Table, image: Image) -> list[str]:
     The columns that the job names come first in preference, then columns of bytes, then columns of
     paths with an image's ending. Beside a column of bytes, a path only says where they came from.
     """
-    first_values = {name: _first_value(table[name]) for name in table.column_names}
+    first_values = {name: first_value(table[name]) for name in table.column_names}
     named = [name for name in image.columns or [] if name in first_values]
     masks = [
         name for name in image.masks or [] if isinstance(first_values.get(name), str | bytes | dict)
@@ -76,11 +77,11 @@ def columns_of(table: pa.Table, image: Image) -> list[str]:
 
 def holds_paths(column: pa.ChunkedArray) -> bool:
     """Whether a column of images only names their files, as far as its first value shows."""
-    first = _first_value(column)
+    first = first_value(column)
     return isinstance(first, str) or (isinstance(first, dict) and not first["bytes"])
 
 
-def _first_value(column: pa.ChunkedArray) -> Any:
+def first_value(column: pa.ChunkedArray) -> Any:
     """Return a column's first value that is not null, if its type can hold an image or a path."""
     values = plain(single(column))
     return next(iter(cells_of(values.drop_null()[:1])), None)
@@ -122,7 +123,7 @@ def located(path: str, folders: Sequence[str]) -> File:
     return File(candidates[0])
 
 
-def decoded(data: bytes, image: Image) -> Array:
+def decoded(data: bytes, image: ImageFormat) -> Array:
     """Decode an image to uint8 [height, width, channels], upright and resized to `image.size`."""
     from PIL import Image as Pillow
     from PIL import ImageOps
@@ -140,7 +141,7 @@ def decoded(data: bytes, image: Image) -> Array:
         return np.frombuffer(picture.tobytes(), np.uint8).reshape(*image.size, image.channels)
 
 
-def decoded_mask(data: bytes, image: Image) -> Array:
+def decoded_mask(data: bytes, image: ImageFormat) -> Array:
     """Decode a mask to class ids of [height, width, 1]: its grey levels or palette indices.
 
     A mask in colour keeps its colours, in the job's channels. Resizing never blends two pixels.
@@ -159,6 +160,15 @@ def decoded_mask(data: bytes, image: Image) -> Array:
     if classes.dtype == bool:  # Pillow stores True as 255
         return (classes.view(np.uint8) > 0).astype(np.uint8)
     return classes if classes.dtype == np.uint8 or picture.mode == "F" else classes.astype(np.int32)
+
+
+def ending_of(data: bytes) -> str:
+    """The usual file ending for an image's bytes."""
+    from PIL import Image as Pillow
+
+    with Pillow.open(io.BytesIO(data)) as opened:
+        name = (opened.format or "").lower()
+    return ".jpg" if name in ("jpeg", "mpo") else f".{name}"
 
 
 def is_picture(shape: Sequence[int]) -> bool:

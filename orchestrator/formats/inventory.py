@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from orchestrator.formats import images, readers
+from orchestrator.formats import images, media, readers
 from orchestrator.formats.arrays import single
-from orchestrator.formats.files import File, ImageFolder, expand
+from orchestrator.formats.files import File, Folder, expand
 from orchestrator.formats.plain import plain
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import IN_RUN, is_function, is_uri
 
 if TYPE_CHECKING:
-    from orchestrator.spec.data import Image
+    from orchestrator.spec.data import Data
     from orchestrator.spec.job import Spec
 
 
@@ -25,35 +26,44 @@ def is_local(source: str) -> bool:
 
 
 def files_of(source: str, spec: Spec, folder: str, run_format: int = RUN_FORMAT) -> Iterator[str]:
-    """Yield the paths of a source's files and of the images they name. `folder` is the job's."""
-    for file in expand([source], bool(spec.problems), spec.data.encoding, run_format):
-        if isinstance(file, ImageFolder):
-            yield from (os.path.join(file.name, name) for name in file.images)
+    """Yield the paths of a source's files, and of the media they name. `folder` is the job's."""
+    for file in expand([source], spec.may_be_text(source), spec.data.encoding, run_format):
+        if isinstance(file, Folder):
+            yield from (os.path.join(file.name, name) for name in file.members)
             continue
         yield file.name
-        if image := spec.data.image:
-            for path in images_named(file, readers.column_names(file), image):
-                picture = images.located(path, [os.path.dirname(file.name), folder]).name
-                if os.path.isfile(picture):
-                    yield os.path.normpath(picture)
+        for path in _media_named(file, source, spec):
+            found = images.located(path, [os.path.dirname(file.name), folder]).name
+            if os.path.isfile(found):
+                yield os.path.normpath(found)
 
 
-def images_named(file: File, columns: Sequence[str], image: Image) -> Iterator[str]:
-    """Yield the image paths that are listed in these columns of a file."""
+def _media_named(file: File, source: str, spec: Spec) -> Iterator[str]:
+    if spec.data.has_media:
+        choose = partial(path_columns, data=spec.data)
+        yield from paths_named(file, readers.column_names(file), choose)
+    for problem in spec.problems or []:
+        if problem.medium and source in problem.sources().values():
+            yield from paths_named(file, [problem.source or ""], text_columns)
+
+
+def paths_named(
+    file: File, columns: Sequence[str], choose: Callable[[pa.Table], list[str]]
+) -> Iterator[str]:
+    """Yield the paths in some of these columns. `choose` picks those from the first rows."""
     first = next(readers.read(file, columns), None)
-    if first is None:
-        return
-    names = path_columns(first, image)
-    if not names:
-        return
-    for table in readers.read(file, names):
+    names = [] if first is None else choose(first)
+    for table in readers.read(file, names) if names else []:
         for column in table.columns:
             yield from plain(single(column)).drop_null().to_pylist()
 
 
-def path_columns(table: pa.Table, image: Image) -> list[str]:
-    return [name for name in images.columns_of(table, image) if _is_text(table[name])]
+def path_columns(table: pa.Table, data: Data) -> list[str]:
+    """The columns that give a job's images or its audio by their paths."""
+    pictures, sounds = media.columns_of(table, data)
+    return text_columns(table.select([*pictures, *sounds]))
 
 
-def _is_text(column: pa.ChunkedArray) -> bool:
-    return plain(single(column)).type in (pa.string(), pa.large_string())
+def text_columns(table: pa.Table) -> list[str]:
+    texts = pa.string(), pa.large_string()
+    return [name for name in table.column_names if plain(single(table[name])).type in texts]

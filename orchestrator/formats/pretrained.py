@@ -22,12 +22,14 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from orchestrator.errors import JobError, OrchError
+from orchestrator.formats import tensors
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Files
 from orchestrator.references import child, is_uri, no_such_path
 from orchestrator.runs.folder import MODEL, STUB, RunFolder
+from orchestrator.spec.train import InitFrom
 
-FORMAT = 2  # format 1 has only layers, and is still written where there is nothing else
+FORMAT = 3  # a file gets the lowest that holds it: 1 has layers, 2 a run's summary, 3 named tensors
 FILE = "data/init_from.safetensors"
 LAYERS = "layers.json"  # in a run's summary: where a checkpoint has each layer's variables
 COLUMNS = "summary.json"  # in the summary of a run that learned from columns
@@ -68,6 +70,7 @@ class Pretrained:
     is_run: bool = False  # a file of weights has neither of the following
     summary: Files = field(default_factory=dict)  # the run's vocabulary, or its columns
     statistics: dict[str, Array] = field(default_factory=dict)  # an RL run's normaliser
+    tensors: dict[str, Array] = field(default_factory=dict)  # another framework's, with no layers
 
 
 @dataclass(frozen=True)
@@ -103,21 +106,27 @@ def local_paths(run_folder: str) -> list[str]:
     return sorted(map(str, Path(run_folder, "data").glob("init_from*")))
 
 
-def packed(source: str, checkpoint: str | None, with_summary: bool = True) -> PackedFiles:
-    is_file = source.lower().endswith(_ENDINGS)
+def packed(rules: InitFrom, with_summary: bool = True) -> PackedFiles:
+    source, checkpoint = rules.path, rules.checkpoint
+    is_foreign = source.lower().endswith(tensors.ENDINGS)
+    is_file = is_foreign or source.lower().endswith(_ENDINGS)
+    if rules.transpose and not is_foreign:
+        raise JobError("only a .safetensors or .npz file has axes to move.", "init_from.transpose")
     if checkpoint and is_file:
         raise JobError("only a run has checkpoints to choose from.", "init_from.checkpoint")
     units: dict[str, Callable[[], bytes]] = {}
     try:
-        if is_file:
+        if is_foreign:
+            found = Pretrained([], tensors=tensors.read(source, _bytes_of(source)))
+        elif is_file:
             found = Pretrained(list(_of_file(source)))
         else:
             found, units = _of_earlier_run(source, checkpoint)
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise JobError(f"can't read weights from {source}: {error}", "init_from") from None
     except OrchError as error:
         raise JobError(str(error), "init_from") from None
-    data = _encode(found if with_summary else Pretrained(found.layers))
+    data = _encode(found if with_summary else Pretrained(found.layers, tensors=found.tensors))
     return PackedFiles({FILE: lambda: data, **units})
 
 
@@ -144,7 +153,8 @@ def of_run(run_folder: str) -> Pretrained:
         for i, (path, models, count) in enumerate(about["layers"])
     ]
     summary = {name: data.tobytes() for name, data in sorted(under("summary/").items())}
-    return Pretrained(layers, about["format"] > 1, summary, under("statistics/"))
+    named = dict(sorted(under("tensors/").items()))
+    return Pretrained(layers, about["format"] == 2, summary, under("statistics/"), named)
 
 
 def as_rows(table: Array | StoredRows) -> StoredRows:
@@ -159,7 +169,7 @@ def as_rows(table: Array | StoredRows) -> StoredRows:
 
 def _encode(found: Pretrained) -> bytes:
     about: dict[str, Any] = {
-        "format": FORMAT if found.is_run else 1,
+        "format": 3 if found.tensors else 2 if found.is_run else 1,
         "layers": [[each.path, each.models, len(each.arrays)] for each in found.layers],
     }
     arrays = {}
@@ -169,6 +179,7 @@ def _encode(found: Pretrained) -> bytes:
                 about.setdefault("tables", {})[f"{i}.{j}"] = asdict(array)
             else:
                 arrays[f"{i}.{j}"] = np.asarray(array, order="C")
+    arrays |= {f"tensors/{n}": np.asarray(a, order="C") for n, a in found.tensors.items()}
     arrays |= {f"statistics/{name}": array for name, array in found.statistics.items()}
     arrays |= {f"summary/{n}": np.frombuffer(data, np.uint8) for n, data in found.summary.items()}
     arrays["json"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
@@ -239,7 +250,10 @@ def _open_run(source: str) -> RunFolder:
             raise JobError(no_such_path(source))
         if folder.store.read(STUB):
             raise JobError(f"{source} is on a cluster. Bring it here with `orch fetch` first.")
-        raise JobError(f"{source} is no run, checkpoint, .keras file or .weights.h5 file.")
+        raise JobError(
+            f"{source} is no run or checkpoint, and no file of weights: "
+            ".keras, .weights.h5, .safetensors or .npz."
+        )
     if folder.is_sweep and (best := folder.history().best_trial):
         return folder.trial(best["trial"])
     return folder
@@ -251,15 +265,19 @@ def _table_shapes(segment: bytes) -> list[tuple[int, int]]:
     return [(table["rows"], table["width"]) for table in catalog if table["is_embedding"]]
 
 
-def _of_file(source: str) -> Iterator[Layer]:
-    import h5py
-
+def _bytes_of(source: str) -> bytes:
     from orchestrator.formats.files import File
 
     if not is_uri(source) and not os.path.isfile(source):
         raise JobError(no_such_path(source))
     with File(source).open() as file:
-        data = io.BytesIO(file.read())
+        return bytes(file.read())
+
+
+def _of_file(source: str) -> Iterator[Layer]:
+    import h5py
+
+    data = io.BytesIO(_bytes_of(source))
     if source.lower().endswith(".keras"):
         data = io.BytesIO(zipfile.ZipFile(data).read("model.weights.h5"))
     with h5py.File(data) as root:

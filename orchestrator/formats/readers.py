@@ -25,13 +25,16 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import images, webdataset
+from orchestrator.formats import images, sparse, webdataset
 from orchestrator.formats.arrays import check_lengths, to_arrow
 from orchestrator.formats.cells import Hints
+from orchestrator.formats.coco import CocoReader
 from orchestrator.formats.columns import Header, require, spellings
 from orchestrator.formats.delimited import Delimited
-from orchestrator.formats.files import File, ImageFolder
+from orchestrator.formats.files import AudioFolder, File, ImageFolder
 from orchestrator.formats.json_lines import JsonLines
+from orchestrator.formats.libsvm import LibsvmReader
+from orchestrator.formats.speech import SpeechReader
 from orchestrator.references import is_uri
 
 CHUNK_BYTES = 8 << 20
@@ -57,6 +60,8 @@ def _open_reader(file: File, prose: Sequence[str]) -> Reader | Delimited | JsonL
     """Choose the reader for a file. Each format has one `case` here."""
     if isinstance(file, ImageFolder):
         return images.FolderReader(file)
+    if isinstance(file, AudioFolder):
+        return SpeechReader(file)
     match file.kind:
         case "csv":
             return Delimited(file, CHUNK_BYTES, prose)
@@ -72,8 +77,17 @@ def _open_reader(file: File, prose: Sequence[str]) -> Reader | Delimited | JsonL
             return TfRecord(file, CHUNK_BYTES)
         case "tar":
             return webdataset.TarReader(file, CHUNK_BYTES)
+        case "libsvm":
+            return LibsvmReader(file, CHUNK_BYTES)
+        case "coco":
+            return CocoReader(file)
+        case "lmdb":
+            from orchestrator.formats.lmdb_images import LmdbReader
+
+            return LmdbReader(file, CHUNK_BYTES)
         case "npz" | None:
-            return _NpzReader(file)
+            arrays = _NpzReader(file)
+            return _SciPyReader(file) if _SciPyReader.can_read(arrays.names()) else arrays
     raise NotImplementedError(f"files.KINDS names the format {file.kind!r}, but it has no reader")
 
 
@@ -98,7 +112,7 @@ def header_of(file: File, stored: Sequence[str], schema: pa.Schema | None) -> He
         duplicate = next(name for name in stored if stored.count(name) > 1)
         raise JobError(f"{file.name} has two columns named {duplicate!r}. Rename one.")
     declared = [] if schema is None else _pandas_index_columns(schema)
-    if file.kind == "tar":
+    if file.kind in ("tar", "lmdb"):
         declared = [webdataset.KEY]
     index = [name for name in stored if name in declared or _UNNAMED_INDEX.fullmatch(name)]
     partitions = [each.name for each in file.partitions if each.name not in stored]
@@ -258,6 +272,37 @@ class _NpzReader:
             step = max(1, CHUNK_BYTES // sum(array.row_bytes for array in arrays.values()))
             for start in range(0, lengths[columns[0]], step):
                 yield pa.table({name: array.rows(start, step) for name, array in arrays.items()})
+
+
+class _SciPyReader:
+    """Reads the matrix of `scipy.sparse.save_npz`, and any arrays that were added to its file."""
+
+    _OWN = ("format", "shape", "data", "indices", "indptr", "row", "col", "coords", "offsets",
+            "_is_array")  # fmt: skip
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+
+    @classmethod
+    def can_read(cls, arrays: list[str]) -> bool:
+        return {"format", "shape", "data"} < set(arrays)
+
+    def names(self) -> list[str]:
+        added = [name for name in _NpzReader(self._file).names() if name not in self._OWN]
+        return [sparse.INDICES, sparse.VALUES, *added]
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        try:
+            from scipy.sparse import load_npz
+        except ImportError:
+            raise ValueError("it holds a sparse matrix, so install scipy") from None
+        found = sparse.columns_of(load_npz(self._file.open()))
+        with np.load(self._file.open()) as arrays:
+            found |= {name: to_arrow(arrays[name]) for name in columns if name not in found}
+        check_lengths({name: len(column) for name, column in found.items()}, self._file.name)
+        table = pa.table(found)
+        rows = max(1, CHUNK_BYTES * len(table) // max(1, table.nbytes))
+        yield from (table.slice(start, rows) for start in range(0, len(table), rows))
 
 
 class _NpyStream:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats.files import File, ImageFolder
+from orchestrator.formats.files import File, Folder
 from orchestrator.references import child, is_uri
 
 _SPLIT = re.compile(
@@ -25,8 +25,8 @@ def check_one_split(source: str, files: Sequence[File]) -> None:
         return
     folder = (source.partition("?")[0] if is_uri(source) else source).rstrip("/") + "/"
     first = files[0]
-    if isinstance(first, ImageFolder):
-        paths = [name.rpartition("/")[0] + "/" for name in first.images]
+    if isinstance(first, Folder):
+        paths = [name.rpartition("/")[0] + "/" for name in first.members]
     else:
         paths = [file.name[len(folder) :] for file in files if file.name.startswith(folder)]
     if len(paths) < 2:

@@ -15,7 +15,7 @@ def check_unchanged(before: Stamps, now: Stamps) -> None:
         elif before[name]["sha256"] != now[name]["sha256"]:
             change = "has changed"
         elif before[name].get("images") != now[name].get("images", before[name].get("images")):
-            change = "names an image that has changed"
+            change = "names an image or audio file that has changed"
         else:
             continue
         if before.get(name, {}).get("is_streamed") and name in now:

@@ -26,6 +26,17 @@ def _adam_with_warmup(steps: int, **train: object) -> Values:
     return {"optimizer": adam, "schedule": {"warmup": steps, "decay": "inverse_sqrt"}, **train}
 
 
+def _shufflenet_v1(groups: int, first: int) -> Values:
+    filters = [first, 2 * first, 4 * first]
+    return _hparams_set(
+        models.Shufflenet, version=1, groups=groups, filters=filters, last_filters=0
+    )
+
+
+def _shufflenet_v2(first: int) -> Values:
+    return _hparams_set(models.Shufflenet, filters=[first, 2 * first, 4 * first])
+
+
 def _toy_problem(function: str) -> Values:
     rows = f"workers.seq.toys:{function}"
     return {"train": rows, "eval_fraction": 0.01, "source": "source", "target": "target"}
@@ -48,6 +59,10 @@ _SETS = {
             filter_width=2048,
         ),
     ),
+    "transformer_moe_tiny": (
+        "transformer_tiny, with 8 experts in the second layer of each side.",
+        _hparams_set(models.TransformerMoe, _adam_with_warmup(200)),
+    ),
     "lstm_attention": (
         "A small lstm.",
         _hparams_set(models.Lstm, _adam_with_warmup(200, clip_norm=1.0)),
@@ -58,7 +73,16 @@ _SETS = {
         "The resnet for CIFAR-10 of He et al. (2016).",
         _hparams_set(models.Resnet, filters=[16, 32, 64], blocks=3),
     ),
+    "shufflenet_v1": ("ShuffleNet v1 1x, with 3 groups.", _shufflenet_v1(3, 240)),
+    "shufflenet_v1_g8": ("ShuffleNet v1 1x, with 8 groups.", _shufflenet_v1(8, 384)),
+    "shufflenet_v2_x0_5": ("ShuffleNet v2 0.5x.", _shufflenet_v2(48)),
+    "shufflenet_v2": ("ShuffleNet v2 1x.", _shufflenet_v2(116)),
+    "shufflenet_v2_x1_5": ("ShuffleNet v2 1.5x.", _shufflenet_v2(176)),
     "wide_and_deep_base": ("A small wide_and_deep.", _hparams_set(models.WideAndDeep)),
+    "wide": (
+        "The wide part of wide_and_deep alone: a linear model.",
+        _hparams_set(models.WideAndDeep, lr=1e-2, embedding_width=0, hidden=[], dropout=0.0),
+    ),
 }
 
 _LR_RANGE = {"hparams.lr": {"log_uniform": [1e-4, 3e-2]}}

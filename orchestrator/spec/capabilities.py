@@ -24,6 +24,7 @@ KINDS = (COMPILED, OWN_STEP, OBJECTIVE, PS_SYNC, PS_ASYNC, SEQUENCES, RL)
 _NOISE = ("train.gradient_noise", "train.weight_noise")
 NCCL = "NCCL"
 XLA = "XLA"
+KFAC = "K-FAC"
 FEATURES = {  # each with the keys that ask for it
     "callbacks": ("train.callbacks",),
     "warm start": ("init_from",),
@@ -38,6 +39,7 @@ FEATURES = {  # each with the keys that ask for it
         "train.weight_decay",
         *_NOISE,
     ),
+    KFAC: ("train.uses_kfac",),
     "plateaus": ("train.reduce_lr_on_plateau",),
     "mixed precision": ("train.precision",),
     "a cap on evaluation rows": ("eval.max_rows",),
@@ -46,6 +48,7 @@ FEATURES = {  # each with the keys that ask for it
     NCCL: ("cluster.collectives",),
     XLA: ("train.xla",),
 }
+_JOB_KEYS = {"train.uses_kfac": "train.optimizer"}  # where the key above is only a property
 _OFF = (None, False, "float32", "gloo", "auto")  # values with which a key asks for nothing
 
 
@@ -100,6 +103,17 @@ _REFUSED = (
         "this has no effect with train.objective, which does its own updates. Remove one of them.",
     ),
     Refusal(
+        KFAC,
+        (OWN_STEP, OBJECTIVE, RL),
+        "kfac needs a backward pass of its own through one compiled loss, and this kind of job has "
+        "none. Use another optimizer.",
+    ),
+    Refusal(
+        KFAC,
+        (PS_SYNC, PS_ASYNC),
+        "parameter servers follow the model's one optimizer, and kfac has two. Use another.",
+    ),
+    Refusal(
         "plateaus",
         (OBJECTIVE,),
         "this has no effect with train.objective, which does its own updates. Remove one of them.",
@@ -147,7 +161,7 @@ def check(job: Section, kind: str) -> None:
         if kind in refusal.kinds:
             for key in refusal.keys or FEATURES[refusal.feature]:
                 if _value(job, key) not in _OFF:
-                    raise JobError(refusal.reason, key)
+                    raise JobError(refusal.reason, _JOB_KEYS.get(key, key))
 
 
 def refused() -> set[tuple[str, str]]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from orchestrator.references import IN_RUN, is_function
+from orchestrator.spec.media import AudioFormat, ImageFormat
 from orchestrator.spec.schedules import DECAYS, Schedule
 from orchestrator.spec.sections import BytesOrZero, Count, Flag, Rules, Section, Text, Texts, Weight
 
@@ -66,19 +67,16 @@ Dtype = Annotated[
     Literal["string", "category", "one_hot", "int", "float"],
     BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name),
 ]
-Pixels = Annotated[Count, Field(le=16_384)]
 
 
-class Image(Section):
-    size: Annotated[
-        list[Pixels],
-        Field(min_length=2, max_length=2),
-        BeforeValidator(lambda size: size if isinstance(size, list) else [size, size]),
-    ]
-    channels: Literal[1, 3, 4] = 3
+class Image(ImageFormat):
     columns: Texts | None = None  # by default, those that hold images or their paths
     # Columns whose pixels are class ids. By default, this is inferred from the loss and the files.
     masks: Annotated[list[Text], BeforeValidator(_as_list)] | None = None
+
+
+class Audio(AudioFormat):
+    columns: Texts | None = None  # by default, those that hold audio files or their paths
 
 
 Chance = Annotated[
@@ -127,6 +125,7 @@ class Data(Section):
     missing: Annotated[Any, AfterValidator(_check_missing_rule)] = None
     max_length: MaxLength | None = None
     image: Image | None = None
+    audio: Audio | None = None
     normalize: FlagOrColumns | None = None
 
     shuffle: Flag = True
@@ -156,6 +155,10 @@ class Data(Section):
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction is not None
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.image or self.audio)
 
     @property
     def targets(self) -> list[str]:
@@ -200,6 +203,8 @@ class Data(Section):
         }
         if self.image:
             lists |= {"image.columns": self.image.columns, "image.masks": self.image.masks}
+        if self.audio:
+            lists["audio.columns"] = self.audio.columns
         columns: dict[str, str] = {}
         for key, names in lists.items():
             if isinstance(names, list):
@@ -252,6 +257,9 @@ class Data(Section):
             *((is_function(source) or source.startswith(IN_RUN), f"data.train.{index}",
                "only files can be streamed. Save the rows as Parquet, or leave data.stream out.")
               for index, source in enumerate(self.train)),
+            (self.audio, "data.audio",
+             "audio is padded to its longest row, which a stream doesn't know. Leave data.stream "
+             "out, or save the features as Parquet."),
             (self.stratify, "data.stratify", own_split),
             (self.group, "data.group", own_split),
             (self.balance, "data.balance",

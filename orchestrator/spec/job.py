@@ -10,7 +10,7 @@ from pydantic import Field
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.references import is_function
-from orchestrator.spec import capabilities, models, problems, rl_defaults, sweeps
+from orchestrator.spec import capabilities, kfac, models, problems, rl_defaults, sweeps
 from orchestrator.spec.data import Data
 from orchestrator.spec.problems import Problem
 from orchestrator.spec.schedules import DECAYS
@@ -56,7 +56,6 @@ _NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
     },
     "problems": {
         "data": "Each problem names its own rows",
-        "ps": "Its workers keep the whole model",
         "train.batch_size": "Set train.batch_tokens",
     },
     "script": dict.fromkeys(("model", "data", "train.batch_size"), "The script has its own"),
@@ -64,7 +63,7 @@ _NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
 _ONLY_WITH = {
     "rl": ("eval.episodes", "eval.max_steps", "cluster.simulators", "cluster.cpus_per_simulator",
            "cluster.replay_shards"),
-    "problems": ("problem_choice", "train.batch_tokens"),
+    "problems": ("problem_choice", "train.batch_tokens", "train.pack"),
     "data": ("train.objective", "tensorboard.images"),
 }  # fmt: skip
 
@@ -259,6 +258,11 @@ class Spec(Section):
             found |= {f"problems.{index}.{key}": s for key, s in problem.sources().items()}
         return found
 
+    def may_be_text(self, source: str) -> bool:
+        """Could that source be plain text, whose files may have any ending?"""
+        with_media = [problem for problem in self.problems or [] if problem.medium]
+        return bool(self.problems) and all(source not in p.sources().values() for p in with_media)
+
     def functions(self) -> dict[str, str]:
         """Every reference to a function, by its key."""
         named = {"model": self.model, "data.transform": self.data.transform, **self.sources()}
@@ -343,13 +347,12 @@ def _with_defaults(spec: Spec) -> Values:
     """The settings that were given, and those whose defaults depend on others."""
     job = spec.model_dump(exclude_unset=True)
     if optimizer := job.get("train", {}).get("optimizer"):
-        known = [name.lower() for name in _OPTIMIZERS]
-        if (name := optimizer["name"]).lower() not in known:
-            raise JobError(
-                f"there is no optimizer {name!r}. {nearest(name, known)}", "train.optimizer"
-            )
+        _check_optimizer(optimizer["name"], kfac.KEY, kfac.NAME)
         if "lr" in optimizer and "learning_rate" not in optimizer:
             optimizer["learning_rate"] = optimizer.pop("lr")
+        if spec.train.uses_kfac:
+            job["train"]["optimizer"] = optimizer = kfac.with_defaults(optimizer)
+            _check_optimizer(optimizer["others"]["name"], f"{kfac.KEY}.others")
     if spec.rl:
         job = rl_defaults.with_defaults(job)
         if (plateau := job["train"].get("reduce_lr_on_plateau")) is not None:
@@ -381,6 +384,12 @@ def _with_defaults(spec: Spec) -> Values:
     return job
 
 
+def _check_optimizer(name: str, key: str, *others: str) -> None:
+    known = [*map(str.lower, _OPTIMIZERS), *others]
+    if name.lower() not in known:
+        raise JobError(f"there is no optimizer {name!r}. {nearest(name, known)}", key)
+
+
 def _rules(spec: Spec) -> Rules:
     """The rules between keys: each is (whether it is broken, the key to blame, the message)."""
     data, train, cluster = spec.data, spec.train, spec.cluster
@@ -410,6 +419,8 @@ def _rules(spec: Spec) -> Rules:
         (spec.sweep and not spec.has_eval, "sweep", no_eval),
         (sum(map(bool, clips)) > 1, "train.clip_value" if train.clip_value else "train.clip_norm",
          "gradients are clipped in one way only. Keep one."),
+        (train.uses_kfac and any(clips), train.first_set("clip_norm", "clip_value"),
+         "kfac bounds its own steps. Leave this out, or set train.optimizer.max_step_norm."),
         (train.weight_decay is not None and "weight_decay" in optimizer, "train.weight_decay",
          "train.optimizer sets this too. Keep one."),
         *((name not in numbers, f"train.schedules.{name}",
@@ -421,6 +432,12 @@ def _rules(spec: Spec) -> Rules:
          f"each shard keeps to one problem, so {count} problems need at least {count}."),
         (spec.ps and spec.ps.mode == "sync" and spec.ps.max_staleness is not None,
          "ps.max_staleness", "nothing is stale in sync mode. Set ps.mode to async."),
+        (spec.ps and spec.ps.mode == "async" and spec.problems, "ps.mode",
+         "each step's problem depends on the steps before it, so they can't overtake. Use sync."),
+        (spec.ps and spec.model == "transformer", "ps",
+         "a transformer's table is its output layer too, so it can't move. Use transformer_moe."),
+        (train.pack and spec.model == "lstm", "train.pack",
+         "an LSTM would carry its state from one example into the next. Leave this out."),
         (spec.ps and spec.ps.mode == "async" and data.stream, "data.stream",
          "in async mode any worker takes any batch, so each would download all the data. Set "
          "ps.mode to sync."),
@@ -432,8 +449,7 @@ def _rules(spec: Spec) -> Rules:
          "train.reduce_lr_on_plateau", "cem has no learning rate. Leave this out."),
         (spec.eval.sidecar and train.callbacks, "eval.sidecar",
          "train.callbacks need each epoch's score at once. Keep one of the two."),
-        (spec.profile and spec.profile.steps[0] > spec.profile.steps[1], "profile.steps",
-         "give the first step, and then the last."),
+        *(spec.profile.rules() if spec.profile else []),
         (board and not (board.histograms or board.images), "tensorboard",
          "set histograms or images. The curves are always there."),
         (spec.checkpoint.mode and not spec.checkpoint.best, "checkpoint.mode",

@@ -1,4 +1,4 @@
-"""The text problems of a sequence job: where their rows are, and how those become tokens."""
+"""The problems of a sequence job: where their rows are, and how those become tokens."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from orchestrator.errors import JobError, nearest
+from orchestrator.spec.media import Frames, Patches
 from orchestrator.spec.sections import Count, Rules, Section, Text, Texts
 
-Kind = Literal["characters", "words", "subwords"]
+Kind = Literal["characters", "words", "subwords", "classes"]
 Side = Literal["source", "target"]
 MAX_LENGTH = 256  # tokens, by default
 
@@ -48,6 +49,8 @@ class Problem(Section):
     source: Text | None = None
     target: Text | None = None
     tokens: Tokens | None = None
+    image: Patches | None = None  # if the source is images
+    audio: Frames | None = None
     vocab_size: Annotated[Count, Field(le=1_000_000)] | None = None
     max_length: Annotated[Count, Field(le=65_536)] | None = None
     reverse: Text | None = None
@@ -60,6 +63,15 @@ class Problem(Section):
     @property
     def has_source(self) -> bool:
         return isinstance(self.train, Parallel) or self.source is not None
+
+    @property
+    def medium(self) -> Patches | Frames | None:
+        """What the source is, unless it is text."""
+        return self.image or self.audio
+
+    @property
+    def medium_name(self) -> str | None:
+        return "image" if self.image else "audio" if self.audio else None
 
     def sources(self) -> dict[str, str]:
         """Return every file or function that the problem reads, by its job key."""
@@ -103,9 +115,25 @@ class ProblemView:
             self.source = self.target = first
         self.max_length = self.origin.max_length or MAX_LENGTH
 
-    def kind(self, side: Side) -> Kind:
+    @property
+    def text_sides(self) -> list[Side]:
+        return (
+            [self.source, self.target] if self.source and not self.origin.medium else [self.target]
+        )
+
+    @property
+    def predicts_class(self) -> bool:
+        return self.kind(self.target).startswith("classes")
+
+    def kind(self, side: Side) -> str:
+        """The name of its range of the vocabulary. No other problem shares a problem's classes."""
         kind: Kind = getattr(self.origin.tokens or Tokens(), side)
-        return kind
+        return f"classes of {self.origin.name}" if kind == "classes" else kind
+
+
+def media_of(problems: list[Problem] | None) -> dict[str, int]:
+    """The width of the vectors of each medium that those problems read, by its name."""
+    return {p.medium_name: p.medium.width for p in problems or [] if p.medium and p.medium_name}
 
 
 def views(problems: list[Problem] | None) -> list[ProblemView]:
@@ -150,7 +178,8 @@ def _rules(problem: Problem, origins: dict[str, Problem]) -> Rules:
     parts = [rows for rows in (problem.train, problem.eval) if rows]
     parallel = [isinstance(rows, Parallel) for rows in parts]
     tokens = problem.tokens or Tokens()
-    kinds = {tokens.target, tokens.source if problem.has_source else tokens.target}
+    reads_text = problem.has_source and not problem.medium
+    kinds = {tokens.target, tokens.source if reads_text else tokens.target}
     return [
         (not problem.train, "train", "this key is required, except in a reverse or a copy."),
         (problem.eval and problem.eval_fraction, "eval_fraction", "set this or eval."),
@@ -159,8 +188,35 @@ def _rules(problem: Problem, origins: dict[str, Problem]) -> Rules:
          "give train and eval in the same way, or name the table's columns in source and target."),
         (not problem.has_source and tokens.source not in (Tokens().source, tokens.target), "tokens",
          f"{problem.name!r} has no source. Give its target's kind, as in tokens: {tokens.source}."),
-        (problem.vocab_size and kinds == {"characters"}, "vocab_size",
-         "every character is kept. Leave this out, or set tokens to words or subwords."),
+        (problem.vocab_size and kinds <= {"characters", "classes"}, "vocab_size",
+         "every character or class is kept. Leave this out, or set tokens to words or subwords."),
+        (reads_text and tokens.source == "classes", "tokens",
+         "only a target can be a class. Write tokens: {source: words, target: classes}."),
+        (not problem.has_source and tokens.target == "classes", "source",
+         "a class is predicted from a source. Name its column here."),
+        *_media_rules(problem, origins),
+    ]  # fmt: skip
+
+
+def _media_rules(problem: Problem, origins: dict[str, Problem]) -> Rules:
+    if not (problem.medium and (key := problem.medium_name)):
+        return []
+    image = problem.image
+    width = media_of(list(origins.values())).get(key, problem.medium.width)
+    tokens = problem.tokens or Tokens()
+    return [
+        (image and problem.audio, "audio", "a source is either images or audio. Keep one."),
+        (not problem.source or any(isinstance(r, Parallel) for r in (problem.train, problem.eval)),
+         "source", f"name the column that has the files, or their paths. A folder's is {key!r}."),
+        (tokens.source not in (Tokens().source, tokens.target), "tokens",
+         f"the source is {key}, so give only the target's kind."),
+        (image and (image.size[0] % image.patch[0] or image.size[1] % image.patch[1]),
+         "image.patch", "image.size must be a multiple of this, down and across."),
+        (image and image.count > (problem.max_length or MAX_LENGTH), "image.patch",
+         f"an image makes {image and image.count} patches. Use larger ones, or raise max_length."),
+        (width != problem.medium.width, key,
+         f"the model has one input for {key}, but this problem's vectors have "
+         f"{problem.medium.width} numbers, and a later one's have {width}. Make them alike."),
     ]  # fmt: skip
 
 
@@ -173,4 +229,6 @@ def _variant_rules(problem: Problem, origins: dict[str, Problem]) -> Rules:
          f"no problem with rows is named {name!r}. {nearest(name, origins)}"),
         (problem.reverse and name in origins and not origins[name].has_source, key,
          f"{name!r} has no source to predict."),
+        (name in origins and origins[name].medium, key,
+         f"the source of {name!r} is not text, and the model can only write text."),
     ]  # fmt: skip

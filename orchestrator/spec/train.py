@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from orchestrator.spec import kfac
 from orchestrator.spec.schedules import Schedule
 from orchestrator.spec.sections import (
     Count,
@@ -15,13 +16,16 @@ from orchestrator.spec.sections import (
     Mode,
     Named,
     Positive,
+    Rules,
     Section,
     Text,
     Texts,
     Weight,
     Whole,
+    Words,
 )
 
+PACKED_LENGTH = 64  # tokens, by default
 # The keys that act on the optimizer that a model was compiled with.
 OF_THE_OPTIMIZER = ("optimizer", "schedule", "reduce_lr_on_plateau", "clip_norm", "clip_value",
                     "weight_decay")  # fmt: skip
@@ -50,6 +54,7 @@ class Plateau(Section):
 class Train(Section):
     batch_size: Count = 32
     batch_tokens: Count | None = None
+    pack: Flag | Count | None = None
     epochs: Count | None = None
     steps: Count | None = None
     max_time: Duration | None = None
@@ -74,6 +79,15 @@ class Train(Section):
     weight_noise: Weight | None = None
     gradient_noise: Weight | None = None
 
+    @property
+    def packed_length(self) -> int | None:
+        """The length to which examples are packed into a row, if they are."""
+        return PACKED_LENGTH if self.pack is True else self.pack or None
+
+    @property
+    def uses_kfac(self) -> bool:
+        return bool(self.optimizer and self.optimizer["name"].lower() == kfac.NAME)
+
     def allows_whole_batch(self, run_format: int) -> bool:
         """A run of format 1 began before there was a choice, and keeps its arithmetic."""
         return run_format > 1 and self.whole_batch is not False
@@ -91,7 +105,8 @@ class Train(Section):
 class InitFrom(Section):
     path: Text
     checkpoint: Text | None = None
-    rename: dict[Text, Text] = Field(default_factory=dict)  # from the stored name to the model's
+    rename: dict[Text, Words] = Field(default_factory=dict)  # from the stored name to the model's
+    transpose: dict[Text, list[Whole]] | None = None  # for stored tensors, the order of their axes
     skip: Texts | None = None
 
     @model_validator(mode="before")
@@ -101,7 +116,29 @@ class InitFrom(Section):
 
 
 class Profile(Section):
-    steps: Annotated[list[Count], Field(min_length=2, max_length=2)]  # the first and the last
+    # The first and the last. With `every`, the same stretch comes again after that many steps.
+    steps: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    every: Count | None = None
+
+    @property
+    def first(self) -> range:
+        """The steps of the first trace."""
+        first, last = self.steps or [self.every or 1] * 2
+        return range(first, last + 1)
+
+    def start_of(self, step: int) -> int | None:
+        """The first step of the trace that has this step, if one has."""
+        since_first = step - self.first.start
+        offset = since_first % self.every if self.every else since_first
+        return step - offset if since_first >= 0 and offset < len(self.first) else None
+
+    def rules(self) -> Rules:
+        return [
+            (not (self.steps or self.every), "profile", "set steps or every, or both."),
+            (not self.first, "profile.steps", "give the first step, and then the last."),
+            (self.every and self.every < len(self.first), "profile.every",
+             f"a trace has {len(self.first)} steps, so each would begin inside the one before."),
+        ]  # fmt: skip
 
 
 class TensorBoard(Section):

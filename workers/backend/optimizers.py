@@ -22,10 +22,16 @@ def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
 def configure(model: keras.Model, train: Train) -> None:
     if train.optimizer:
         compiled = unwrapped(model.optimizer)
+        given = train.optimizer
+        if train.uses_kfac:  # see `KfacOptimizer`
+            if compiled is not model.optimizer:
+                message = "kfac has no loss scale. Use float32 or mixed_bfloat16."
+                raise JobError(message, "train.optimizer")
+            given = {"name": "sgd"} | {key: given[key] for key in ("learning_rate", "momentum")}
         rate = keras_private.learning_rate_source(compiled)
         if isinstance(rate, keras.Variable):
             rate = float(str(rate.numpy()))  # through text, so that a float32 0.001 stays 0.001
-        new = named({"learning_rate": rate} | train.optimizer, "train.optimizer")
+        new = named({"learning_rate": rate} | given, "train.optimizer")
         if compiled is not model.optimizer:  # keep the loss scaling that wrapped it
             scaling = model.optimizer.get_config()
             del scaling["inner_optimizer"]

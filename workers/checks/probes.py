@@ -9,6 +9,7 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
+from orchestrator.formats import sparse
 from workers.backend import keras_private, tf_private
 from workers.data.binding.binding import overrides
 from workers.data.encoding import mask_of
@@ -64,9 +65,10 @@ def unmasked(bound: BoundModel) -> list[str]:
         for x in keras_private.all_layers(bound.model)
     ):
         return []
+    pairs = sparse.pairs_in(taken)  # in a sparse row, a value of zero is no value
     return [
         f"the lists in {name!r} are padded with zeros, and the model doesn't mask them. Give it "
         f"mask_zero=True, a Masking layer, or an input named {mask_of(name)!r}."
         for name in encoding.summary.longest
-        if name in taken and mask_of(name) not in taken
+        if name in taken and mask_of(name) not in taken and name not in (*pairs, *pairs.values())
     ]

@@ -1,4 +1,4 @@
-"""Converting Arrow tables to arrays, as `data.dtypes`, `data.image` and `data.missing` say."""
+"""Converting Arrow tables to arrays, as `data.dtypes`, `data.missing` and the like say."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError
-from orchestrator.formats import images
-from orchestrator.formats.arrays import Array, BadRow, gaps_in, single, to_arrow, to_numpy
+from orchestrator.formats import audio, media
+from orchestrator.formats.arrays import Array, BadRow, gaps_in, ragged, single, to_arrow, to_numpy
 from orchestrator.formats.cells import Hints
 from orchestrator.formats.integers import EXACT_IN_FLOAT64
 from orchestrator.formats.plain import (
@@ -28,11 +28,12 @@ from orchestrator.protocols import RUN_FORMAT
 from orchestrator.spec.data import CATEGORIES, Data
 from workers.data import pictures
 from workers.data.blocks import Columns
+from workers.data.media_files import MediaFile, files_in, on_threads
 from workers.data.numbers import as_exact_integers, as_floats, as_integers, from_decimals, unit_of
-from workers.data.pictures import Picture
 from workers.data.selection import Selection
 
 _CHUNK_BYTES = 32 << 20  # of images or sparse vectors, expanded at once
+_AUDIO_BYTES = 256 << 10  # a guess at a decoded row
 
 
 def text_columns(data: Data) -> list[str]:
@@ -88,7 +89,7 @@ class Converter:
         With `keeps_structs`, Spark's vectors stay dicts, for a transform that reads their fields.
         """
         self.dropped = 0  # rows
-        self.pictures = hashlib.sha256()  # of the decoded images
+        self.media = hashlib.sha256()  # of the decoded images, and of the audio files
         self.warnings: list[str] = []
         self.units: dict[str, str] = {}  # of the columns of times that became numbers
         self._data = data
@@ -101,10 +102,11 @@ class Converter:
         self._known_text = frozenset(known_text)
         self._rows_read = 0
         self._image_columns: list[str] | None = None
+        self._audio_columns: list[str] = []
 
     def chunks(self, table: pa.Table) -> Iterator[Columns]:
         """Convert the source's next rows."""
-        self._find_images(table)
+        self._find_media(table)
         step = self._rows_at_once(table)
         for start in range(0, len(table), step or 1):
             part = table.slice(start, step)
@@ -114,12 +116,12 @@ class Converter:
                 columns = pictures.decoded(columns, self._data.image, self._folders)
                 for name, array in columns.items():
                     if name in (self._image_columns or []):
-                        self.pictures.update(array.data)
+                        self.media.update(array.data)
                 yield columns
 
     def undecoded(self, table: pa.Table, numbers: Array) -> Columns:
         """Convert the rows that have those numbers, but decode no image. Empty if none is kept."""
-        self._find_images(table)
+        self._find_media(table)
         pairs = zip(table.column_names, table.columns, strict=True)
         columns = {name: self._to_plain_arrow(name, column, numbers) for name, column in pairs}
         kept = self._rows_to_keep(columns, numbers)
@@ -130,17 +132,21 @@ class Converter:
             numbers = numbers[kept]
         return {name: self._array(name, values, numbers) for name, values in columns.items()}
 
-    def _find_images(self, table: pa.Table) -> None:
-        image = self._data.image
-        if self._image_columns is None:
-            self._image_columns = images.columns_of(table, image) if image else []
-            if image and not self._image_columns:
-                message = f"{self._origin} has no column of images, or of their paths."
-                raise JobError(f"{message} Name it in data.image.columns.", "data.image")
+    def _find_media(self, table: pa.Table) -> None:
+        if self._image_columns is not None:
+            return
+        self._image_columns, self._audio_columns = media.columns_of(table, self._data)
+        if self._data.image and not self._image_columns:
+            message = f"{self._origin} has no column of images, or of their paths."
+            raise JobError(f"{message} Name it in data.image.columns.", "data.image")
+        if self._data.audio and not self._audio_columns:
+            message = f"{self._origin} has no column of WAV or FLAC files, or of their paths."
+            raise JobError(f"{message} Name it in data.audio.columns.", "data.audio")
 
     def _rows_at_once(self, table: pa.Table) -> int:
         image = self._data.image
         row_bytes = image.size[0] * image.size[1] * 4 if image else 0
+        row_bytes += _AUDIO_BYTES * len(self._audio_columns)
         for name, column in zip(table.column_names, table.columns, strict=True):
             if self._is_vector(name, column.type):
                 row_bytes += 8 * sparse_size(column)
@@ -191,7 +197,9 @@ class Converter:
 
     def _array(self, name: str, values: pa.Array, numbers: Array) -> Array:
         if name in (self._image_columns or []):
-            return self._pictures(name, values, numbers)
+            return self._files(name, values, numbers, "image")
+        if name in self._audio_columns:
+            return self._audio(self._files(name, values, numbers, "audio"))
         kind = (self._data.dtypes or {}).get(name)
         is_text = name in self._known_text
         if kind in ("int", "float") and (unit := unit_of(leaf_type(values.type))):
@@ -241,21 +249,26 @@ class Converter:
         is_kept = not is_named or self._data.missing_in(name) == "keep"
         return bool(self._data.transform) and is_kept
 
-    def _pictures(self, name: str, values: pa.Array, numbers: Array) -> Array:
-        def picture(cell: Any, number: int) -> Picture:
-            label = None
-            if isinstance(cell, dict):
-                label = cell.get("path")
-                cell = cell["bytes"] or (label if self._folders else cell["bytes"])
-            if not isinstance(cell, str | bytes):
-                problem = (
-                    f"(of type {values.type!s:.60}) holds no image's bytes or path. Name another "
-                    "in data.image.columns; or if only some rows lack one, set data.missing to drop"
-                )
-                raise self._error(number, name, problem)
-            return Picture(cell, self._origin, number, label)
+    def _files(self, name: str, values: pa.Array, numbers: Array, section: str) -> Array:
+        advice = (
+            f"Name another in data.{section}.columns; or if only some rows lack one, set "
+            "data.missing to drop"
+        )
+        blank = MediaFile(b"", self._origin, 0, name, is_audio=section == "audio")
+        return files_in(values, blank, numbers, advice, may_open=bool(self._folders))
 
-        return np.fromiter(map(picture, images.cells_of(values), numbers.tolist()), object)
+    def _audio(self, files: Array) -> Array:
+        wanted = self._data.audio
+        assert wanted
+
+        def decode(file: MediaFile) -> tuple[Any, Array]:
+            file = file.loaded(self._folders)
+            return file.content, file.decoded(lambda content: audio.decoded(content, wanted))
+
+        contents, features = zip(*on_threads(decode, files), strict=True)
+        for content in contents:
+            self.media.update(content)
+        return ragged(features)
 
     def _error(self, row: int, name: str, problem: str) -> JobError:
         return JobError(f"{self._origin}, row {row}: column {name!r} {problem}.")

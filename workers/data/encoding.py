@@ -58,6 +58,7 @@ class Encoding:
     summary: Summary
     ids: Collection[str] = ()  # columns that the model takes as whole numbers
     one_hot: Collection[str] = ()  # labels whose loss takes one-hot rows
+    signed: Collection[str] = ()  # labels of -1 and 1, whose loss takes the classes 0 and 1
     numbers: Collection[str] = ()  # columns in `ids` whose text is parsed, and not numbered
     length: int | None = None  # the length that all lists share, if the model fixes one
     # Columns that don't share it: the length that the model fixes, or None for their longest list.
@@ -90,6 +91,8 @@ class Encoding:
             ):
                 array = self._to_ids(name, array, one_hot=False)
                 found[name] = array
+            if name in self.signed:
+                found[name] = np.where(array == -1, 0, array)
             if name in self.one_hot and array.ndim == 1:
                 found[name] = _one_hot(array, len(self.summary.classes[name]))
             if is_label and self._adds_weights:

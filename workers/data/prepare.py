@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,12 @@ from orchestrator.formats.columns import respelled
 from orchestrator.formats.datasets import tables_of, unused_weights
 from orchestrator.formats.decoding import EncodingGuesses
 from orchestrator.formats.downloads import downloaded
-from orchestrator.formats.files import File, ImageFolder, expand
-from orchestrator.formats.inventory import images_named, path_columns
+from orchestrator.formats.files import File, Folder, expand
+from orchestrator.formats.inventory import path_columns, paths_named
 from orchestrator.formats.splits import check_one_split
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import is_function
-from orchestrator.spec.data import Image
+from orchestrator.spec.data import Data
 from orchestrator.storage.cache import cached
 from orchestrator.storage.in_place import local_path
 from workers.data import block_file, blocks, disk_room
@@ -59,7 +59,7 @@ class Preparer:
             selection.may_drop,
             selection.known_text,
             selection.data.model_dump(
-                include={"dtypes", "missing", "image", "features", "exclude"}
+                include={"dtypes", "missing", "image", "audio", "features", "exclude"}
             ),
             selection.data.missing and selection.data.targets,
             selection.data.transform is not None,
@@ -149,8 +149,9 @@ class Preparer:
             keeps_structs=self.keeps_structs,
             known_text=selection.known_text,
         )
-        has_images = bool(selection.data.image)
-        reading = Reading(converter, has_images, {} if stamps is None else stamps, warn)
+        reading = Reading(
+            converter, selection.data.has_media, {} if stamps is None else stamps, warn
+        )
         return reading.chunks(self._opened(parts, selection, is_stamped=stamps is not None))
 
     def _opened(
@@ -167,7 +168,7 @@ class Preparer:
                 else:
                     stamp = part.stamp() if is_stamped else {}
                     tables = _file_tables(part, selection, guesses, warnings.append)
-                    yield Opened(part.name, stamp, tables, warnings, self._folders(part))
+                    yield Opened(part.name, stamp, tables, warnings, self.folders_of(part))
 
     def _function_tables(
         self, part: str, selection: Selection, warn: Callable[[str], None]
@@ -191,41 +192,49 @@ class Preparer:
             yield table.rename_columns(respelled(table.column_names, names)).select(names)
 
     def _files_cache_key(self, files: list[File], selection: Selection) -> Any:
-        """The columns, and a digest of the versions of any images that the files name by path.
+        """The columns, and a digest of the versions of any media that the files name by path.
 
         The first file tells the columns, since the others must have the same.
         """
         if not files:
             return None
         names = selection.columns_in(readers.header(files[0]), files[0].name)
-        digest = hashlib.sha256()
-        if not (image := selection.data.image):
+        data = selection.data
+        if not data.has_media:
             return names
-        for file in _naming_images(files, names, image):
-            for path in images_named(file, names, image):
-                picture = images.located(path, self._folders(file))
-                digest.update(repr([picture.name, picture.exists() and picture.version()]).encode())
-        return [names, digest.hexdigest()]
+        choose = partial(path_columns, data=data)
+        return [names, self.media_versions(_naming_media(files, names, data), names, choose)]
 
-    def _folders(self, file: File) -> list[str]:
-        """The folders in which to look for the images that a file names."""
-        if isinstance(file, ImageFolder):
+    def media_versions(
+        self, files: Iterable[File], names: list[str], choose: Callable[[pa.Table], list[str]]
+    ) -> str:
+        """A digest of the versions of the files that are named in the chosen of those columns."""
+        digest = hashlib.sha256()
+        for file in files:
+            for path in paths_named(file, names, choose):
+                named = images.located(path, self.folders_of(file))
+                digest.update(repr([named.name, named.exists() and named.version()]).encode())
+        return digest.hexdigest()
+
+    def folders_of(self, file: File) -> list[str]:
+        """The folders in which to look for the images or the audio that a file names."""
+        if isinstance(file, Folder):
             return [file.local_copy or file.name, self.folder]
         return [os.path.dirname(file.name), self.folder]
 
 
-def _naming_images(files: list[File], names: list[str], image: Image) -> Iterator[File]:
-    """The files that may give images by their paths.
+def _naming_media(files: list[File], names: list[str], data: Data) -> Iterator[File]:
+    """The files that may give images or audio by their paths.
 
     To look into every file in a bucket would be to download much of it twice. So if a folder's
     first rows there hold their images' bytes, the rest of it is taken to do the same.
     """
-    tables = (file for file in files if not isinstance(file, ImageFolder))
+    tables = (file for file in files if not isinstance(file, Folder))
     for folder, neighbours in groupby(tables, lambda file: os.path.dirname(file.name)):
         in_folder = list(neighbours)
         if local_path(folder) is None:
             first = next((rows for file in in_folder for rows in readers.read(file, names)), None)
-            if first is None or not path_columns(first, image):
+            if first is None or not path_columns(first, data):
                 continue
         yield from in_folder
 

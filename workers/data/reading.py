@@ -39,13 +39,13 @@ class Reading:
     def __init__(
         self,
         converter: Callable[[str, Sequence[str]], Converter],
-        has_images: bool,
+        has_media: bool,
         stamps: Stamps,
         warn: Callable[[str], None],
     ) -> None:
         """`converter` makes one for a source, given its name and its folders."""
         self._converter = converter
-        self._has_images = has_images
+        self._has_media = has_media
         self._stamps = stamps
         self._warn = warn
         self._names: list[str] = []
@@ -58,7 +58,7 @@ class Reading:
         for source in sources:
             tables = (self._in_order(table, source.origin) for table in source.tables)
             # The first rows decide the size of a block, so they come alone.
-            may_join = self._rows and source.stamp is not None and not self._has_images
+            may_join = self._rows and source.stamp is not None and not self._has_media
             first = list(islice(tables, 2 if may_join else 0))
             if len(first) == 1 and (size := first[0].get_total_buffer_size()) < _SMALL_BYTES:
                 yield from self._join(source, first[0], size)
@@ -122,8 +122,8 @@ class Reading:
         for warning in warnings:
             self._warn(warning)
         notes = {"dropped": converter.dropped, "units": converter.units, "warnings": warnings}
-        if self._has_images:
-            notes["images"] = converter.pictures.hexdigest()
+        if self._has_media:
+            notes["images"] = converter.media.hexdigest()
         self._stamps[source.origin] = stamp | {key: note for key, note in notes.items() if note}
 
 

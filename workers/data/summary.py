@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError, nearest
+from orchestrator.formats import sparse
 from orchestrator.formats.arrays import to_numpy, to_table
 from orchestrator.protocols import RUN_FORMAT, Files
 from workers.data.blocks import Blocks, Columns, joined, row_bytes, rows_of
@@ -57,6 +58,9 @@ class Summary:
     longest: dict[str, int] = field(default_factory=dict)  # of each column of uneven lists
     large: list[str] = field(default_factory=list)  # columns of integers that float32 would round
     one_hot_counts: dict[str, list[int]] = field(default_factory=dict)  # of each one-hot label
+
+    # For the `indices` of each pair of sparse columns: one more than the largest.
+    widths: dict[str, int] = field(default_factory=dict)
 
     # How the training rows were read. Rows for evaluation and prediction must be read the same way.
     masks: list[str] = field(default_factory=list)  # the labels that were found to be masks
@@ -151,6 +155,11 @@ class Summary:
             one_hot_counts={
                 name: counts for name, each in found.items() if (counts := each.one_hot_counts)
             },
+            widths={
+                name: int(found[name].high) + 1
+                for name in sparse.pairs_in(numbers)
+                if found[name].kind == "int" and found[name].shape and found[name].low >= 0
+            },
         )
 
     def to_files(self) -> Files:
@@ -159,7 +168,7 @@ class Summary:
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
         stored = ["rows", "classes", "counts", "vocabularies", "mean", "std", "longest"]
-        stored += ["large", "one_hot_counts", "masks", "units"]
+        stored += ["large", "one_hot_counts", "masks", "units", *["widths"] * bool(self.widths)]
         about = {key: getattr(self, key) for key in stored}
         text = json.dumps(about, default=np.ndarray.tolist)
         return {"summary.json": text.encode(), "sample.arrow": sink.getvalue().to_pybytes()}

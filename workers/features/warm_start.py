@@ -13,11 +13,13 @@ from typing import Any, Protocol
 import keras
 
 from orchestrator.errors import JobError, listed, nearest
+from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Layer, Pretrained, StoredRows
 from orchestrator.spec.train import InitFrom
 from orchestrator.text import aligned
 from workers.backend import keras_private
 from workers.backend.keras_private import to_snake_case
+from workers.features.foreign_weights import ForeignWeights, torch_warnings
 from workers.programs.intercept import is_remote_table
 from workers.state import Weights
 
@@ -72,13 +74,56 @@ class Target(Protocol):
 
 def start(target: Target, source: Pretrained, rules: InitFrom) -> WarmStartReport:
     with target.weights.as_keras() as model:
-        note, table = _load_layers(target, model, source.layers, rules)
-    return WarmStartReport(note, table, target.finish_warm_start(source))
+        if source.tensors:
+            report = _load_tensors(target, model, source.tensors, rules)
+        else:
+            report = _load_layers(target, model, source.layers, rules)
+    return replace(report, warnings=[*report.warnings, *target.finish_warm_start(source)])
+
+
+def _load_tensors(
+    target: Target, model: keras.Model, tensors: dict[str, Array], rules: InitFrom
+) -> WarmStartReport:
+    ours = list(layers_of(model))
+    _check_skips(rules, [each for _, each in ours], [])
+    foreign = ForeignWeights(tensors, rules)
+    rows, from_torch = [], []
+    takers: dict[str, str] = {}  # by stored tensor: the layer that has it
+    for layer, own in ours:
+        if _is_skipped(own, rules):
+            rows.append([_name(own), "skipped", ""])
+        elif not (match := foreign.match(layer, own)):
+            rows.append([_name(own), "new", ""])
+        elif other := takers.get(match.names[0]):
+            message = f"both {other} and {_name(own)} match the stored {match.names[0]}."
+            raise JobError(f"{message} Give it one's whole path in init_from.rename.", "init_from")
+        else:
+            _load(target, layer, own, [match.layer])
+            rows.append([_name(own), "loaded", match.described])
+            takers |= dict.fromkeys(match.names, _name(own))
+            from_torch += [layer] * match.is_torch
+    report = _report(rows, [name for name in tensors if name not in takers], rules)
+    return replace(report, warnings=torch_warnings(from_torch, keras_private.all_layers(model)))
+
+
+def _report(rows: list[list[str]], unused: list[str], rules: InitFrom) -> WarmStartReport:
+    """Each row has a layer's name, its state, and what it was loaded from."""
+    states = [state for _, state, _ in rows]
+    if "loaded" not in states:
+        raise JobError(
+            f"no layer matches. The model has: {listed(name for name, _, _ in rows)}. "
+            f"{rules.path} has: {listed(unused)}. Pair them in init_from.rename.",
+            "init_from",
+        )
+    counts = [f"{states.count(s)} {s}" for s in ("loaded", "new", "skipped") if s in states]
+    note = f"init_from, in layers with weights: {', '.join(counts)}; {len(unused)} unused"
+    table = [["layer", "state", "from"], *rows, *(["", "unused", name] for name in unused)]
+    return WarmStartReport(note, aligned(table), [])
 
 
 def _load_layers(
     target: Target, model: keras.Model, stored: list[Layer], rules: InitFrom
-) -> tuple[str, str]:
+) -> WarmStartReport:
     ours = list(layers_of(model))
     containers = {x.name for x in keras_private.all_layers(model) if isinstance(x, keras.Model)}
     kinds = {to_snake_case(type(x).__name__) for x in keras_private.all_layers(model)}
@@ -109,17 +154,7 @@ def _load_layers(
             _load(target, layer, own, [each for each, _ in found])
             rows.append([_name(own), "loaded", _name(found[0][0])])
             used.add(id(found[0][0]))
-    if not used:
-        raise JobError(
-            f"no layer matches. The model has: {listed(_name(e) for _, e in ours)}. "
-            f"{rules.path} has: {listed(map(_name, stored))}. Pair them in init_from.rename.",
-            "init_from",
-        )
-    unused = [["", "unused", _name(each)] for each in stored if id(each) not in used]
-    states = [state for _, state, _ in rows]
-    counts = [f"{states.count(s)} {s}" for s in ("loaded", "new", "skipped") if s in states]
-    note = f"init_from, in layers with weights: {', '.join(counts)}; {len(unused)} unused"
-    return note, aligned([["layer", "state", "from"], *rows, *unused])
+    return _report(rows, [_name(each) for each in stored if id(each) not in used], rules)
 
 
 def _load(target: Target, layer: keras.Layer, own: Layer, found: list[Layer]) -> None:
@@ -152,6 +187,11 @@ def _check_rules(rules: InitFrom, ours: list[Layer], stored: list[Layer]) -> Non
                     f"{whose} has no layer {name!r}. {nearest(name, sorted(known))}",
                     "init_from.rename",
                 )
+    _check_skips(rules, ours, stored)
+
+
+def _check_skips(rules: InitFrom, ours: list[Layer], stored: list[Layer]) -> None:
+    here = {name for each in ours for name in each.path}
     for pattern in rules.skip or []:
         if not any(_matches(each, pattern) for each in (*ours, *stored)):
             raise JobError(

@@ -27,6 +27,9 @@ def moments(data: Summary, names: list[str]) -> tuple[Array, Array]:
         if row.dtype.kind not in "biuf":
             message = f"column {name!r} is text, where the model needs numbers."
             raise JobError(f"{message} Only the features of wide_and_deep may be text.", "model")
+        if name in data.widths:
+            message = f"column {name!r} has the indices of sparse rows."
+            raise JobError(f"{message} Only wide_and_deep takes those.", "model")
         is_known = name in data.mean and np.array_equal(row, data.sample[name][:1])
         means.append(np.ravel(data.mean[name]) if is_known else np.zeros(row.size))
         deviations.append(np.ravel(data.std[name]) if is_known else np.ones(row.size))
@@ -39,21 +42,27 @@ def standardized(x: keras.KerasTensor, mean: Array, std: Array) -> keras.KerasTe
 
 
 class Head:
-    """The output and the loss: classification for integer labels from 0 up, or else regression."""
+    """The output and the loss: classification for text or integers from 0, or else regression."""
 
     def __init__(self, hparams: Values, data: Summary) -> None:
         if not data.labels:
             raise JobError("a built-in model needs labels. Name their column here.", "data.label")
-        if texts := [name for name in data.labels if data.example[name].dtype.kind not in "biuf"]:
-            message = f"column {texts[0]!r} is text, but a built-in model predicts numbers."
-            raise JobError(f"{message} Number its classes from 0.", "data.label")
         self._hparams = hparams
         self._data = data
         task = hparams["task"]
         first = data.example[data.labels[0]]
-        is_one_value = len(data.labels) == 1 and first[0].size == 1
+        is_one_value = len(data.labels) == 1 and first[:1].size == 1
         classes = data.classes.get(data.labels[0], []) if is_one_value else []
-        is_usable = len(classes) > 1 and classes[0] >= 0 and classes[-1] < MOST_CLASSES
+        if texts := [name for name in data.labels if data.example[name].dtype.kind not in "biuf"]:
+            if task == "regression" or len(classes) < 2:
+                message = f"column {texts[0]!r} is text, so it must be the only label, and have"
+                raise JobError(
+                    f"{message} several classes for hparams.task to classify.", "data.label"
+                )
+            classes = list(range(len(classes)))
+        elif classes == [-1, 1] and (task == "classification" or data.widths):  # as libsvm has them
+            classes = [0, 1]
+        is_usable = len(classes) > 1 and classes[0] >= 0 and (texts or classes[-1] < MOST_CLASSES)
         if task == "classification" and not is_usable:
             raise JobError(
                 "classes must be one column of whole numbers (1, and not 1.0), "
@@ -65,15 +74,19 @@ class Head:
         widths = (data.example[name][0].size for name in data.labels)
         self.width = int(classes[-1]) + 1 if self._classifies else sum(widths)
 
-    def model(self, inputs: Any, scores: keras.KerasTensor, name: str) -> keras.Model:
+    def model(
+        self, inputs: Any, scores: keras.KerasTensor, name: str, top5: bool = False
+    ) -> keras.Model:
         """Add the output layer to `scores`, which has `width` columns, and compile the model."""
         if self._classifies:
             outputs = layers.Softmax(dtype="float32")(scores)
-            loss, metric = "sparse_categorical_crossentropy", "accuracy"
+            loss, metrics = "sparse_categorical_crossentropy", ["accuracy"]
+            if top5:
+                metrics.append(keras.metrics.SparseTopKCategoricalAccuracy(5, "top5_accuracy"))
         else:
             mean, std = moments(self._data, self._data.labels)
             outputs = layers.Rescaling(std.tolist(), mean.tolist(), dtype="float32")(scores)
-            loss, metric = "mse", "mae"
+            loss, metrics = "mse", ["mae"]
         model = keras.Model(inputs, outputs, name=name)
-        model.compile(keras.optimizers.Adam(float(self._hparams["lr"])), loss, metrics=[metric])
+        model.compile(keras.optimizers.Adam(float(self._hparams["lr"])), loss, metrics=metrics)
         return model

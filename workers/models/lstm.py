@@ -8,7 +8,7 @@ import keras
 from keras import layers, ops
 
 from orchestrator.spec.sections import Values
-from workers.models.parts import dense, initializer, tokens
+from workers.models.parts import Media, dense, initializer, tokens
 from workers.seq.model import Problems
 
 Tensor = Any  # a tensor, or a symbolic KerasTensor
@@ -20,7 +20,8 @@ def build(hparams: Values, data: Problems) -> keras.Model:
     state = []
     if data.has_source:
         inputs["source"] = tokens("source")
-        state = net.start(inputs["source"])
+        inputs |= (vectors := net.media.inputs())
+        state = net.start(inputs["source"], **vectors)
     model = keras.Model(inputs, net.step(inputs["target"], None, state)[0], name="lstm")
     model.compile(keras.optimizers.Adam(float(hparams["lr"])))
     model.incremental = net
@@ -50,12 +51,13 @@ class EncoderDecoder:
         self._query = dense(hparams, width, "query", use_bias=False)
         self._mixed = dense(hparams, width, "mixed", activation="tanh")
         self._logits = dense(hparams, data.vocab_size, "logits")
+        self.media = Media(hparams, data)
 
-    def start(self, source: Tensor) -> list[Tensor]:
+    def start(self, source: Tensor, **vectors: Tensor) -> list[Tensor]:
         if not self._has_source:
             zeros = ops.zeros((ops.shape(source)[0], self._width), self._table.compute_dtype)
             return [zeros] * 2 * len(self._decoder)
-        x = self._table(source)
+        x = self.media.added(self._table(source), vectors)
         is_token = ops.not_equal(source, 0)
         state = []
         for layer in self._encoder:

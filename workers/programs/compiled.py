@@ -1,4 +1,4 @@
-"""The step of a model that learns by one loss and one optimizer. It has a single stage."""
+"""The step of a model that learns by one loss and one optimizer."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ _RANDOM_IN_LOOP = "a layer draws random numbers in a loop, and gets the same at 
 
 
 class CompiledProgram(Program[Sequence[Batch]]):
+    has_one_stage = True  # so that several steps can be taken in one graph
     losses = slice(1)  # any other metric may be NaN, as it may in `fit`
     divergence_advice = (
         "Lower the learning rate, clip the gradients, or look for NaN, or labels out of range, in "
@@ -91,6 +92,10 @@ class CompiledProgram(Program[Sequence[Batch]]):
     def update(self, total: Partial) -> None:
         with gpu.updating():
             self.update_graph(tensor_view(total.dense), *total.sparse)
+
+    def warm_up(self, total: Partial) -> None:
+        """Run the update once. The caller then puts the model's and its optimizer's state back."""
+        self.update(total)
 
     def graphs(self) -> StepGraphs:
         assert isinstance(self.passes, Forward)
@@ -184,12 +189,15 @@ class CompiledProgram(Program[Sequence[Batch]]):
             if self.is_scaled:  # a step that overflows changes nothing
                 change = tf.where(tf.math.is_finite(sums[0]), change, tf.zeros_like(change))
             add_to(variable, change)
+        self._apply_gradients(gradients)
+        keep_copy_on_write(self.layout.sparse)
+        return [sums[0]]
+
+    def _apply_gradients(self, gradients: dict[int, Any]) -> None:
         weights = [weight for weight in self._model.trainable_weights if id(weight) in gradients]
         optimizer = self._model.optimizer
         with fused_adam(optimizer), self._compiler.tracing_update(optimizer):
             optimizer.apply([gradients[id(weight)] for weight in weights], weights)
-        keep_copy_on_write(self.layout.sparse)
-        return [sums[0]]
 
 
 def keep_copy_on_write(tables: list[keras.Variable]) -> None:

@@ -22,7 +22,7 @@ from workers.backend.weights import kernels
 from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import Binding, training_flag
 from workers.data.feed import Batch
-from workers.programs.losses import LossTerms, number_of_terms
+from workers.programs.losses import LossTerm, LossTerms, number_of_terms
 from workers.programs.metrics import MetricSums
 from workers.programs.sharded import ShardFunction, ShardMapper, ShardThreads
 from workers.programs.shared_lookups import SharedLookups, SparseGradients, find_shared_lookups
@@ -40,6 +40,7 @@ class Pass:
     tape: tf.GradientTape
     sums: Callable[[str], Tensors]  # what it adds to the metric sums, in a dtype; the loss is first
     counts: Sequence[tf.Tensor | None] = ()  # what Keras divides each term of the loss by
+    terms: Sequence[LossTerm] = ()
 
 
 Finish = Callable[[Pass], Tensors]
@@ -249,7 +250,7 @@ class Forward:
         def sums(dtype: str) -> Tensors:
             return list(map(shard.part_of, self._compiled.metrics.added_in(scope, dtype)))
 
-        return Pass(scope, shares[0], scaled, tape, sums, terms.counts)
+        return Pass(scope, shares[0], scaled, tape, sums, terms.counts, terms.unreduced)
 
     @staticmethod
     def _count(done: Pass) -> Tensors:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,15 @@ import tensorflow as tf
 
 from workers.backend import keras_private
 from workers.backend.keras_private import apply_mask, get_keras_mask
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """One term of a loss, before it is masked, weighted and reduced."""
+
+    loss: keras.Loss
+    predicted: tf.Tensor
+    values: tf.Tensor
 
 
 class LossTerms:
@@ -29,6 +39,7 @@ class LossTerms:
     def __init__(self, model: keras.Model, row_share: tf.Tensor, totals: tf.Tensor | None) -> None:
         self._model, self._row_share, self._totals = model, row_share, totals
         self.counts: list[tf.Tensor | None] = [None] * number_of_terms(model)  # None: by rows
+        self.unreduced: list[LossTerm] = []
         self._values: dict[int, tf.Tensor] = {}
 
     @contextmanager
@@ -53,8 +64,10 @@ class LossTerms:
                 tracker.update_state(self._values[index], sample_weight=rows)
 
     def _call(self, index: int, loss: keras.Loss, y: Any, predicted: Any, weight: Any) -> Any:
-        with _watching(loss) as unreduced:
+        with _watching(loss) as seen:
             value = loss(y, predicted, weight)
+        self.unreduced += seen
+        unreduced = [term.values for term in seen]
         row_share = tf.cast(self._row_share, value.dtype)
         if loss.reduction in ("sum", "none", None):
             value = value / row_share
@@ -85,14 +98,14 @@ def _count(loss: keras.Loss, unreduced: list[Any], predicted: Any, weight: Any) 
 
 
 @contextmanager
-def _watching(loss: keras.Loss) -> Iterator[list[Any]]:
+def _watching(loss: keras.Loss) -> Iterator[list[LossTerm]]:
     """Catch a loss's values before they are reduced: `ignore_class` puts its mask on those."""
-    seen: list[Any] = []
+    seen: list[LossTerm] = []
     call = loss.call
 
-    def watched(*arguments: Any) -> Any:
-        seen.append(call(*arguments))
-        return seen[-1]
+    def watched(y: Any, predicted: Any) -> Any:
+        seen.append(LossTerm(loss, predicted, call(y, predicted)))
+        return seen[-1].values
 
     loss.call = watched
     try:

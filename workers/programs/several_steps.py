@@ -35,6 +35,7 @@ def can_take_several(spec: Spec, program: CompiledProgram) -> bool:
     passes = program.passes
     return isinstance(program.update_graph, CalledGraph) and not (
         spec.ps
+        or not program.has_one_stage
         or spec.cluster.gpus_per_worker
         or spec.train.gradient_noise
         or spec.tensorboard

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -65,12 +65,15 @@ class ShardThreads:
             yield from (call() for call in calls)
             return
         running: deque[Future[Tensors]] = deque()
-        for call in calls:
-            if len(running) == self.width:
+        try:
+            for call in calls:
+                if len(running) == self.width:
+                    yield running.popleft().result()
+                running.append(self._pool.submit(call))
+            while running:
                 yield running.popleft().result()
-            running.append(self._pool.submit(call))
-        while running:
-            yield running.popleft().result()
+        finally:  # if one failed, the others may still be calling parameter servers
+            wait(running)
 
 
 class ShardMapper(Protocol):

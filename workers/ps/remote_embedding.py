@@ -6,7 +6,7 @@ whole tables, and the tape gives a lookup's gradient as the stub's, in the form 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
@@ -92,6 +92,12 @@ class _Stub(TableStub):
 
 
 class RemoteEmbedding(Embedding):
+    _pull: Callable[[tf.Tensor], tf.Tensor] | None = None
+
+    def pull_with(self, pull: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        """Have each lookup get its ids' rows from that function. See `on_demand.py`."""
+        self._pull = pull
+
     @property
     def stub(self) -> keras.Variable:
         return keras_private.embedding_table(self)
@@ -121,7 +127,10 @@ class RemoteEmbedding(Embedding):
             )
         ids = tf.reshape(tf.cast(inputs, tf.int64), [-1])
         shape = tf.concat([tf.shape(inputs), [self.output_dim]], 0)
-        given = Lookups.active.rows(self, ids) if Lookups.active else None
+        if Lookups.active:
+            given = Lookups.active.rows(self, ids)
+        else:
+            given = self._pull(ids) if self._pull else None
 
         @tf.custom_gradient
         def looked_up(stub: tf.Tensor) -> tuple[tf.Tensor, Any]:

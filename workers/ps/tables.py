@@ -45,6 +45,7 @@ class Tables:
         self._dense: DenseTables | None = None
         self._step: int | None = None  # None until `synchronize`; every row then reads as 0
         self._pulled: tuple[list[Array], list[Array]] | None = None
+        self._held: dict[int, dict[int, Array]] = {}  # by table and id: what `rows` has pulled
         self._stored: dict[int, StoredRows] = {}  # by table: where `init_from` has its rows
         self._set_catalog(list(map(self._table, self.layers)))
 
@@ -73,11 +74,27 @@ class Tables:
         if self._dense:  # in async mode, the servers' step is the true one
             step = reached
         self.set_step(step)
-        self.pull([np.zeros(0, np.int64) for _ in self.layers])
+        self.catch_up()
         return step
 
     def set_step(self, step: int) -> None:
         self._step, self._pulled = step, None
+        self._held = {}
+
+    def catch_up(self) -> None:
+        """The servers apply a step at the next one's first pull, so pull if nothing has yet."""
+        if self._pulled is None:
+            self.pull(self._no_ids())
+
+    def rows(self, table: int, ids: Array) -> Array:
+        """The rows of one table. In a step each is pulled once, however many shards use it."""
+        held = self._held.setdefault(table, {})
+        if missing := sorted(set(ids.tolist()) - held.keys()):
+            wanted = self._no_ids()
+            wanted[table] = np.array(missing, np.int64)
+            held |= zip(missing, self.pull(wanted)[table], strict=True)
+        width = self.layers[table].output_dim
+        return np.array([held[each] for each in ids.tolist()], np.float32).reshape(-1, width)
 
     def pull(self, ids: list[Array]) -> list[Array]:
         """The rows of those ids. They are cached, since a step with masks asks for them twice."""
@@ -123,6 +140,9 @@ class Tables:
                 row[0, 0] = norms[table]
                 sparse += [np.zeros(1, np.int64), row]
         return replace(total, sparse=sparse)
+
+    def _no_ids(self) -> list[Array]:
+        return [np.zeros(0, np.int64) for _ in self.layers]
 
     def _send_stored_rows(self) -> None:
         """Stream the rows a chunk at a time. The servers take each chunk once, from any worker.

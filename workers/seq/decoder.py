@@ -1,7 +1,8 @@
-"""Decoding lines of text with a sequence model, by beam search or by sampling."""
+"""Decoding text, images or audio with a sequence model, by beam search or by sampling."""
 
 from __future__ import annotations
 
+import base64
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
+from orchestrator.formats.media import vectors_of
 from orchestrator.protocols import Decoded, Search
 from orchestrator.spec.problems import ProblemView
 from workers.backend.graphs import Graph, Tensors
@@ -16,9 +18,9 @@ from workers.backend.memory import on_host
 from workers.backend.scope import ShardScope
 from workers.data.order import Stream, generator
 from workers.seq import search as searching
-from workers.seq.corpus import Ragged
+from workers.seq.corpus import Ragged, source_arrays
 from workers.seq.model import Incremental
-from workers.seq.vocabulary import END, Vocabulary
+from workers.seq.vocabulary import Vocabulary
 
 BEAM_SIZE = 4
 LENGTH_PENALTY = 0.6
@@ -26,29 +28,35 @@ EXTRA_LENGTH = 50  # or more, if the training rows had longer targets
 
 
 class Decoder:
-    def __init__(self, model: Incremental, vocabulary: Vocabulary) -> None:
+    def __init__(self, model: Incremental, vocabulary: Vocabulary, media: dict[str, int]) -> None:
         self._model = model
+        self._media = media
         self._vocabulary = vocabulary
 
     def decode(
         self, view: ProblemView, lines: dict[int, str], search: Search, longest: int
     ) -> list[Decoded]:
-        """Decode each line. A line is a source, or a prompt if the problem has no source."""
+        """Decode each line: a source, a file in base64, or for a language model a prompt."""
         vocabulary = self._vocabulary
         kind = view.kind(view.target)
-        encoded = vocabulary.encode(view.kind(view.source or view.target), list(lines.values()))
-        given = [ids[: view.max_length] for ids in encoded]
-        empty: list[list[int]] = [[] for _ in encoded]
+        encoded = self._encode(view, list(lines.values()))
+        given = [items[: view.max_length] for items in encoded]
+        empty: list[Any] = [[] for _ in encoded]
         sources, prefixes = (given, empty) if view.source else (empty, given)
 
-        lengths = np.array([len(ids) for ids in given])
+        lengths = np.array([len(items) for items in given])
         tag = vocabulary.tags[view.name]
-        if search.extra_length is None:
+        if view.predicts_class:
+            limits = np.ones_like(lengths)
+        elif search.extra_length is None:
             limits = np.maximum(lengths + EXTRA_LENGTH, longest)
         else:
             limits = lengths + search.extra_length
-        rules = searching.Rules(tag, vocabulary.allowed(kind), prefixes, limits)
-        advance = self.start_decoding(Ragged.of(sources).framed(np.arange(len(given)), tag, END))
+        shortest = int(view.predicts_class)
+        rules = searching.Rules(tag, vocabulary.allowed(kind), prefixes, limits, shortest)
+        ragged = Ragged.of_vectors(sources) if view.origin.medium else Ragged.of(sources)
+        rows = np.arange(len(given))
+        advance = self.start_decoding(*source_arrays(ragged, rows, tag, view, self._media))
 
         if search.temperature is None and (view.source or search.beam_size):
             size = search.beam_size or BEAM_SIZE
@@ -72,12 +80,18 @@ class Decoder:
             decoded.append(Decoded(texts, was_truncated))
         return decoded
 
-    def start_decoding(self, source: Array) -> searching.Advance:
+    def _encode(self, view: ProblemView, lines: list[str]) -> list[Any]:
+        """Each line's ids, or its vectors."""
+        if medium := view.origin.medium:
+            return [vectors_of(base64.b64decode(line), medium) for line in lines]
+        return self._vocabulary.encode(view.kind(view.source or view.target), lines)
+
+    def start_decoding(self, source: Array, *vectors: Array) -> searching.Advance:
         """Encode `source`, and return the function that takes a decoding step.
 
         The state stays in TensorFlow, which reorders it as the hypotheses change.
         """
-        state = self._start(source)
+        state = self._start(source, *vectors)
         position = 0
 
         def advance(parents: Array, tokens: Array) -> Array:
@@ -91,16 +105,19 @@ class Decoder:
 
     @cached_property
     def _start(self) -> Graph:
-        def start(source: tf.Tensor) -> Tensors:
+        def start(source: tf.Tensor, *vectors: tf.Tensor) -> Tensors:
             with _scope():
-                state = list(self._model.start(source))
+                state = list(
+                    self._model.start(source, **dict(zip(self._media, vectors, strict=True)))
+                )
             # An axis that starts empty is one that grows.
             self._specs = [
                 tf.TensorSpec([None, *(n or None for n in s.shape[1:])], s.dtype) for s in state
             ]
             return state
 
-        return Graph(start, [tf.TensorSpec([None, None], tf.int32)])
+        of_media = [tf.TensorSpec([None, None, width]) for width in self._media.values()]
+        return Graph(start, [tf.TensorSpec([None, None], tf.int32), *of_media])
 
     @cached_property
     def _step(self) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,6 @@ from workers.data.order import Stream, generator, layer_key
 from workers.protocols import Arrays, SavedArrays
 from workers.seq.buckets import Batches
 from workers.seq.corpus import Corpus
-from workers.seq.metrics import TokenMetrics
 
 LOSS_DECAY = 0.9  # of a problem's moving average loss, at each of its batches
 
@@ -64,15 +63,17 @@ class TokenFeed:
         corpora: list[Corpus],
         spec: Spec,
         problem_stats: ProblemStats,
-        metric_sums: TokenMetrics,
+        losses_in: Callable[[Array], dict[int, float]],
     ) -> None:
+        """`losses_in` finds each problem's loss in a step's metric sums."""
         self._corpora = corpora
         self._spec = spec
         self._problem_stats = problem_stats
-        self._metric_sums = metric_sums
+        self._losses_in = losses_in
         count = len(corpora)
         shards = spec.train.shards or 1
         tokens = spec.train.batch_tokens or 1
+        self._row_length = spec.train.packed_length
         self._is_distributed = spec.problem_choice == "distributed"
         self._shards = [
             share(shards, p, count) if self._is_distributed else range(shards) for p in range(count)
@@ -99,7 +100,7 @@ class TokenFeed:
         batches = []
         for shard in shards:
             problem, own = self._rows_of(shard, rows)
-            arrays = self._corpora[problem].arrays(own) if len(own) else []
+            arrays = self._corpora[problem].arrays(own, self._row_length) if len(own) else []
             key = layer_key(self._spec.seed, step, shard)
             batches.append(TokenBatch(arrays, len(own), step_rows, key, (), problem, tokens))
         return batches
@@ -108,7 +109,13 @@ class TokenFeed:
         """The problem and the row of each of a shard's examples, in the step under way."""
         problem, own = self._rows_of(shard, self._rows_by_problem())
         name = (self._spec.problems or [])[problem].name
-        return [f"the problem {name!r}, row {row + 1}" for row in self._corpora[problem].rows[own]]
+        corpus = self._corpora[problem]
+        numbers = corpus.rows[own] + 1
+        into = np.arange(len(own))
+        if self._row_length and len(own):  # the examples of a packed row share one place
+            into = corpus.packed(own, self._row_length)
+        rows = ("+".join(map(str, numbers[into == row])) for row in np.unique(into))
+        return [f"the problem {name!r}, row {row}" for row in rows]
 
     def _rows_by_problem(self) -> dict[int, Array]:
         return {p: self._batches[p].rows(int(self._problem_stats.taken[p])) for p in self._chosen}
@@ -122,7 +129,7 @@ class TokenFeed:
 
     def commit(self, feedback: Array) -> None:
         """The feedback is the step's metric sums, which are the same on every worker."""
-        problem_stats, losses = self._problem_stats, self._metric_sums.losses(feedback)
+        problem_stats, losses = self._problem_stats, self._losses_in(feedback)
         problem_stats.taken[self._chosen] += 1
         for problem, loss in losses.items():
             problem_stats.losses[problem] += (1 - LOSS_DECAY) * (

@@ -12,33 +12,39 @@ from orchestrator.protocols import Metrics
 SUMS = ("loss", "surprise", "tokens", "right", "top5", "rows", "right_rows", "padding", "places")
 
 
+def sum_names(has_experts: bool) -> tuple[str, ...]:
+    return (*SUMS, "balance") if has_experts else SUMS
+
+
 class TokenMetrics:
-    def __init__(self, problems: list[str]) -> None:
+    def __init__(self, problems: list[str], has_experts: bool = False) -> None:
         self._problems = problems
-        self.size = 1 + len(problems) * len(SUMS)
+        self._names = sum_names(has_experts)
+        self.size = 1 + len(problems) * len(self._names)
 
     def losses(self, sums: Array) -> dict[int, float]:
         """The loss per token of each problem that had any tokens."""
-        rows = enumerate(sums[1:].reshape(-1, len(SUMS)))
-        return {problem: _means(totals)["loss"] for problem, totals in rows if totals.any()}
+        rows = enumerate(sums[1:].reshape(-1, len(self._names)))
+        return {problem: self._means(totals)["loss"] for problem, totals in rows if totals.any()}
 
     def metrics(self, sums: Array) -> Metrics:
         """The metrics over all tokens, and as PROBLEM/METRIC for each problem that had any."""
-        rows = sums[1:].reshape(-1, len(SUMS))
-        metrics = _means(rows.sum(0))
+        rows = sums[1:].reshape(-1, len(self._names))
+        metrics = self._means(rows.sum(0))
         for problem, totals in zip(self._problems, rows, strict=True):
-            metrics |= {
-                f"{problem}/{name}": v for name, v in _means(totals).items() if totals.any()
-            }
+            if totals.any():
+                metrics |= {f"{problem}/{name}": v for name, v in self._means(totals).items()}
         return metrics
 
+    def _means(self, sums: Array) -> Metrics:
+        return _means(dict(zip(self._names, sums.tolist(), strict=True)))
 
-def _means(sums: Array) -> Metrics:
-    totals = dict(zip(SUMS, sums.tolist(), strict=True))
 
+def _means(totals: dict[str, float]) -> Metrics:
     def ratio(part: str, whole: str) -> float:
         return float(totals[part] / totals[whole]) if totals[whole] else math.nan
 
+    of_experts = {"balance_loss": ratio("balance", "tokens")} if "balance" in totals else {}
     return {
         "loss": ratio("loss", "tokens"),
         "accuracy": ratio("right", "tokens"),
@@ -46,4 +52,5 @@ def _means(sums: Array) -> Metrics:
         "sequence_accuracy": ratio("right_rows", "rows"),
         "perplexity": math.exp(min(ratio("surprise", "tokens"), 700)),
         "padding": ratio("padding", "places"),
+        **of_experts,
     }

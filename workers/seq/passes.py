@@ -5,24 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
+from orchestrator.spec.models import BALANCE_WEIGHT
+from orchestrator.spec.sections import Values
 from workers.backend.graphs import Shape, Tensors
 from workers.backend.scope import ShardScope
 from workers.backend.weights import kernels
 from workers.comm.communicator import Communicator
 from workers.data.feed import Batch
 from workers.programs.forward import Finish, Pass
+from workers.programs.losses import LossTerm
 from workers.programs.sharded import ShardFunction, ShardMapper, ShardThreads
 from workers.programs.split_function import SplitFunction
 from workers.seq.feed import TokenBatch
-from workers.seq.metrics import SUMS
+from workers.seq.metrics import sum_names
 from workers.seq.model import SequenceModel
-from workers.seq.vocabulary import PAD
+from workers.seq.vocabulary import END, PAD
 from workers.whole_batch.plan import SplitPlan
 from workers.whole_batch.tracing import SplitGraphs
+
+_LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)  # what `token_losses` is
 
 
 def token_losses(
@@ -45,20 +51,23 @@ class TokenPasses:
     def __init__(
         self,
         model: SequenceModel,
-        smoothing: Any,
+        hparams: Values,
         threads: ShardThreads,
         training: bool,
         weight_noise: float | None,
         finish: Finish,
         plan: SplitPlan | None = None,
     ) -> None:
-        self._model, self._smoothing = model, smoothing
+        self._model = model
+        self._smoothing = hparams.get("label_smoothing", 0)
+        self._balance_weight = hparams.get("balance_weight", BALANCE_WEIGHT)
         self._training, self._noise = training, weight_noise
 
         def function(*inputs: tf.Tensor) -> Tensors:
             return finish(self._run(*inputs))
 
         usual: list[Shape] = [(0, 0)] * 3  # no batch has these shapes
+        usual += [(0, 0, width) for width in model.data.media.values()]
         self.outputs: ShardMapper
         if plan:
             self.outputs = SplitFunction(SplitGraphs(function, plan, usual, 0))
@@ -85,6 +94,7 @@ class TokenPasses:
         source: tf.Tensor,
         target: tf.Tensor,
         labels: tf.Tensor,
+        *vectors: tf.Tensor,
     ) -> Pass:
         model, counted = self._model.keras, tf.not_equal(labels, PAD)
         with (
@@ -93,10 +103,12 @@ class TokenPasses:
         ):
             if self._noise:
                 scope.perturb(kernels(model), self._noise)
-            logits = self._model.logits(source, target, self._training)
+            logits, balance = self._model.outputs(source, target, self._training, vectors)
             mask = tf.cast(counted, logits.dtype)
             losses, plain = token_losses(logits, labels, self._smoothing)
             penalty = sum(tf.cast(tf.reduce_sum(each), logits.dtype) for each in model.losses)
+            if balance is not None:
+                penalty += keras.ops.cast(self._balance_weight, logits.dtype) * balance
             loss = tf.reduce_sum((losses + penalty) * mask)
             scaled = model.optimizer.scale_loss(loss / tf.cast(totals[1], loss.dtype))
 
@@ -112,12 +124,22 @@ class TokenPasses:
                 "tokens": counted,
                 "right": is_right & counted,
                 "top5": (rank < 5) & counted,
-                "rows": tf.shape(labels)[0],
-                "right_rows": tf.reduce_all(is_right | ~counted, 1),
+                "rows": tf.equal(labels, END),
+                "right_rows": _are_examples_right(labels, counted & ~is_right),
                 "padding": is_padding,
                 "places": tf.size(is_padding),
             }
-            values = tf.stack([tf.reduce_sum(tf.cast(found[name], dtype)) for name in SUMS])
+            if balance is not None:
+                found["balance"] = balance * mask
+            names = sum_names(balance is not None)
+            values = tf.stack([tf.reduce_sum(tf.cast(found[name], dtype)) for name in names])
             return [values[:1], tf.where(is_problem[:, None], values, 0)]
 
-        return Pass(scope, totals[0], scaled, tape, sums)
+        return Pass(scope, totals[0], scaled, tape, sums, terms=[LossTerm(_LOSS, logits, losses)])
+
+
+def _are_examples_right(labels: tf.Tensor, is_wrong: tf.Tensor) -> tf.Tensor:
+    """Whether each example has no wrong token. A packed row has several, which END tells apart."""
+    wrong_so_far = tf.cumsum(tf.cast(tf.reshape(is_wrong, [-1]), tf.int32))
+    at_ends = tf.boolean_mask(wrong_so_far, tf.reshape(tf.equal(labels, END), [-1]))
+    return tf.equal(at_ends, tf.pad(at_ends[:-1], [[1, 0]]))

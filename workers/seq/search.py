@@ -25,10 +25,13 @@ class Rules:
     allowed: Array  # bool [vocabulary]
     prefixes: Sequence[Sequence[int]]  # for each input, the tokens that its output must begin with
     limits: Array  # for each input, the most tokens in its output, not counting END
+    shortest: int = 0  # the fewest
 
     def mask(self, log_probs: Array, owners: Array, position: int) -> Array:
         """Set tokens that are not allowed at `position` to -inf. `owners` has each row's input."""
         masked = np.where(self.allowed, log_probs, -np.inf)
+        if position < self.shortest:
+            masked[:, END] = -np.inf
         for row, owner in enumerate(owners.tolist()):
             prefix = self.prefixes[owner]
             if position < len(prefix) or position >= self.limits[owner]:

@@ -1,8 +1,8 @@
 """Converting between text and token ids.
 
 A job has one vocabulary, so that one model serves all of its problems. It holds the special tokens,
-a tag for each problem, and then a range of ids for each kind of token: characters, words and
-subwords.
+a tag for each problem, and then a range of ids for each kind of token: characters, words,
+subwords, and each problem's classes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import sentencepiece
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Files
-from orchestrator.spec.problems import Kind, ProblemView
+from orchestrator.spec.problems import ProblemView
 from orchestrator.storage.cache import cached
 from workers.seq.texts import Texts, TextSources
 
@@ -33,7 +33,12 @@ TOKENS, SUBWORDS = "vocabulary.json", "subwords.model"
 SIZES = {"words": 32_000, "subwords": 8_000}  # by default
 MOST_SENTENCES = 1_000_000  # to learn subwords from
 _SPECIAL = ["<pad>", "</s>", "<unk>"]
-_SPLIT: dict[str, Callable[[str], Iterable[str]]] = {"characters": list, "words": str.split}
+
+
+def _split(kind: str, line: str) -> list[str]:
+    if kind.startswith("classes"):
+        return [line] if line else []
+    return line.split() if kind == "words" else list(line)
 
 
 class Vocabulary:
@@ -56,10 +61,10 @@ class Vocabulary:
         cls, views: list[ProblemView], sources: TextSources, note: Callable[[str], None]
     ) -> Self:
         """Learn a vocabulary from the training rows of every problem, or load it from the cache."""
-        uses: dict[Kind, dict[Any, tuple[Texts, Any]]] = {}
+        uses: dict[str, dict[Any, tuple[Texts, Any]]] = {}
         sizes: dict[str, int] = {}
         for view in views:
-            for side in filter(None, [view.source, view.target]):
+            for side in view.text_sides:
                 kind = view.kind(side)
                 origin = view.origin
                 uses.setdefault(kind, {})[origin.name, side] = sources.train(origin), side
@@ -80,7 +85,11 @@ class Vocabulary:
             cache_key, write, lambda f: cls({p.name: p.read_bytes() for p in f.iterdir()})
         )
 
-    def encode(self, kind: Kind, lines: list[str]) -> list[list[int]]:
+    @property
+    def tag_ids(self) -> range:
+        return range(len(_SPECIAL), len(_SPECIAL) + len(self.tags))
+
+    def encode(self, kind: str, lines: list[str]) -> list[list[int]]:
         if kind == "subwords":  # SentencePiece's id 0 is its unknown token
             offset = self._id_ranges[kind].start - 1
             return [
@@ -88,24 +97,23 @@ class Vocabulary:
                 for ids in self._pieces.encode(lines, num_threads=1)
             ]
         ids = self._ids[kind]
-        split = _SPLIT[kind]
-        return [[ids.get(token, UNKNOWN) for token in split(line)] for line in lines]
+        return [[ids.get(token, UNKNOWN) for token in _split(kind, line)] for line in lines]
 
-    def decode(self, kind: Kind, ids: Iterable[int]) -> str:
+    def decode(self, kind: str, ids: Iterable[int]) -> str:
         text = (" " if kind == "words" else "").join(self.tokens[i] for i in ids)
         if kind == "subwords":
             return text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").strip()
         return text
 
-    def first_half(self, kind: Kind, line: str) -> str:
+    def first_half(self, kind: str, line: str) -> str:
         """The first half of the line's tokens, as they are written, even if they are unknown."""
         if kind == "subwords":
             pieces = self._pieces.encode(line, out_type=str)
             return str(self._pieces.decode(pieces[: -(-len(pieces) // 2)]))
-        tokens = list(_SPLIT[kind](line))
+        tokens = _split(kind, line)
         return (" " if kind == "words" else "").join(tokens[: -(-len(tokens) // 2)])
 
-    def allowed(self, kind: Kind) -> Array:
+    def allowed(self, kind: str) -> Array:
         """Which ids an output of that kind may hold."""
         mask = np.zeros(len(self.tokens), bool)
         id_range = self._id_ranges[kind]
@@ -118,7 +126,7 @@ class Vocabulary:
         return sentencepiece.SentencePieceProcessor(model_proto=self.files[SUBWORDS])
 
 
-def _learn(problems: list[str], sides: dict[Kind, list[Any]], sizes: dict[str, int]) -> Files:
+def _learn(problems: list[str], sides: dict[str, list[Any]], sizes: dict[str, int]) -> Files:
     files: Files = {}
     found: dict[str, list[str]] = {}
     truncated = []
@@ -130,7 +138,7 @@ def _learn(problems: list[str], sides: dict[Kind, list[Any]], sizes: dict[str, i
             pieces = sentencepiece.SentencePieceProcessor(model_proto=files[SUBWORDS])
             found[kind] = pieces.id_to_piece(list(range(1, len(pieces))))
         else:
-            counts = Counter(chain.from_iterable(map(_SPLIT[kind], lines)))
+            counts = Counter(token for line in lines for token in _split(kind, line))
             ranked = sorted(counts, key=lambda token: (-counts[token], token))
             found[kind] = ranked[: sizes[kind]] if kind == "words" else ranked
             if len(found[kind]) < len(ranked):

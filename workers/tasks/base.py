@@ -10,7 +10,8 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
 from orchestrator.protocols import Decoded, Metrics, Pace, Score, Search, Setup, TaskInfo
-from workers.comm.communicator import Communicator
+from workers.comm.communicator import Communicator, Partial
+from workers.comm.layout import Layout
 from workers.features.evaluation import Evaluation
 from workers.features.schedules import Schedules
 from workers.models.building import call_with_hparams
@@ -80,6 +81,10 @@ class Task:
     def warnings(self) -> dict[str, str]:
         """Warnings that have come up during training, by topic. Heartbeats ask on their thread."""
         return {}
+
+    def _as_applied(self, layout: Layout | None, total: Partial) -> Partial:
+        """A stage's total, in the form in which the updater would give it to this worker."""
+        return total
 
     # For the features
 

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
-from orchestrator import machine
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import pretrained
-from orchestrator.formats.arrays import Array
-from orchestrator.protocols import Setup, TaskInfo
-from orchestrator.text import gib
+from orchestrator.protocols import Setup
 from workers.backend import keras_private
 from workers.backend.graphs import Tensors
 from workers.checks import whole_batch
-from workers.comm.communicator import Partial
 from workers.comm.layout import Layout
 from workers.data.binding.binding import overrides
 from workers.data.feed import Batch
@@ -30,27 +23,22 @@ from workers.programs.forward import BoundModel, CompiledModel
 from workers.programs.own_step import OwnStepProgram, main_update
 from workers.programs.sharded import ShardMapper
 from workers.programs.traced_step import TracedStep
-from workers.programs.variables import KerasWeights, weights_digest
+from workers.programs.variables import weights_digest
 from workers.protocols import ExportedModel, Feed, Updater
-from workers.ps.catalog import decode_segment
 from workers.ps.dense import DenseTables
 from workers.ps.lookups import TwoPasses
 from workers.ps.remote_embedding import (
     MadeUpLookups,
-    RemoteEmbedding,
     remote_embeddings,
-    remote_layers,
-    tables_hidden,
 )
 from workers.ps.tables import Tables
 from workers.services import Services
 from workers.tasks.supervised import SupervisedTask
+from workers.tasks.with_tables import WeightsWithStubs, WithTables
 from workers.updaters.noise import GradientNoise
 from workers.updaters.ps_async import AsyncUpdate, ClaimedBatches
 from workers.updaters.ps_sync import SyncUpdate
 from workers.whole_batch.plan import SplitPlan
-
-_COPIES = 4  # of the tables, at the peak of an export
 
 
 class _BoundToTables(BoundModel):
@@ -69,48 +57,21 @@ class _BoundToTables(BoundModel):
         return f"in column {listed(map(repr, columns))}" if columns else "which the model computed"
 
 
-class _WeightsWithStubs(KerasWeights):
-    def __init__(self, model: keras.Model, optimizers: Sequence[keras.Optimizer]) -> None:
-        super().__init__(model, optimizers)
-        self._tables = {id(layer.stub): index for index, layer in enumerate(remote_layers(model))}
-
-    def for_user_code(self) -> AbstractContextManager[Any]:
-        return tables_hidden()
-
-    def location(self, variable: keras.Variable) -> list[Any]:
-        if id(variable) in self._tables:
-            return [pretrained.TABLE, self._tables[id(variable)]]
-        return super().location(variable)
-
-
-class RemoteTablesTask(SupervisedTask):
-    model_lacks = "its tables"
-
+class RemoteTablesTask(WithTables, SupervisedTask):
     def __init__(
         self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
     ) -> None:
         assert setup.spec.ps
         self._ps = setup.spec.ps
-        self._whole_tables: dict[int, Array] = {}  # only in an export
         super().__init__(setup, load, note)
         optimizers = self._own_step.optimizers if self._own_step else []
         self._optimizer = self._table_optimizer()
         assert isinstance(self._bound, _BoundToTables)
-        self._tables = self._bound.tables = Tables(self._model, self._optimizer, setup, services)
-        self.weights = self._variables = _WeightsWithStubs(self._model, optimizers)
-        self.state_parts["tables"] = self._tables
+        self._bound.tables = Tables(self._model, self._optimizer, setup, services)
+        self._use(self._bound.tables)
+        self.weights = self._variables = WeightsWithStubs(self._model, optimizers)
         if self._ps.mode == "async":  # a worker's batch is not that of its step
             self.places = None
-
-    def info(self) -> TaskInfo:
-        size = sum(4 * table.rows * table.width for table in self._tables.catalog.tables)
-        if self._setup.purpose == "export" and (free := machine.free_memory()) < _COPIES * size:
-            too_large = (
-                f"the tables take {gib(size)}, and putting them in a model takes {_COPIES} times "
-                f"that, but {gib(free)} is free. `orch export --embeddings DIR` streams them."
-            )
-            return TaskInfo(too_large=too_large)
-        return super().info()
 
     def feed_and_updater(self) -> tuple[Feed[Any], Updater]:
         tables, noise = self._tables, GradientNoise(self._spec, self._optimizer)
@@ -127,30 +88,10 @@ class RemoteTablesTask(SupervisedTask):
         last_step = self._spec.length(self.steps_per_epoch)
         return feed, AsyncUpdate(feed, tables, dense, noise, self.metrics, last_step)
 
-    def synchronize(self, step: int) -> int:
-        return self._tables.synchronize(step)
-
-    def load_table(self, layer: Any, stored: Any) -> bool:
-        if not isinstance(layer, RemoteEmbedding):
-            return False
-        self._tables.start_from(layer, pretrained.as_rows(stored))
-        return True
-
-    def take_segment(self, unit: int, segment: bytes) -> None:
-        catalog, blocks = decode_segment(segment)
-        for index, table in enumerate(catalog.embeddings.tables):
-            if index not in self._whole_tables:
-                self._whole_tables[index] = np.empty((table.rows, table.width), np.float32)
-            ids = catalog.ids(table, unit)
-            self._whole_tables[index][ids] = blocks[index][: len(ids), 0]
-
     def export(self, saved_model: bool) -> ExportedModel:
         """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
         model = self._built_anew()
-        tables = {id(layer.stub): index for index, layer in enumerate(self._tables.layers)}
-        for theirs, ours in zip(model.weights, self._model.weights, strict=True):
-            is_table = id(ours) in tables
-            theirs.assign(self._whole_tables.pop(tables[id(ours)]) if is_table else ours.value)
+        self._fill(model)
         files = saved_files(self._binding.standalone(model), saved_model)
         return self._with_columns(ExportedModel(weights_digest(model), files))
 
@@ -186,13 +127,6 @@ class RemoteTablesTask(SupervisedTask):
                 "ps.mode",
             )
         return layout
-
-    def _as_applied(self, layout: Layout | None, total: Partial) -> Partial:
-        if layout is None:
-            return total
-        local_part, _ = self._tables.split(layout, total)
-        norms = np.zeros(len(self._tables.layers))
-        return self._tables.with_stub_gradients(layout, local_part, norms)
 
     # What to tell the user
 

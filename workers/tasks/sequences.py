@@ -1,7 +1,8 @@
-"""The task of a job with `problems`: one model that learns several text problems."""
+"""The task of a job with `problems`: one model that learns several problems."""
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property, partial
@@ -46,6 +47,7 @@ from workers.seq.texts import Texts, TextSources
 from workers.seq.vocabulary import SUBWORDS, TOKENS, UNKNOWN, Vocabulary
 from workers.state_file import StateFile
 from workers.tasks.base import Task
+from workers.tasks.programs import program_class
 
 _MEASURES = "problems.json"  # what is known of the training rows, for when they are gone
 _AT_ONCE = 16  # evaluation batches, between two looks for an interrupt
@@ -58,27 +60,27 @@ class SequenceTask(Task):
         spec = setup.spec
         self._views = problems.views(spec.problems)
         call = partial(seeded_call, spec, load)
-        preparer = Preparer(call, setup.attempt, note, run_format=setup.run_format)
+        preparer = Preparer(call, setup.attempt, note, setup.code.folder, setup.run_format)
         self._library = TextSources(preparer, spec.seed, spec.data.encoding)
         stored = setup.summary or {}
         measures = stored.get(_MEASURES)
         self._vocabulary = self._find_vocabulary(stored, note)
 
         names = [view.name for view in self._views]
-        self._metric_sums = TokenMetrics(names)
+        self._media = problems.media_of(spec.problems)
         self._problem_stats = ProblemStats.initial(len(names), len(self._vocabulary.tokens))
         self._measures = json.loads(measures) if measures else self._measured()
-        self.metric_count = self._metric_sums.size
 
         note("building the model")
         self.steps_per_epoch = self._measures["steps_per_epoch"]
         self.schedules = Schedules(spec, load, self.steps_per_epoch)
-        self._model = self._built(self.schedules.hparams)
+        self._model = self._built_to_train()
+        self._metric_sums = TokenMetrics(names, self._model.reports_balance)
+        self.metric_count = self._metric_sums.size
         self.schedules.drive(self._model.keras.optimizer)
         self.weights = self._variables = KerasWeights(self._model.keras)
         self.state_parts["problems"] = self._problem_stats
-        smoothing = self.schedules.hparams.get("label_smoothing", 0)
-        self._passes = partial(TokenPasses, self._model, smoothing, ShardThreads.of(setup))
+        self._threads = ShardThreads.of(setup)
 
     def info(self) -> TaskInfo:
         if self._setup.purpose != "train":
@@ -112,7 +114,7 @@ class SequenceTask(Task):
 
     @cached_property
     def feed(self) -> TokenFeed:
-        return TokenFeed(self._corpora, self._spec, self._problem_stats, self._metric_sums)
+        return TokenFeed(self._corpora, self._spec, self._problem_stats, self._losses_in)
 
     @cached_property
     def program(self) -> CompiledProgram:
@@ -120,12 +122,21 @@ class SequenceTask(Task):
         (first,) = self.feed.batches(0, [(self._spec.train.shards or 1) - 1])
         passes = partial(self._passes, True, self._spec.train.weight_noise, plan=self._choice.plan)
         compiler = Compiler(self._spec, self._setup.run_format)
-        program = CompiledProgram(self._model.keras, self._spec, passes, first, compiler)
+        program = program_class(self._spec)(self._model.keras, self._spec, passes, first, compiler)
         self.schedules.check_read()
         before = StateFile.of(self._variables.get())
-        program.update(program.take_example())
+        program.warm_up(self._as_applied(program.layout, program.take_example()))
         self._variables.set(before)
         return program
+
+    def _passes(self, *arguments: Any, **options: Any) -> TokenPasses:
+        return TokenPasses(
+            self._model, self.schedules.hparams, self._threads, *arguments, **options
+        )
+
+    def _losses_in(self, sums: Array) -> dict[int, float]:
+        """The feed is made before the model, on which the sums' layout depends."""
+        return self._metric_sums.losses(sums)
 
     @cached_property
     def _choice(self) -> whole_batch.Choice:
@@ -206,7 +217,9 @@ class SequenceTask(Task):
             [x for lines in texts.side(s) for x in lines]
             for s in (view.source or view.target, view.target)
         )
-        if not view.source:
+        if view.origin.medium:
+            inputs = [base64.b64encode(content).decode() for content in inputs]
+        elif not view.source:
             inputs = [self._vocabulary.first_half(kind, line) for line in targets]
         return list(zip(inputs, targets, strict=True))
 
@@ -218,6 +231,9 @@ class SequenceTask(Task):
             return self._built(self.schedules.plain).keras
 
         saved = exported(self._variables, saved_model, anew if self._spec.train.schedules else None)
+        return self._with_vocabulary(saved)
+
+    def _with_vocabulary(self, saved: ExportedModel) -> ExportedModel:
         beside = {f"assets.extra/{name}": data for name, data in self._vocabulary.files.items()}
         return saved.beside(beside)
 
@@ -227,7 +243,10 @@ class SequenceTask(Task):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._model.incremental, self._vocabulary)
+        return Decoder(self._model.incremental, self._vocabulary, self._media)
+
+    def _built_to_train(self) -> SequenceModel:
+        return self._built(self.schedules.hparams)
 
     def _built(self, hparams: Values) -> SequenceModel:
         keras.backend.clear_session(free_memory=False)  # so that layers get the same names
@@ -237,6 +256,9 @@ class SequenceTask(Task):
             problems=[view.name for view in views],
             has_source=any(view.source for view in views),
             max_length=padded(2 + max(view.max_length for view in views)),
+            media=self._media,
+            tags=self._vocabulary.tag_ids,
+            is_packed=bool(self._spec.train.pack),
         )
         return SequenceModel(built(self._spec, self._load, hparams, data), data)
 
@@ -273,7 +295,7 @@ class SequenceTask(Task):
         return Vocabulary({name: summary[name] for name in summary if name in (TOKENS, SUBWORDS)})
 
     def _corpus(self, view: ProblemView, texts: Any, use: str) -> Corpus:
-        corpus = Corpus(view, texts, self._vocabulary)
+        corpus = Corpus(view, texts, self._vocabulary, self._media)
         if not len(corpus.rows):
             why = " ".join(_left_out(view, corpus, use)) or f"{view.name}: all are blank."
             raise JobError(f"no {use} row is left. {why}", "problems")
@@ -302,7 +324,7 @@ def _check_stored_vocabulary(summary: Files, views: list[ProblemView]) -> None:
                 f"for {view.name!r}. Name the problem after one of: {listed(stored['tags'])}.",
                 "init_from",
             )
-        for side in filter(None, [view.source, view.target]):
+        for side in view.text_sides:
             if view.kind(side) not in stored["kinds"]:
                 raise JobError(
                     f"{view.name!r} is cut into {view.kind(side)}, but the stored vocabulary has "
@@ -312,8 +334,9 @@ def _check_stored_vocabulary(summary: Files, views: list[ProblemView]) -> None:
 
 
 def _left_out(view: ProblemView, corpus: Corpus, use: str) -> list[str]:
+    unit = "vectors or tokens" if view.origin.medium else "tokens"
     reasons = {
-        f"over {view.max_length} tokens long. To keep them, raise max_length": corpus.too_long,
+        f"over {view.max_length} {unit} long. To keep them, raise max_length": corpus.too_long,
         "with an empty source or target": corpus.blank,
     }
     total = len(corpus.rows) + sum(reasons.values())

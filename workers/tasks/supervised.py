@@ -23,8 +23,7 @@ from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
 from workers.backend.weights import parameters
 from workers.checks import coupling, objectives, probes, whole_batch
-from workers.comm.communicator import ALONE, Communicator, Partial
-from workers.comm.layout import Layout
+from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import overrides
 from workers.data.blocks import Columns
 from workers.data.feed import Batch, RowFeed, prefetched
@@ -46,6 +45,7 @@ from workers.programs.xla import Compiler
 from workers.protocols import ExportedModel, Feed, Program, Updater
 from workers.state_file import StateFile
 from workers.tasks.base import Task
+from workers.tasks.programs import program_class
 from workers.tasks.supervised_data import SupervisedData
 
 _WHOLE_SCORES = "scores_whole_batches.json"  # a run's summary has it, if rows are coupled
@@ -141,10 +141,10 @@ class SupervisedTask(Task):
             passes = partial(
                 Forward, self._compiled, True, noise, is_on_gpu=compiler.is_on_gpu, plan=plan
             )
-            program = CompiledProgram(
+            program = program_class(self._spec)(
                 self._model, self._spec, passes, first, compiler, self._has_fits_slices
             )
-            program.update(self._as_applied(program.layout, program.take_example()))
+            program.warm_up(self._as_applied(program.layout, program.take_example()))
         self._variables.set(before)
         return program
 
@@ -177,10 +177,6 @@ class SupervisedTask(Task):
 
     def close(self) -> None:
         self._data.close()
-
-    def _as_applied(self, layout: Layout | None, total: Partial) -> Partial:
-        """A stage's total, in the form in which the updater would give it to this worker."""
-        return total
 
     def _first_batch(self) -> Batch:
         return self._examples.batch(0, self.feed.shards - 1)

@@ -41,6 +41,7 @@ class SyncUpdate:
         for shard, partial in zip(communicator.held, partials, strict=True):
             local_part, by_shard[shard] = tables.split(layout, partial)
             local_parts.append(local_part)
+        tables.catch_up()
         tables.client.stage(by_shard)
         total = communicator.reduce(local_parts, interrupt)
         total = self._noise.added(total, layout, self._step)

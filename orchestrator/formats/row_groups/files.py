@@ -40,8 +40,8 @@ def versions(files: Sequence[File]) -> tuple[list[FileVersion], list[Member]]:
     folder = files[0]
     if not isinstance(folder, ImageFolder):
         return in_place.current([file.name for file in files]), []
-    stored = in_place.current([child(folder.name, path) for path in folder.images])
-    pairs = zip(folder.images, stored, strict=True)
+    stored = in_place.current([child(folder.name, path) for path in folder.members])
+    pairs = zip(folder.members, stored, strict=True)
     members = [(path, each.size, each.version) for path, each in pairs]
     digest = hashlib.sha256(repr(members).encode()).hexdigest()
     return [FileVersion(folder.name, sum(each.size for each in stored), digest)], members

@@ -236,17 +236,20 @@ class Binding:
         return all(name in ready and ready[name].dtype.kind in "biuf" for name in names)
 
     def _fit_labels(self, losses: dict[str, Any]) -> None:
-        """Encode each label of text as one-hot rows, if its loss expects those."""
+        """Encode each label of text as one-hot rows, and -1 as 0, if its loss expects that."""
         encoding = self.encoding
-        one_hot = []
+        one_hot, signed = [], []
         for label, loss in losses.items():
             classes = encoding.class_names(label) or []
             if classes and loss_name(loss).startswith("categorical"):
                 one_hot.append(label)
+            is_signed = encoding.summary.classes.get(label) == [-1, 1]
+            if is_signed and loss_name(loss).startswith("sparse_categorical"):
+                signed.append(label)
             is_declared = label in (encoding.data.dtypes or {})
             if len(classes) > 2 and is_regression_loss(loss) and not is_declared:
                 raise NotNumbers(label)  # likely numbers with a currency sign, and not classes
-        self.encoding = encoding.fitted(one_hot=one_hot)
+        self.encoding = encoding.fitted(one_hot=one_hot, signed=signed)
 
     def _fill_slots(self, structure: Any, columns: Columns) -> Columns:
         casts = self._casts if self.encoding.summary.run_format > 1 else {}

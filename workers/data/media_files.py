@@ -1,0 +1,90 @@
+"""Cells that hold a file of an image or of audio, and reading them on several threads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator import machine
+from orchestrator.errors import JobError
+from orchestrator.formats import images, media
+from orchestrator.formats.arrays import Array
+
+T = TypeVar("T")
+
+_MOST_THREADS = 16  # more would only wait for the interpreter's lock
+
+
+@dataclass(frozen=True, slots=True)
+class MediaFile:
+    content: bytes | str  # a file's bytes, or its path
+    origin: str
+    row: int
+    column: str
+    is_audio: bool = False
+    what: str = "holds bytes that are"  # for errors
+
+    def loaded(self, folders: Sequence[str]) -> Self:
+        """The same, with its bytes. A path is looked for in each of the `folders`."""
+        if isinstance(self.content, bytes):
+            return self
+        file = images.located(self.content, folders)
+        named = replace(self, what=f"names {file.name}, which is")
+        try:
+            with file.open() as opened:
+                return replace(named, content=opened.read())
+        except FileNotFoundError:
+            raise named.error(f"{named.what} not there") from None
+        except (OSError, ValueError) as error:
+            raise named.error(f"{named.what} not readable: {error}") from None
+
+    def decoded(self, decode: Callable[[bytes], Array]) -> Array:
+        assert isinstance(self.content, bytes)
+        try:
+            return decode(self.content)
+        except Exception as error:
+            raise self.error(f"{self.what} {media.flaw_of(error, self.is_audio)}") from None
+
+    def error(self, problem: str) -> JobError:
+        return JobError(f"{self.origin}, row {self.row}: column {self.column!r} {problem}.")
+
+
+def files_in(
+    values: pa.Array, blank: MediaFile, rows: Array, advice: str, may_open: bool = True
+) -> Array:
+    """A copy of `blank` for each cell, with its content and its row's number."""
+
+    def file(cell: Any, row: int) -> MediaFile:
+        found = replace(blank, row=row)
+        if isinstance(cell, dict):  # as Hugging Face stores one
+            if path := cell.get("path"):
+                found = replace(found, what=f"holds {path}, which is")
+            cell = cell["bytes"] or (path if may_open else cell["bytes"])
+        if not isinstance(cell, str | bytes):
+            kind = "audio" if blank.is_audio else "image"
+            problem = f"(of type {values.type!s:.60}) holds no {kind}'s bytes or path"
+            raise found.error(f"{problem}. {advice}")
+        return replace(found, content=cell)
+
+    return np.fromiter(map(file, images.cells_of(values), rows.tolist()), object)
+
+
+def on_threads(function: Callable[[Any], T], cells: Array) -> list[T]:
+    pool, threads = _pool(os.getpid())
+    runs = np.array_split(cells, min(len(cells), 4 * threads))
+    return list(chain.from_iterable(pool.map(lambda run: list(map(function, run)), runs)))
+
+
+@cache
+def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
+    """One for each process, since a forked one has none of its parent's threads; and its size."""
+    threads = min(machine.cores(), _MOST_THREADS)
+    return ThreadPoolExecutor(threads, "decode"), threads
