@@ -30,8 +30,10 @@ class HiddenMarkovModel(keras.Model):
 
 def build(hparams):
     model = HiddenMarkovModel(hparams["states"])
-    for weight in model.weights:  # equal states would stay equal
-        weight.assign(np.random.dirichlet(np.ones(weight.shape[-1]), weight.shape[:-1]))
+    # EM finds only a local optimum. States that begin by taking turns avoid the poor ones.
+    moves, emitted = 3 - 2 * np.eye(model.states), np.random.uniform(1, 2, model.emissions.shape)
+    counts = np.ones(model.states), moves, emitted
+    model.set_weights([each / each.sum(-1, keepdims=True) for each in counts])
     return model
 
 

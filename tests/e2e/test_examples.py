@@ -1,5 +1,6 @@
 """The examples of the guide, as a user runs them."""
 
+import itertools
 import os
 import signal
 import sys
@@ -80,3 +81,25 @@ def test_the_mixture_finds_the_species(example, tmp_path):
     flippers = np.sort(run.wait().load_model().means.numpy()[:, 2])
     assert flippers == pytest.approx([190, 196, 217], abs=3)  # the species' own means
     assert not events_of(run, "warning")[1:]
+
+
+def test_the_hidden_markov_model_stops_once_it_has_found_the_vowels(example, tmp_path):
+    example("hmm")
+    result = run_inline(orch.Job.from_yaml(tmp_path), str(tmp_path / "run")).wait()
+    model = result.load_model()
+    start, transitions, emissions = model.get_weights()
+    with_e = emissions.argmax(0) == emissions[:, 5].argmax()
+    assert set(np.array(list(" abcdefghijklmnopqrstuvwxyz"))[with_e]) >= set("aeio")
+    assert not with_e[[2, 4, 12, 14, 18]].any() and result.step < 1000  # b, d, l, n and r
+
+    # Its E step, against a sum over every path of states.
+    objective = type(model).get_config.__globals__["BaumWelch"](model)
+    letters, moves, total = [20, 8, 5, 0], np.zeros((2, 2)), 0
+    for path in map(np.array, itertools.product([0, 1], repeat=4)):
+        steps = path[:-1], path[1:]
+        chance = start[path[0]] * transitions[steps].prod() * emissions[path, letters].prod()
+        np.add.at(moves, steps, chance)
+        total += chance
+    batch = {"letters": np.array([letters])}
+    assert objective.compute(batch, None)["transitions"] == pytest.approx(moves / total)
+    assert objective.evaluate(batch)["loss"] == pytest.approx(-np.log(total) / 4)

@@ -14,14 +14,22 @@ def packed_rows(sources: Array, targets: Array, row_length: int) -> Array:
     They are sorted by how lopsided they are, and dealt to the rows back and forth. Every row then
     gets about the same length on each side.
     """
-    per_row = max(1, row_length // int(max(sources.max(), targets.max())))
-    row_count = -(-len(sources) // per_row)
-    rounds, places = np.divmod(np.arange(len(sources)), row_count)
-    rows = np.empty(len(sources), np.int64)
-    rows[np.lexsort([targets, sources - targets])] = np.where(
-        rounds % 2, row_count - 1 - places, places
-    )
-    return rows
+    order = np.lexsort([targets, sources - targets])
+
+    def dealt(per_row: int) -> Array:
+        row_count = -(-len(order) // per_row)
+        rounds, places = np.divmod(np.arange(len(order)), row_count)
+        rows = np.empty(len(order), np.int64)
+        rows[order] = np.where(rounds % 2, row_count - 1 - places, places)
+        return rows
+
+    def size(rows: Array) -> float:
+        width = np.bincount(rows, sources).max() + np.bincount(rows, targets).max()
+        return float((rows.max() + 1) * width)
+
+    # The examples may not share out evenly, so try a few fewer to a row; and no packing at all.
+    most = max(1, row_length // int(max(sources.max(), targets.max())))
+    return min(map(dealt, [1, *range(max(2, most - 2), most + 1)]), key=size)
 
 
 def starts_within(rows: Array, lengths: Array) -> Array:

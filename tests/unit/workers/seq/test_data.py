@@ -94,7 +94,7 @@ def test_parallel_files_pair_by_line_however_each_was_saved(prepare):
         ([TABLE | {"tokens": "word"}], "problems.0.tokens.source: this should be 'characters'"),
         ([TABLE | {"max_lenght": 3}], "problems.0.max_lenght: .* mean 'max_length'"),
         ([{"train": {"source": "x.tsv", "targets": "x.tsv"}}], "train.targets: .* mean 'target'"),
-        ([TABLE | {"vocab_size": 9}], "every character is kept"),
+        ([TABLE | {"vocab_size": 9}], "every character or class is kept"),
         ([TABLE, {"name": "p", "copy": "p"}], "two problems are named 'p'"),
         ([TABLE, {"name": "q", "reverse": "pp"}], "Did you mean 'p'"),
         ([TABLE, {"name": "q", "reverse": "p", "tokens": "words"}], "takes all but its name"),
@@ -113,7 +113,7 @@ def test_variants_frame_the_same_rows_and_those_left_out_are_counted(prepare):
     library, found = prepare({"x.csv": written("excel", rows)}, *variants, **given)
     vocabulary = Vocabulary.learned(found, library, print)
     assert vocabulary.tokens[3:] == ["<p>", "<back>", "<same>", "b", "a", "X", "Y"]
-    corpora = [Corpus(view, library.train(view.origin), vocabulary) for view in found]
+    corpora = [Corpus(view, library.train(view.origin), vocabulary, {}) for view in found]
     forth, back, same = ([a.tolist() for a in c.arrays(np.arange(2))] for c in corpora)
     assert forth == [[[3, 7, 6, 1], [3, 6, 1, 0]], [[3, 9, 8], [3, 8, 0]], [[9, 8, 1], [8, 1, 0]]]
     assert (back[0][0], back[2][0]) == ([4, 9, 8, 1], [7, 6, 1])

@@ -29,7 +29,7 @@ def model(request):
     data = Problems(7, ["p"], has_source, 9)
     built = {"transformer": transformer, "lstm": lstm}[name].build(hparams | {"heads": 2}, data)
     model = SequenceModel(built, data)
-    model.decoder = Decoder(model.incremental, None)
+    model.decoder = Decoder(model.incremental, None, {})
     return model
 
 
@@ -84,7 +84,7 @@ def test_cached_equals_uncached_and_a_token_costs_one_position(model):
     given = rules(([], [5, 4], [6]), limit=9)
     cached, uncached = (
         search.beam_search(decoder.start_decoding(SOURCES), given, 3, 2.0, 3)
-        for decoder in (model.decoder, Decoder(Recomputing(model), None))
+        for decoder in (model.decoder, Decoder(Recomputing(model), None, {}))
     )
     for ours, theirs, prefix in zip(cached, uncached, given.prefixes, strict=True):
         assert [tokens for tokens, _ in ours] == [tokens for tokens, _ in theirs]
