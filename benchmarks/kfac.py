@@ -12,8 +12,8 @@ import orchestrator as orch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TASKS = {  # Adam's steps, and its rates
-    "autoencoder": (2400, [5e-4, 1e-3, 2e-3, 4e-3]),
-    "fashion_mnist": (1400, [1e-3, 3e-3, 1e-2]),
+    "autoencoder": (2400, [1e-3, 2e-3, 4e-3]),
+    "fashion_mnist": (1400, [3e-3, 6e-3, 1.2e-2]),
 }
 SHARES = [1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1]  # of Adam's steps, for K-FAC
 
@@ -55,8 +55,8 @@ def main() -> None:
             kfac = train(example, {"name": "kfac"}, round(share * steps))
             if kfac.loss <= adam.loss:
                 print(
-                    f"  to {adam.loss:.4f}, K-FAC takes {kfac.steps / adam.steps:.2f}x Adam's steps "
-                    f"and {kfac.seconds / adam.seconds:.2f}x its seconds"
+                    f"  to {adam.loss:.4f}, K-FAC takes {kfac.steps / adam.steps:.2f}x Adam's "
+                    f"steps, and {kfac.seconds / adam.seconds:.2f}x its seconds"
                 )
                 break
         else:

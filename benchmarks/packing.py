@@ -1,4 +1,4 @@
-"""Tokens a second with `train.pack`, over those without. Both take the same examples in each step."""
+"""Tokens a second with `train.pack`, over those without. Each step has the same examples."""
 
 import random
 import statistics

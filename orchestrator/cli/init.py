@@ -22,9 +22,9 @@ _PACKAGE = Path(orchestrator.__file__).parent
 def init(template: str, folder: Path) -> None:
     """Write a job that is ready to run, or the files that start a cluster.
 
-    A job's TEMPLATE is digits, fashion_mnist, fine_tune, tabular, gan, mixture, movielens,
-    retrieval, simclr, pronounce, cartpole or atari. A cluster's is own-machines, aws, gcp or
-    kuberay.
+    A job's TEMPLATE is digits, fashion_mnist, fine_tune, tabular, gan, autoencoder, shufflenet,
+    detect, speech, sparse, mixture, hmm, movielens, retrieval, simclr, pronounce, experts,
+    multimodal, cartpole or atari. A cluster's is own-machines, aws, gcp or kuberay.
     """
     jobs = {
         path.parent.name: path.parent

@@ -11,7 +11,7 @@ from orchestrator.spec.sections import Count, Named, Positive, Section, Text, Va
 NAME = "kfac"
 KEY = "train.optimizer"
 _OTHERS = {  # the defaults of an optimizer for the other weights
-    "adam": {"name": "adam", "learning_rate": 1e-3},
+    "adam": {"name": "adam", "learning_rate": 3e-3},
     "momentum": {"name": "sgd", "learning_rate": 1e-2, "momentum": 0.9},
 }
 
@@ -20,14 +20,14 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 class Kfac(Section):
     name: Text = NAME
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.02
     momentum: Decay = 0.9
-    damping: Positive = 0.3
-    max_step_norm: Positive = 0.01
-    max_layer_change: Positive = 0.003
+    damping: Positive = 1.0
+    max_step_norm: Positive = 0.02
+    max_layer_change: Positive = 0.005
     factor_decay: Decay = 0.9
-    factors_every: Count = 10
-    invert_every: Count = 50
+    factors_every: Count = 20
+    invert_every: Count = 100
     max_factor_size: Annotated[Count, Field(le=16_384)] = 4096
     others: Named = Field(default_factory=lambda: {"name": "adam"})
 

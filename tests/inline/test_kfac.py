@@ -109,7 +109,7 @@ def test_other_weights_follow_adam_on_the_same_schedule_and_a_pause_changes_no_b
     optimizer = {"name": "kfac", "factors_every": 2, "invert_every": 5}
     section = {"optimizer": optimizer, "schedule": {"warmup": 4}, "steps": 12}
     first = weights_of(train(model, train=section | {"steps": 1}))
-    assert np.abs(first[2] - 1) == pytest.approx(np.full(8, 1e-3 / 4), 0.01)  # Adam's first step
+    assert np.abs(first[2] - 1) == pytest.approx(np.full(8, 3e-3 / 4), 0.01)  # Adam's first step
     whole, paused = (train(model, train=section, pauses=each) for each in ([], [3, 7]))
     assert whole.wait().weights_sha256 == paused.wait().weights_sha256
     assert isinstance(
