@@ -9,7 +9,8 @@ from pathlib import Path
 import orchestrator as orch
 
 PRONOUNCE = Path(__file__).parents[1] / "examples/pronounce"
-TRAIN = {"steps": 160, "log_every": 20, "batch_tokens": 2048, "shards": 2}
+TRAIN = {"steps": 100, "log_every": 4, "batch_tokens": 2048, "shards": 2}
+WIDE = {"width": 512, "filter_width": 2048, "heads": 8, "layers": 1}
 
 
 def unrelated_lengths() -> dict[str, list[str]]:
@@ -26,9 +27,13 @@ def unrelated_lengths() -> dict[str, list[str]]:
 def job_of(task: str, pack: bool) -> orch.Job:
     if task == "pronounce":
         settings = {f"train.{key}": value for key, value in (TRAIN | {"pack": pack}).items()}
-        return orch.Job.from_yaml(PRONOUNCE, settings | {"train.schedule.warmup": 10})
+        return orch.Job.from_yaml(
+            PRONOUNCE, settings | {"train.schedule.warmup": 10, "eval.max_rows": 100}
+        )
     problem = {"name": "p", "train": unrelated_lengths(), "source": "source", "target": "target"}
-    return orch.Job(model="transformer", problems=[problem], train=TRAIN | {"pack": pack})
+    hparams, steps = ({}, 100) if task == "narrow" else (WIDE, 24)
+    train = TRAIN | {"pack": pack, "steps": steps}
+    return orch.Job(model="transformer", hparams=hparams, problems=[problem], train=train)
 
 
 def measure(job: orch.Job) -> tuple[float, float]:
@@ -41,7 +46,7 @@ def measure(job: orch.Job) -> tuple[float, float]:
 
 
 def main() -> None:
-    for task in "pronounce", "unrelated lengths":
+    for task in "pronounce", "narrow", "wide":
         gains = []
         for _ in range(3):  # the two take turns, for the machine's speed drifts
             (plain, before), (packed, after) = (measure(job_of(task, p)) for p in (False, True))

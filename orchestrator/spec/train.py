@@ -25,7 +25,7 @@ from orchestrator.spec.sections import (
     Words,
 )
 
-PACKED_LENGTH = 64  # tokens, by default
+PACKED_LENGTH = 128  # tokens, by default
 # The keys that act on the optimizer that a model was compiled with.
 OF_THE_OPTIMIZER = ("optimizer", "schedule", "reduce_lr_on_plateau", "clip_norm", "clip_value",
                     "weight_decay")  # fmt: skip

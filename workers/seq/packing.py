@@ -10,26 +10,22 @@ from orchestrator.formats.arrays import Array
 def packed_rows(sources: Array, targets: Array, row_length: int) -> Array:
     """The row of each example, given the lengths of its two sides.
 
-    Bucketing has made the examples' longer sides alike, so the padding lies on their shorter ones.
-    They are sorted by how lopsided they are, and dealt to the rows back and forth. Every row then
-    gets about the same length on each side.
+    The longest examples go first, each to the row that it leaves shortest. So all rows end up about
+    equally long on both sides, and an example with a short source meets one with a short target.
     """
-    order = np.lexsort([targets, sources - targets])
-
-    def dealt(per_row: int) -> Array:
-        row_count = -(-len(order) // per_row)
-        rounds, places = np.divmod(np.arange(len(order)), row_count)
-        rows = np.empty(len(order), np.int64)
-        rows[order] = np.where(rounds % 2, row_count - 1 - places, places)
-        return rows
-
-    def size(rows: Array) -> float:
-        width = np.bincount(rows, sources).max() + np.bincount(rows, targets).max()
-        return float((rows.max() + 1) * width)
-
-    # The examples may not share out evenly, so try a few fewer to a row; and no packing at all.
-    most = max(1, row_length // int(max(sources.max(), targets.max())))
-    return min(map(dealt, [1, *range(max(2, most - 2), most + 1)]), key=size)
+    row_count = -(-int(max(sources.sum(), targets.sum())) // row_length)
+    unpacked = np.arange(len(sources))
+    if row_count >= len(sources):
+        return unpacked
+    rows = np.empty(len(sources), np.int64)
+    of_sources, of_targets = np.zeros((2, row_count), np.int64)
+    for example in np.argsort(-(sources + targets), kind="stable").tolist():
+        source, target = sources[example], targets[example]
+        rows[example] = row = np.maximum(of_sources + source, of_targets + target).argmin()
+        of_sources[row] += source
+        of_targets[row] += target
+    size = row_count * (of_sources.max() + of_targets.max())
+    return rows if size < len(sources) * (sources.max() + targets.max()) else unpacked
 
 
 def starts_within(rows: Array, lengths: Array) -> Array:

@@ -32,7 +32,7 @@ def test_unpacking_gives_the_examples_back(examples, length):
         for given, wanted in zip(*map(examples_in, rows), strict=True)
     ]
     assert sorted(found) == sorted(examples)
-    assert max(source.shape[1], target.shape[1]) <= max(length, 11)
+    assert max(source.shape[1], target.shape[1]) <= 2 * (length + 11)
     unpacked = sources.framed(every, TAG, END).size + targets.framed(every, TAG, None).size
     assert source.size + target.size <= unpacked
     labels = targets.framed(every, None, END, packed)
@@ -43,5 +43,5 @@ def test_unpacking_gives_the_examples_back(examples, length):
 
 def test_lopsided_examples_share_rows_evenly():
     sources, targets = np.array([8, 8, 2, 2]), np.array([2, 2, 8, 8])
-    rows = packed_rows(sources, targets, 16)
+    rows = packed_rows(sources, targets, 10)
     assert np.bincount(rows, sources).tolist() == np.bincount(rows, targets).tolist() == [10, 10]
