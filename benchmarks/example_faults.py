@@ -19,7 +19,7 @@ TRIALS = {  # each example's steps, and the role of the process to kill
     "autoencoder": (150, "worker"),
     "detect": (400, "worker"),
     "experts": (150, "ps"),
-    "hmm": (400, "worker"),
+    "hmm": (60, "worker"),
     "multimodal": (300, "worker"),
     "shufflenet": (40, "worker"),
     "sparse": (500, "ps"),
@@ -31,11 +31,11 @@ def weights(folder: Path, workers: int, steps: int, victim: str | None) -> str:
     settings = {"cluster.workers": workers, "train.epochs": None, "train.steps": steps}
     job = orch.Job.from_yaml(folder, settings | {"train.log_every": 5, "eval.max_rows": 200})
     run = orch.submit(job, folder / f"on-{workers}")
-    while victim and (status := run.status())["state"] != "failed":
-        if status["step"] >= steps // 4:
+    while victim and (status := run.status())["state"] not in ("failed", "succeeded"):
+        if status["step"] >= steps // 6:
             os.kill(next(a["pid"] for a in status["actors"] if a["role"] == victim), signal.SIGKILL)
             break
-        time.sleep(0.05)
+        time.sleep(0.02)
     result = run.wait()
     if run.status()["recoveries"] != bool(victim):
         raise SystemExit(f"{folder.name} did not recover from exactly the faults that it was given")

@@ -21,7 +21,7 @@ from orchestrator.spec.job import Spec
 
 
 def dry_run(job: Job) -> dict[str, Any]:
-    """Returns the run's status with its `warnings`, or raises as `Run.wait` does."""
+    """Returns the run's status with its `warnings` and `notes`, or raises as `Run.wait` does."""
     with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
         short = copy.copy(job)
         if job.spec.rl:  # one round, with no warm-up
@@ -35,8 +35,9 @@ def dry_run(job: Job) -> dict[str, Any]:
         run = run_inline(short, scratch)
         run.wait()
         warnings = [event["message"] for event in run.events() if event["event"] == "warning"]
+        notes = [event["message"] for event in run.events() if event["event"] == "note"]
         nothing_kept: dict[str, Any] = {"output": None, "checkpoints": [], "best": None}
-        return run.status() | nothing_kept | {"warnings": warnings}
+        return run.status() | nothing_kept | {"warnings": warnings, "notes": notes}
 
 
 def run_inline(job: Job, output: str, **train: Any) -> Run:

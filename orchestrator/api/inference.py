@@ -137,7 +137,8 @@ def _checked_source(folder: RunFolder, data: Location, needed: Sequence[str]) ->
     """The source's absolute name, once its first file is known to have the needed columns."""
     source = absolute(os.fspath(data), Path.cwd())
     spec = folder.spec()
-    stated = [] if spec.data.transform else [*(spec.data.features or [])]
+    features = [] if spec.data.transform else spec.data.features or []
+    stated = [name for name in features if not name.endswith("_mask")]  # padding makes the masks
     first = expand([source], encoding=spec.data.encoding)[0]
     checked = [name for name in needed if not (spec.data.transform and name in spec.data.targets)]
     columns.require([*stated, *checked], readers.column_names(first), first.name, None)

@@ -23,7 +23,11 @@ def paths_in(source: str, medium: Patches | Frames, encoding: str | None) -> tup
     if found := [file.name for file in files if file.name.lower().endswith(endings)]:
         return found, False
     first = files[0]
-    if len(files) > 1 or first.kind or first.name.lower().endswith(AUDIO_ENDINGS + IMAGE_ENDINGS):
+    if first.kind:
+        raise JobError(
+            f"{first.name} is a table. Decode files, or score it with `orch eval --data`."
+        )
+    if len(files) > 1 or first.name.lower().endswith(AUDIO_ENDINGS + IMAGE_ENDINGS):
         raise JobError(
             f"this problem reads {'audio' if is_audio else 'images'}, and {source} has none. Give "
             f"a file ({', '.join(endings)}), a folder, a glob, or a text file that lists paths."
@@ -60,7 +64,9 @@ def save(
     for number, (line, output) in enumerate(zip(lines, outputs, strict=True), 1):
         if content := base64.b64decode(line):
             stem = f"{number:0{len(str(len(lines)))}}"
-            is_audio = isinstance(medium, Frames)
-            ending = audio.ending_of(content) or ".audio" if is_audio else images.ending_of(content)
+            if isinstance(medium, Frames):
+                ending = audio.ending_of(content) or ".audio"
+            else:
+                ending = images.ending_of(content)
             store.write(stem + ending, content, durable=False)
             store.write(f"{stem}.txt", f"{output}\n".encode(), durable=False)

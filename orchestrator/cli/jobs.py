@@ -170,6 +170,8 @@ def _dry_run(job: orch.Job, as_json: bool) -> None:
         status = dry_run(job)
     if as_json:
         show_json(status)
+    for note in status["notes"]:
+        say(note)
     for warning in status["warnings"]:
         say(f"warning: {warning}")
     say(output.describe_status(status))

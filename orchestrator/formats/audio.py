@@ -17,12 +17,13 @@ from orchestrator.spec.data import Audio
 from orchestrator.spec.media import AudioFormat
 
 LONGEST_SECONDS = 1800
-_SIGNATURES = {b"RIFF": ".wav", b"fLaC": ".flac", b"NIST": ".sph"}
+_SIGNATURES = {b"RIFF": ".wav", b"RIFX": ".wav", b"RF64": ".wav", b"fLaC": ".flac", b"NIST": ".sph"}
 _LOWEST_HZ = 20.0
 _POWER_FLOOR = 1e-10
 _RANGE = np.log(1e8)  # 80 dB below an utterance's peak is taken for silence
 # A program that writes to a pipe can't go back to the header, so it gives a size of about 2 GiB.
 _UNKNOWN_SIZE = 0x7FFF0000
+_UNKNOWN_FRAMES = 1 << 62  # libsndfile gives more than this for a FLAC file that doesn't say
 
 
 def columns_of(table: pa.Table, audio: Audio) -> list[str]:
@@ -66,11 +67,12 @@ def samples_of(data: bytes, sample_rate: int) -> Array:
     _refuse_if_cut(data)
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.frames > LONGEST_SECONDS * file.samplerate:
-                raise ValueError(
-                    f"it is over {LONGEST_SECONDS // 60} minutes long, or doesn't state its length"
-                )
-            channels, rate, stated = file.read(always_2d=True), file.samplerate, file.frames
+            rate, stated = file.samplerate, file.frames
+            if stated > _UNKNOWN_FRAMES:
+                raise ValueError("it doesn't state its length. Encode it to a file, not to a pipe")
+            if stated > LONGEST_SECONDS * rate:
+                raise ValueError(f"it is over {LONGEST_SECONDS // 60} minutes long. Cut it up")
+            channels = file.read(stated, always_2d=True)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"it is damaged, cut short or not audio ({error.error_string})") from None
     if len(channels) < stated:
@@ -125,9 +127,12 @@ def _stated_end(data: bytes) -> int:
         names = b"sample_count", b"channel_count", b"sample_n_bytes"
         samples, channels, width = (int(fields.get(name, 0)) for name in names)
         return 1024 + samples * channels * width
+    if data.startswith(b"RF64"):  # its first chunk has the size of all that follows 8 bytes
+        return 8 + int.from_bytes(data[20:28], "little")
+    chunk = {b"RIFF": "<4sI", b"RIFX": ">4sI"}.get(data[:4])
     start = 12
-    while data.startswith(b"RIFF") and start + 8 <= len(data):
-        name, size = struct.unpack_from("<4sI", data, start)
+    while chunk and start + 8 <= len(data):
+        name, size = struct.unpack_from(chunk, data, start)
         if name == b"data":
             return int(start + 8 + size)
         start += 8 + size + size % 2

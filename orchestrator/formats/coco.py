@@ -123,7 +123,7 @@ class _Annotations:
         self._objects[image_id].append(
             {
                 "boxes": self._corners(annotation["bbox"], self._images[image_id], place),
-                CLASSES: self._categories[category]["name"],
+                CLASSES: str(self._categories[category]["name"]).strip(),
                 "category_ids": int(category),
                 "crowds": int(annotation.get("iscrowd") or 0),
             }
@@ -135,6 +135,8 @@ class _Annotations:
         width, height = image["width"], image["height"]
         if not isinstance(box, list) or len(box) != 4 or {*map(type, box)} - {int, float}:
             raise self._error(place, f"has the box {box!r:.60}, not [x, y, width, height]")
+        if min(box[2:]) < 0:
+            raise self._error(place, f"has the box {box}, whose width or height is negative")
         left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
         fits_across = -_SLACK <= left <= right <= width + _SLACK
         fits_down = -_SLACK <= top <= bottom <= height + _SLACK

@@ -194,6 +194,8 @@ def expand(
         if not found:
             raise JobError(f"{source} has no images or audio, and no data files ({_ENDINGS}).")
         if unknown := [file.name for file in found if not (file.kind or any_kind)]:
+            if unknown[0].lower().endswith(IMAGE_ENDINGS + AUDIO_ENDINGS):
+                raise JobError(f"{unknown[0]} is a single image or sound. Name its folder.")
             raise JobError(f"can't tell the format of {unknown[0]}. Use one of: {_ENDINGS}.")
         files += [replace(file, encoding=encoding, run_format=run_format) for file in found]
     return files

@@ -16,6 +16,7 @@ from orchestrator.formats.arrays import Array
 from orchestrator.formats.files import File
 from orchestrator.formats.sparse import INDICES, VALUES
 
+QUERY = "qid"
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _PAIR = rf"\d{{1,9}}:{_NUMBER}"
 _START = rf"^(?P<label>{_NUMBER})(?:\s+qid:(?P<qid>\d{{1,18}}))?"
@@ -32,7 +33,8 @@ class LibsvmReader:
         self._chunk_bytes = chunk_bytes
 
     def names(self) -> list[str]:
-        return ["label", *["qid"] * self._has_queries, INDICES, VALUES]
+        queries = [QUERY] if self._has_queries else []
+        return ["label", *queries, INDICES, VALUES]
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         lines: Lines = []
@@ -63,8 +65,9 @@ class LibsvmReader:
             number, line = lines[pc.index(rows.is_null(), True).as_py()]
             raise self._error(number, _flaw(line))
         labels, queries, pairs = rows.flatten()
-        if (odd := pc.index(pc.equal(queries, ""), self._has_queries).as_py()) >= 0:
-            raise self._error(lines[odd][0], "either every line has a qid, or none has")
+        is_odd = np.asarray(pc.not_equal(queries, "")) != self._has_queries
+        if is_odd.any():
+            raise self._error(lines[is_odd.argmax()][0], "either every line has a qid, or none has")
 
         counts = np.asarray(pc.count_substring(pairs, ":"))
         words = pc.ascii_split_whitespace(pc.replace_substring(pairs, ":", " ")).flatten()
@@ -77,7 +80,7 @@ class LibsvmReader:
             INDICES: pa.LargeListArray.from_arrays(offsets, indices),
             VALUES: pa.LargeListArray.from_arrays(offsets, values),
         }
-        return pa.table(columns | ({"qid": queries.cast(pa.int64())} if self._has_queries else {}))
+        return pa.table(columns | ({QUERY: queries.cast(pa.int64())} if self._has_queries else {}))
 
     def _refuse_repeats(self, lines: Lines, rows: Array, indices: Array) -> None:
         keys = np.sort(rows << 32 | indices, kind="stable")  # quick, as they are mostly in order

@@ -78,7 +78,7 @@ class LmdbReader:
             keys = [f"{kind}-{number:09}" for kind in ("image", "label")]
             image, label = (records.get(key.encode()) for key in keys)
             if image is None or label is None:
-                key = keys[image is not None]
+                key = keys[0] if image is None else keys[1]
                 raise self._error(key, f"is missing, though num-samples is {count:,}")
             yield {KEY: keys[0], "image": image, "label": label.decode()}
 

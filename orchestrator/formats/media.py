@@ -32,7 +32,7 @@ def vectors_of(content: bytes, medium: Patches | Frames) -> Array:
 
 
 def flaw_of(error: Exception, is_audio: bool) -> str:
-    """What a file is, whose decoding raised that. Each of Pillow's decoders fails its own way."""
+    """Describe a file that failed to decode, in words that can follow "the file is"."""
     if is_audio:
         return f"bad audio: {error}"
     cause = "its format is unknown" if "cannot identify" in str(error) else error

@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import images, sparse, webdataset
+from orchestrator.formats import images, libsvm, sparse, webdataset
 from orchestrator.formats.arrays import check_lengths, to_arrow
 from orchestrator.formats.cells import Hints
 from orchestrator.formats.coco import CocoReader
@@ -33,7 +33,6 @@ from orchestrator.formats.columns import Header, require, spellings
 from orchestrator.formats.delimited import Delimited
 from orchestrator.formats.files import AudioFolder, File, ImageFolder
 from orchestrator.formats.json_lines import JsonLines
-from orchestrator.formats.libsvm import LibsvmReader
 from orchestrator.formats.speech import SpeechReader
 from orchestrator.references import is_uri
 
@@ -78,7 +77,7 @@ def _open_reader(file: File, prose: Sequence[str]) -> Reader | Delimited | JsonL
         case "tar":
             return webdataset.TarReader(file, CHUNK_BYTES)
         case "libsvm":
-            return LibsvmReader(file, CHUNK_BYTES)
+            return libsvm.LibsvmReader(file, CHUNK_BYTES)
         case "coco":
             return CocoReader(file)
         case "lmdb":
@@ -114,6 +113,8 @@ def header_of(file: File, stored: Sequence[str], schema: pa.Schema | None) -> He
     declared = [] if schema is None else _pandas_index_columns(schema)
     if file.kind in ("tar", "lmdb"):
         declared = [webdataset.KEY]
+    elif file.kind == "libsvm":
+        declared = [libsvm.QUERY]
     index = [name for name in stored if name in declared or _UNNAMED_INDEX.fullmatch(name)]
     partitions = [each.name for each in file.partitions if each.name not in stored]
     return Header([*stored, *partitions], index, partitions)

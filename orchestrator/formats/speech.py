@@ -56,7 +56,7 @@ class SpeechReader:
             return self._listed[_stem(sound)]
         lines = self._lines(path)
         if column == "text":
-            text = " ".join(filter(None, lines))
+            text = " ".join(word for line in lines for word in line.split())
             return _SPAN.sub("", text, 1) if _SPAN.match(text) else text
         labels = []
         for number, line in enumerate(lines, 1):
@@ -83,7 +83,10 @@ class SpeechReader:
         folder = self._folder
         copy = folder.local_copy and child(folder.local_copy, path)
         file = File(child(folder.name, path), encoding=folder.encoding, local_copy=copy)
-        return [line.strip() for line in decoding.lines(file, decoding.LONGEST_ROW)]
+        lines = [line.strip() for line in decoding.lines(file, decoding.LONGEST_ROW)]
+        if any("\0" in line for line in lines):
+            raise JobError(f"{file.name} is not text. Save it as UTF-8.")
+        return lines
 
 
 def _stem(path: str) -> str:

@@ -50,6 +50,7 @@ def pictures(side):
 
 ROWS = {
     "clothes": pictures(28),
+    "pixels": {"pixels": RANDOM.random((160, 784), "float32")},
     "digits": pictures(16),
     "viewings": dict.fromkeys(["user", "movie"], LABELS) | {"log_share": np.zeros(160)},
     "ratings": dict.fromkeys(["user", "movie", "rating"], LABELS)
@@ -69,8 +70,10 @@ EXAMPLES = {
         "hparams.replay_size": 1000,
         "cluster.simulators": 1,
     },
+    "autoencoder": {"data.train": "pixels", "data.eval": "pixels"},
     "cartpole": {},
     "digits": {},
+    "experts": {"problems": [SPELLING], "eval": None, "ps": None},
     "fashion_mnist": {"data.train": "clothes", "data.eval": "clothes"},
     "fine_tune": {
         "data.train": "digits",

@@ -91,10 +91,23 @@ def test_a_wide_model_is_the_softmax_regression_of_the_dense_matrix(train, tmp_p
     assert not events_of(run, "warning")
 
 
+def test_a_binary_loss_gets_libsvm_s_signs_as_classes_and_a_qid_is_no_feature(tmp_path):
+    def build():
+        inputs = {name: keras.Input((None,), name=name) for name in ("indices", "values")}
+        model = keras.Model(inputs, keras.ops.sum(inputs["values"] * inputs["indices"], 1))
+        model.compile("sgd", "binary_crossentropy")
+        return model
+
+    (path := tmp_path / "a.svm").write_text("-1 qid:5 1:1\n+1 qid:5 1:1 2:1\n")
+    task = task_of(build, path, label="label")
+    assert given(task)[1].tolist() == [0, 1]
+    assert "qid" not in task._data.summary.sample
+
+
 def test_audio_reaches_a_model_padded_and_masked_and_a_cut_file_is_named(tmp_path):
     paths = sorted(media.write_tunes(tmp_path, 5).glob("*.wav"))
     build = taking(audio=("float32", (None, 6)), audio_mask=("bool", (None,)))
-    inputs, _, _ = given(task_of(build, tmp_path, audio={"mels": 6}))
+    inputs, _, _ = given(task_of(build, tmp_path, audio={"mels": 6}, features="audio"))
     for path, padded, mask in zip(paths, inputs["audio"], inputs["audio_mask"], strict=True):
         assert np.array_equal(padded[mask], audio.decoded(path.read_bytes(), AudioFormat(mels=6)))
     assert not inputs["audio_mask"].all()

@@ -254,8 +254,8 @@ class Converter:
             f"Name another in data.{section}.columns; or if only some rows lack one, set "
             "data.missing to drop"
         )
-        blank = MediaFile(b"", self._origin, 0, name, is_audio=section == "audio")
-        return files_in(values, blank, numbers, advice, may_open=bool(self._folders))
+        template = MediaFile(b"", self._origin, 0, name, is_audio=section == "audio")
+        return files_in(values, template, numbers, advice, may_open=bool(self._folders))
 
     def _audio(self, files: Array) -> Array:
         wanted = self._data.audio

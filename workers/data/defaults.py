@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from orchestrator.errors import JobError, listed
-from orchestrator.formats import columns, readers, webdataset
+from orchestrator.formats import columns, libsvm, readers, webdataset
 from orchestrator.formats.columns import Header
 from orchestrator.formats.files import expand
 from orchestrator.protocols import Setup
@@ -60,8 +60,9 @@ class DefaultColumns:
     def warnings(self) -> list[str]:
         if self._as_stored and not self._misfit:
             return []
-        # Every tar shard has keys, and nobody expects them to be a feature.
-        index = listed(repr(name) for name in self._optional.index if name != webdataset.KEY)
+        # Nobody expects a tar shard's keys, or libsvm's query ids, to be a feature.
+        keys = webdataset.KEY, libsvm.QUERY
+        index = listed(repr(name) for name in self._optional.index if name not in keys)
         partitions = listed(map(repr, self._optional.partitions))
         if not self._misfit:
             notes = []

@@ -30,46 +30,46 @@ class MediaFile:
     row: int
     column: str
     is_audio: bool = False
-    what: str = "holds bytes that are"  # for errors
+    described: str = "holds bytes that are"  # it follows the column's name in an error
 
     def loaded(self, folders: Sequence[str]) -> Self:
         """The same, with its bytes. A path is looked for in each of the `folders`."""
         if isinstance(self.content, bytes):
             return self
         file = images.located(self.content, folders)
-        named = replace(self, what=f"names {file.name}, which is")
+        named = replace(self, described=f"names {file.name}, which is")
         try:
             with file.open() as opened:
                 return replace(named, content=opened.read())
         except FileNotFoundError:
-            raise named.error(f"{named.what} not there") from None
+            raise named.error(f"{named.described} not there") from None
         except (OSError, ValueError) as error:
-            raise named.error(f"{named.what} not readable: {error}") from None
+            raise named.error(f"{named.described} not readable: {error}") from None
 
     def decoded(self, decode: Callable[[bytes], Array]) -> Array:
         assert isinstance(self.content, bytes)
         try:
             return decode(self.content)
         except Exception as error:
-            raise self.error(f"{self.what} {media.flaw_of(error, self.is_audio)}") from None
+            raise self.error(f"{self.described} {media.flaw_of(error, self.is_audio)}") from None
 
     def error(self, problem: str) -> JobError:
         return JobError(f"{self.origin}, row {self.row}: column {self.column!r} {problem}.")
 
 
 def files_in(
-    values: pa.Array, blank: MediaFile, rows: Array, advice: str, may_open: bool = True
+    values: pa.Array, template: MediaFile, rows: Array, advice: str, may_open: bool = True
 ) -> Array:
-    """A copy of `blank` for each cell, with its content and its row's number."""
+    """A copy of `template` for each cell, with its content and its row's number."""
 
     def file(cell: Any, row: int) -> MediaFile:
-        found = replace(blank, row=row)
+        found = replace(template, row=row)
         if isinstance(cell, dict):  # as Hugging Face stores one
             if path := cell.get("path"):
-                found = replace(found, what=f"holds {path}, which is")
+                found = replace(found, described=f"holds {path}, which is")
             cell = cell["bytes"] or (path if may_open else cell["bytes"])
         if not isinstance(cell, str | bytes):
-            kind = "audio" if blank.is_audio else "image"
+            kind = "audio" if template.is_audio else "image"
             problem = f"(of type {values.type!s:.60}) holds no {kind}'s bytes or path"
             raise found.error(f"{problem}. {advice}")
         return replace(found, content=cell)

@@ -60,7 +60,7 @@ class Summary:
     one_hot_counts: dict[str, list[int]] = field(default_factory=dict)  # of each one-hot label
 
     # For the `indices` of each pair of sparse columns: one more than the largest.
-    widths: dict[str, int] = field(default_factory=dict)
+    sparse_sizes: dict[str, int] = field(default_factory=dict)
 
     # How the training rows were read. Rows for evaluation and prediction must be read the same way.
     masks: list[str] = field(default_factory=list)  # the labels that were found to be masks
@@ -155,7 +155,7 @@ class Summary:
             one_hot_counts={
                 name: counts for name, each in found.items() if (counts := each.one_hot_counts)
             },
-            widths={
+            sparse_sizes={
                 name: int(found[name].high) + 1
                 for name in sparse.pairs_in(numbers)
                 if found[name].kind == "int" and found[name].shape and found[name].low >= 0
@@ -168,7 +168,14 @@ class Summary:
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
         stored = ["rows", "classes", "counts", "vocabularies", "mean", "std", "longest"]
-        stored += ["large", "one_hot_counts", "masks", "units", *["widths"] * bool(self.widths)]
+        stored += [
+            "large",
+            "one_hot_counts",
+            "masks",
+            "units",
+        ]
+        if self.sparse_sizes:
+            stored.append("sparse_sizes")
         about = {key: getattr(self, key) for key in stored}
         text = json.dumps(about, default=np.ndarray.tolist)
         return {"summary.json": text.encode(), "sample.arrow": sink.getvalue().to_pybytes()}

@@ -103,7 +103,14 @@ def _load_tensors(
             takers |= dict.fromkeys(match.names, _name(own))
             from_torch += [layer] * match.is_torch
     report = _report(rows, [name for name in tensors if name not in takers], rules)
-    return replace(report, warnings=torch_warnings(from_torch, keras_private.all_layers(model)))
+    warnings = torch_warnings(from_torch, keras_private.all_layers(model))
+    new = [name for name, state, _ in rows if state == "new"]
+    if new and len(takers) < len(tensors) / 2:
+        warnings.append(
+            f"most of the tensors in {rules.path} are unused, while {listed(new, 3)} found none. "
+            "If their names only differ, pair them in init_from.rename."
+        )
+    return replace(report, warnings=warnings)
 
 
 def _report(rows: list[list[str]], unused: list[str], rules: InitFrom) -> WarmStartReport:

@@ -32,7 +32,8 @@ def sampled_gradients(
     for index, (term, share) in enumerate(zip(terms, shares, strict=True)):
         draw = _draw_for(term)
         assert draw
-        output, gradient = draw(term, key + tf.constant([-1 - index, 0], tf.int64))
+        seed = key - tf.constant([1 + index, 0], tf.int64)  # layers and weight noise add to the key
+        output, gradient = draw(term, seed)
         share = tf.reshape(tf.cast(share, gradient.dtype), [-1, 1])
         outputs.append(output)
         weighted = tf.sqrt(tf.maximum(share, 0)) * gradient

@@ -65,15 +65,15 @@ class KfacOptimizer:
             weights += block.weights
             directions += block.as_weights(natural)
         fisher_norm = tf.sqrt(tf.maximum(tf.add_n(squared_norms), 0))
-        factor = self._within(fisher_norm, self._bound)
-        self._sgd.apply([factor * direction for direction in directions], weights)
+        scale = self._within(fisher_norm, self._bound)
+        self._sgd.apply([scale * direction for direction in directions], weights)
 
         if reached := [weight for weight in self._other_weights if id(weight) in gradients]:
             with fused_adam(self.others):
                 self.others.apply([gradients[id(weight)] for weight in reached], reached)
 
     def _within(self, norm: tf.Tensor, bound: Any) -> tf.Tensor:
-        """The factor that keeps a step within a bound, given the norm of its direction.
+        """The scale that keeps a step within a bound, given the norm of its direction.
 
         The step is taken at the job's own learning rate, so a schedule scales bounded steps too.
         """
@@ -93,20 +93,22 @@ class KfacOptimizer:
     # The state
 
     @property
-    def variables(self) -> list[tf.Variable]:
-        return [self._bound, *self._inverses, *(each.value for each in self.others.variables)]
+    def variables(self) -> dict[str, tf.Variable]:
+        named = {"kfac.bound": self._bound}
+        named |= {f"kfac.inverse.{i}": each for i, each in enumerate(self._inverses)}
+        return named | {f"kfac.others.{i}": v.value for i, v in enumerate(self.others.variables)}
 
     def get(self) -> Arrays:
         factors = self.factors
         arrays = {"kfac.batches": np.array(factors.batches), "kfac.loss": np.array(factors.loss)}
         arrays |= {f"kfac.factor.{i}": each for i, each in enumerate(factors.arrays)}
-        return arrays | {f"kfac.{i}": copy_on_write(v) for i, v in enumerate(self.variables)}
+        return arrays | {name: copy_on_write(each) for name, each in self.variables.items()}
 
     def set(self, arrays: SavedArrays) -> None:
         factors = [np.array(arrays[f"kfac.factor.{i}"]) for i in range(len(self.shapes))]
         self.factors = Factors(int(arrays["kfac.batches"]), float(arrays["kfac.loss"]), factors)
-        for index, variable in enumerate(self.variables):
-            variable.assign(arrays[f"kfac.{index}"])
+        for name, variable in self.variables.items():
+            variable.assign(arrays[name])
 
     def _dense(self, gradients: dict[int, Any], weight: keras.Variable) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(gradients[id(weight)]), self._dtype)

@@ -69,24 +69,27 @@ class KfacProgram(CompiledProgram):
             yield gradient
             return
 
-        totals: list[Partial] = []
+        totals: dict[str, Partial] = {}
 
-        def keep(total: Partial) -> None:
-            """Copy it, since the next sum may use the same buffer."""
-            totals.append(Partial(np.array(on_host(total.dense)), total.sparse))
+        def keep_as(name: str) -> Callable[[Partial], None]:
+            def keep(total: Partial) -> None:  # a copy, since the next sum may use the same buffer
+                totals[name] = Partial(np.array(on_host(total.dense)), total.sparse)
 
-        yield replace(gradient, apply=keep)
-        yield Stage(batch, self._measurer.compute, _check_sums, keep)
-        measured = self._measurer.factors(totals[1].dense, batch[0].step_rows)
+            return keep
+
+        yield replace(gradient, apply=keep_as("gradient"))
+        yield Stage(batch, self._measurer.compute, _check_sums, keep_as("factors"))
+        measured = self._measurer.factors(totals["factors"].dense, batch[0].step_rows)
         factors = self._kfac.factors.averaged_with(measured, settings.factor_decay)
         if inverts:
-            yield Stage(self._deal(communicator), partial(self._invert, factors), _no_metrics, keep)
+            invert = partial(self._invert, factors)
+            yield Stage(self._deal(communicator), invert, _no_metrics, keep_as("inverses"))
 
         def commit(_: Partial) -> None:
             self._kfac.set_factors(factors)
             if inverts:
-                self._kfac.set_inverses(self._in_order(*totals[2].sparse))
-            gradient.apply(totals[0])
+                self._kfac.set_inverses(self._in_order(*totals["inverses"].sparse))
+            gradient.apply(totals["gradient"])
 
         yield Stage.of_total(np.zeros(0), commit)
 
@@ -102,7 +105,7 @@ class KfacProgram(CompiledProgram):
         return {"kfac": self._kfac}
 
     def variables(self) -> list[tf.Variable]:
-        saved = set(map(id, self._kfac.variables))
+        saved = set(map(id, self._kfac.variables.values()))
         return [variable for variable in super().variables() if id(variable) not in saved]
 
     def notes(self) -> list[str]:
@@ -111,7 +114,9 @@ class KfacProgram(CompiledProgram):
         others = sum(math.prod(weight.shape) for weight in self._model.trainable_weights) - ours
         kind = "true" if self._measurer.has_true_fisher else "empirical"
         note = f"kfac: {ours:,} weights in {len(blocks)} layers follow the {kind} Fisher matrix"
-        return [f"{note}, and {others:,} follow {self._kfac.others.name}" if others else note]
+        return [
+            f"{note}, and {others:,} follow {type(self._kfac.others).__name__}" if others else note
+        ]
 
     def _apply_gradients(self, gradients: dict[int, Any]) -> None:
         self._kfac.apply(gradients)
@@ -119,7 +124,10 @@ class KfacProgram(CompiledProgram):
     # The inverses
 
     def _deal(self, group: Communicator) -> list[list[int]]:
-        """Deal the factors round-robin to the workers, largest first, as their first shard's."""
+        """Deal the factors round-robin to the workers, largest first.
+
+        A stage has inputs for each shard, so a worker's first shard gets all of that worker's.
+        """
         shapes = self._kfac.shapes
         by_size = sorted(range(len(shapes)), key=lambda index: -math.prod(shapes[index]))
         return [by_size[group.rank :: group.size], *([] for _ in group.held[1:])]
@@ -128,11 +136,10 @@ class KfacProgram(CompiledProgram):
         self, factors: Factors, dealt: list[list[int]], group: Communicator
     ) -> Iterator[Partial]:
         """The inverses travel as sparse rows do: concatenated, after their indices."""
-        nothing = np.zeros(1, self._dtype)
         for indices in dealt:
             inverses = [damped_inverse(factors.arrays[i], self._settings).ravel() for i in indices]
-            flat = np.concatenate([nothing[:0], *inverses])
-            yield Partial(nothing.copy(), [np.array(indices, np.int64), flat])
+            flat = np.concatenate([np.zeros(0, self._dtype), *inverses])
+            yield Partial(np.zeros(1, self._dtype), [np.array(indices, np.int64), flat])
 
     def _in_order(self, indices: Array, flat: Array) -> list[Array]:
         inverses = split(on_host(flat), [self._kfac.shapes[index] for index in indices])

@@ -23,19 +23,19 @@ class Experts(keras.Layer):
     """
 
     def __init__(
-        self, experts: int, top_k: int, filter_width: int, starts: list[Any], **settings: Any
+        self, experts: int, top_k: int, filter_width: int, initializers: list[Any], **settings: Any
     ) -> None:
-        """`starts` has the initializers of the router, and of the first and the second kernel."""
+        """`initializers` has those of the router, and of the first and the second kernel."""
         super().__init__(**settings)
         self._experts = experts
         self._top_k = top_k
         self._filter_width = filter_width
-        self._starts = [keras.initializers.get(start) for start in starts]
+        self._initializers = [keras.initializers.get(each) for each in initializers]
 
     def get_config(self) -> dict[str, Any]:
         own = {"experts": self._experts, "top_k": self._top_k, "filter_width": self._filter_width}
-        starts = [keras.initializers.serialize(start) for start in self._starts]
-        return {**super().get_config(), **own, "starts": starts}
+        initializers = [keras.initializers.serialize(each) for each in self._initializers]
+        return {**super().get_config(), **own, "initializers": initializers}
 
     def build(self, x_shape: tuple[int | None, ...], is_token_shape: Any) -> None:
         def table(name: str, start: keras.Initializer) -> layers.Embedding:
@@ -50,13 +50,13 @@ class Experts(keras.Layer):
         self.router = layers.Dense(
             self._experts,
             use_bias=False,
-            kernel_initializer=self._starts[0],
+            kernel_initializer=self._initializers[0],
             dtype=self.variable_dtype,  # half precision would round close scores to a tie
             name=f"{self.name}_router",
         )
         self.router.build(x_shape)
-        self.kernels_in = table("in", self._starts[1])
-        self.kernels_out = table("out", self._starts[2])
+        self.kernels_in = table("in", self._initializers[1])
+        self.kernels_out = table("out", self._initializers[2])
 
     def compute_output_spec(self, x: Any, is_token: Any) -> tuple[Any, Any]:
         return keras.KerasTensor(x.shape, x.dtype), keras.KerasTensor(x.shape[:1], "float32")

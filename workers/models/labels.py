@@ -27,7 +27,7 @@ def moments(data: Summary, names: list[str]) -> tuple[Array, Array]:
         if row.dtype.kind not in "biuf":
             message = f"column {name!r} is text, where the model needs numbers."
             raise JobError(f"{message} Only the features of wide_and_deep may be text.", "model")
-        if name in data.widths:
+        if name in data.sparse_sizes:
             message = f"column {name!r} has the indices of sparse rows."
             raise JobError(f"{message} Only wide_and_deep takes those.", "model")
         is_known = name in data.mean and np.array_equal(row, data.sample[name][:1])
@@ -55,12 +55,15 @@ class Head:
         classes = data.classes.get(data.labels[0], []) if is_one_value else []
         if texts := [name for name in data.labels if data.example[name].dtype.kind not in "biuf"]:
             if task == "regression" or len(classes) < 2:
-                message = f"column {texts[0]!r} is text, so it must be the only label, and have"
                 raise JobError(
-                    f"{message} several classes for hparams.task to classify.", "data.label"
+                    f"column {texts[0]!r} is text, which a built-in model can only classify. That "
+                    "needs a single label column, with at least two classes.",
+                    "data.label",
                 )
             classes = list(range(len(classes)))
-        elif classes == [-1, 1] and (task == "classification" or data.widths):  # as libsvm has them
+        elif classes == [-1, 1] and (
+            task == "classification" or data.sparse_sizes
+        ):  # as libsvm has them
             classes = [0, 1]
         is_usable = len(classes) > 1 and classes[0] >= 0 and (texts or classes[-1] < MOST_CLASSES)
         if task == "classification" and not is_usable:

@@ -29,12 +29,12 @@ def build(hparams: Values, data: Problems) -> keras.Model:
 
 def _mixture(hparams: Values, name: str, on_balance: Callable[[Tensor], None]) -> FeedForward:
     width, filter_width = hparams["width"], hparams["filter_width"]
-    starts = [
+    initializers = [
         initializer(hparams),
         initializer_by_fans(hparams, width, filter_width),
         initializer_by_fans(hparams, filter_width, width),
     ]
-    experts = Experts(hparams["experts"], hparams["top_k"], filter_width, starts, name=name)
+    experts = Experts(hparams["experts"], hparams["top_k"], filter_width, initializers, name=name)
 
     def call(x: Tensor, ids: Tensor) -> Tensor:
         mixed, balance = experts(x, keras.ops.not_equal(ids, 0))

@@ -33,11 +33,11 @@ def build(hparams: Values, data: Summary) -> keras.Model:
     inputs = {}
     ids = {}  # a `Bag` for each categorical feature
     numeric = []
-    pairs = {k: v for k, v in sparse.pairs_in(data.features).items() if k in data.widths}
+    pairs = {k: v for k, v in sparse.pairs_in(data.features).items() if k in data.sparse_sizes}
     for name in pairs:
         inputs[name] = keras.Input((None,), dtype="int64", name=_input_name(name))
         inputs[pairs[name]] = keras.Input((None,), name=_input_name(pairs[name]))
-    bags = [_known(inputs[name], inputs[pairs[name]], data.widths[name]) for name in pairs]
+    bags = [_known(inputs[name], inputs[pairs[name]], data.sparse_sizes[name]) for name in pairs]
     for name in [name for name in data.features if name not in inputs]:
         column = data.example[name]
         is_text = column.dtype.kind not in "biuf"

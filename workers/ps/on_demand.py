@@ -30,8 +30,9 @@ class OnDemand:
         for index, layer in enumerate(tables.layers):
             layer.pull_with(partial(self._rows, index))
 
-    def around(self, shards: ShardMapper) -> ShardMapper:
-        return _Raising(shards, self)
+    def with_own_errors(self, shards: ShardMapper) -> ShardMapper:
+        """The same shards, run inside `raising`."""
+        return _ShardsWithOwnErrors(shards, self)
 
     @contextmanager
     def raising(self) -> Iterator[None]:
@@ -59,7 +60,7 @@ class OnDemand:
 
 
 @dataclass(frozen=True)
-class _Raising:
+class _ShardsWithOwnErrors:
     shards: ShardMapper
     on_demand: OnDemand
 

@@ -52,8 +52,9 @@ class Decoder:
             limits = np.maximum(lengths + EXTRA_LENGTH, longest)
         else:
             limits = lengths + search.extra_length
-        shortest = int(view.predicts_class)
-        rules = searching.Rules(tag, vocabulary.allowed(kind), prefixes, limits, shortest)
+        rules = searching.Rules(
+            tag, vocabulary.allowed(kind), prefixes, limits, view.predicts_class
+        )
         ragged = Ragged.of_vectors(sources) if view.origin.medium else Ragged.of(sources)
         rows = np.arange(len(given))
         advance = self.start_decoding(*source_arrays(ragged, rows, tag, view, self._media))
@@ -61,6 +62,8 @@ class Decoder:
         if search.temperature is None and (view.source or search.beam_size):
             size = search.beam_size or BEAM_SIZE
             strength = LENGTH_PENALTY if search.length_penalty is None else search.length_penalty
+            if view.predicts_class:  # its score is then its log-probability
+                strength = 0
             keep = size if search.all_beams else 1
             found = searching.beam_search(advance, rules, size, strength, keep)
         else:

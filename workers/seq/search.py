@@ -25,19 +25,19 @@ class Rules:
     allowed: Array  # bool [vocabulary]
     prefixes: Sequence[Sequence[int]]  # for each input, the tokens that its output must begin with
     limits: Array  # for each input, the most tokens in its output, not counting END
-    shortest: int = 0  # the fewest
+    is_class: bool = False  # an output is then exactly one token, and is scored by that alone
 
     def mask(self, log_probs: Array, owners: Array, position: int) -> Array:
         """Set tokens that are not allowed at `position` to -inf. `owners` has each row's input."""
         masked = np.where(self.allowed, log_probs, -np.inf)
-        if position < self.shortest:
+        if self.is_class and position == 0:
             masked[:, END] = -np.inf
         for row, owner in enumerate(owners.tolist()):
             prefix = self.prefixes[owner]
             if position < len(prefix) or position >= self.limits[owner]:
                 token = prefix[position] if position < len(prefix) else END
                 masked[row] = -np.inf
-                masked[row, token] = log_probs[row, token]
+                masked[row, token] = 0 if self.is_class else log_probs[row, token]
         return masked
 
 

@@ -196,12 +196,12 @@ class TextSources:
             origin, folders = part.name, self._preparer.folders_of(part)
             texts.check(part, names)
             tables = readers.read(part, names, as_text=names, is_prose=True)
-        blank = MediaFile(b"", origin, 0, source, is_audio)
+        template = MediaFile(b"", origin, 0, source, is_audio)
         digest, done = hashlib.sha256(), 0
         for rows in (each for table in tables for each in table.to_batches(_FILES_AT_ONCE)):
             numbers = done + 1 + np.arange(len(rows))
             done += len(rows)
-            cells = files_in(plain(rows[source]), blank, numbers, "Fix the row")
+            cells = files_in(plain(rows[source]), template, numbers, "Fix the row")
             files = [file.loaded(folders) for file in cells]
             for file in files:
                 digest.update(file.content)

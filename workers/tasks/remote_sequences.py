@@ -48,7 +48,7 @@ class RemoteSequenceTask(WithTables, SequenceTask):
 
     def _passes(self, *arguments: Any, **options: Any) -> TokenPasses:
         passes = super()._passes(*arguments, **options)
-        passes.outputs = self._on_demand.around(passes.outputs)
+        passes.outputs = self._on_demand.with_own_errors(passes.outputs)
         return passes
 
     def _built_to_train(self) -> SequenceModel:

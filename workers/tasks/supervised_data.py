@@ -14,6 +14,7 @@ import numpy as np
 
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
+from orchestrator.formats import sparse
 from orchestrator.formats.datasets import random_rows_warning
 from orchestrator.protocols import Files, Setup
 from orchestrator.spec.data import Data
@@ -264,6 +265,7 @@ class SupervisedData:
             data.balance,
             "mean" in str(data.missing),
             has_text,
+            sparse.pairs_in(brief.sample),
         ]
         if not model_takes_data and not any(needs):
             return brief

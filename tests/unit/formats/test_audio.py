@@ -18,7 +18,8 @@ from tests.support.media import tone, write_wav
 
 
 def saved(samples, kind, rate=16_000, subtype=None):
-    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=kind)
+    kind, endian = ("WAV", "BIG") if kind == "RIFX" else (kind, None)
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, endian, kind)
     return file.getvalue()
 
 
@@ -49,6 +50,10 @@ def test_each_container_gives_the_same_samples(kind, subtype):
     np.testing.assert_allclose(samples, tone(440), atol=1e-4)
 
 
+def test_a_codec_that_cannot_seek_is_read():
+    assert len(audio.samples_of(saved(tone(440, 0.2), "WAV", subtype="GSM610"), 16_000)) >= 3200
+
+
 def test_log_mel_features_equal_tensorflows():
     samples = np.random.default_rng(0).normal(0, 0.1, 4000) + tone(700, 0.25)
     power = np.abs(tf.signal.stft(samples, 400, 160, 512)) ** 2
@@ -67,7 +72,7 @@ def test_normalised_features_do_not_depend_on_the_volume_even_beside_silence():
     assert (loud.mean(), loud.std()) == pytest.approx((0, 1), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["WAV", "NIST", "FLAC"])
+@pytest.mark.parametrize("kind", ["WAV", "RIFX", "RF64", "NIST", "FLAC"])
 def test_a_file_that_is_cut_anywhere_is_refused(kind):
     data = saved(np.random.default_rng(0).uniform(-1, 1, 9000), kind)
     for length in [0, 3, 20, 43, 44, 1024, 1025, 9001, len(data) - 1]:

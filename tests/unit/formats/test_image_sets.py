@@ -69,7 +69,7 @@ def test_each_caption_is_a_row(tmp_path):
     "change, message",
     [
         ({"bbox": [150, 0, 52, 10]}, "has the box .* outside its image nine.jpg, of 200 x 100"),
-        ({"bbox": [10, 20, 5, -5]}, "has the box .* outside its image"),
+        ({"bbox": [10, 20, 5, -5]}, "has the box .* is negative"),
         ({"bbox": [1, 2, 3]}, r"has the box \[1, 2, 3\], not"),
         ({"bbox": None}, 'has no "bbox"'),
         ({"image_id": 5}, 'is of the image 5, which is not in "images"'),

@@ -244,7 +244,9 @@ class Binding:
             if classes and loss_name(loss).startswith("categorical"):
                 one_hot.append(label)
             is_signed = encoding.summary.classes.get(label) == [-1, 1]
-            if is_signed and loss_name(loss).startswith("sparse_categorical"):
+            # Other rows keep what `fit` does with -1 under a binary loss. libsvm's mean a class.
+            is_binary = loss_name(loss).startswith("binary") and encoding.summary.sparse_sizes
+            if is_signed and (is_binary or loss_name(loss).startswith("sparse_categorical")):
                 signed.append(label)
             is_declared = label in (encoding.data.dtypes or {})
             if len(classes) > 2 and is_regression_loss(loss) and not is_declared:

@@ -19,6 +19,7 @@ from workers.backend import keras_private
 from workers.data.binding import id_inputs
 from workers.data.blocks import Columns
 from workers.data.casts import Cast, DoesNotFit
+from workers.data.encoding import mask_of
 
 _REGRESSION_LOSSES = ("mean", "mse", "mae", "mape", "msle", "huber", "log_cosh", "logcosh")
 
@@ -270,7 +271,9 @@ def _declared_input_slots(inputs: Any, features: list[str], data: Data, example:
     tensors = keras.tree.flatten(inputs)
     names = _names(inputs, [tensor.name for tensor in tensors])
     # A label is never matched loosely: `Price` as the label must not feed an input `price`.
-    known = [n for n in data.features or example if n in names or n not in data.targets]
+    masks = [mask for mask in map(mask_of, data.features or []) if mask in example]
+    offered = dict.fromkeys([*data.features, *masks]) if data.features else example
+    known = [n for n in offered if n in names or n not in data.targets]
     matched = spellings(names, known)
     if data.inputs:
         _check_names(data.inputs, names, "input")

@@ -106,3 +106,17 @@ def test_samples_follow_the_model_at_their_temperature(temperature, share):
         advance, search.Rules(TAG, ALLOWED, [[]] * 3000, np.ones(3000)), temperature, draws
     )
     assert np.mean([each[0][0] == [4] for each in found]) == pytest.approx(share, abs=0.025)
+
+
+def test_a_class_is_chosen_by_its_own_chance_whatever_the_end_token_gets():
+    """After the likelier class 3, the model doesn't expect the end. After class 4, it does."""
+
+    def advance(parents, tokens):
+        after = {2: [0, 0.5, 0, 0.3, 0.2], 3: [0, 0.1, 0, 0.9, 0], 4: [0, 1, 0, 0, 0]}
+        return np.log([np.add(after[token], 1e-9) for token in tokens.tolist()])
+
+    allowed = np.array([False, True, False, True, True])
+    rules = search.Rules(2, allowed, [[]], np.array([1]), is_class=True)
+    (found,) = search.beam_search(advance, rules, size=4, strength=0, keep=4)
+    assert [ids for ids, _ in found] == [[3], [4]]
+    assert found[0][1] == pytest.approx(np.log(0.3))
