@@ -21,9 +21,9 @@ TRIALS = {  # each example's steps, and the role of the process to kill
     "experts": (150, "ps"),
     "hmm": (60, "worker"),
     "multimodal": (300, "worker"),
-    "shufflenet": (40, "worker"),
+    "shufflenet": (60, "worker"),
     "sparse": (500, "ps"),
-    "speech": (100, "worker"),
+    "speech": (120, "worker"),
 }
 
 

@@ -361,3 +361,15 @@ def test_a_few_new_rows_get_the_training_rows_types(train, tmp_path):
     assert_close(
         [parquet.read_table(tmp_path / "out.parquet")["prediction"].to_pylist()[0]], wanted[0]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "profile, traces",
+    [({"every": 3}, ["3-3", "6-6"]), ({"steps": [1, 2], "every": 2}, ["1-2", "3-4", "5-6"])],
+)
+def test_a_trace_is_taken_every_so_many_steps(train, tmp_path, profile, traces):
+    train(profile=profile).wait()
+    found = sorted((tmp_path / "run/tensorboard/profile/plugins/profile").glob("*/*.xplane.pb"))
+    assert [path.parent.name for path in found] == [f"steps-{each}" for each in traces]
+    assert all(b"MatMul" in path.read_bytes() for path in found)

@@ -5,14 +5,17 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import orchestrator as orch
 from orchestrator.api.dry_run import run_inline
+from orchestrator.errors import GroupBroken
 from tests.support import spelling
 from tests.support.commands import events_of
 from tests.support.inline import assert_close, weights_of
 from workers.models.experts import Experts
 from workers.ps.client import Client
+from workers.ps.on_demand import OnDemand
 
 MOE = {"experts_every": 1, "experts": 16, "top_k": 1, "filter_width": 8, "dropout": 0}
 
@@ -81,3 +84,12 @@ def test_on_servers_only_the_chosen_experts_travel_and_the_weights_are_the_same(
     in_steps = [pulled[step] for step in range(4)]
     assert set().union(*in_steps) == set(np.flatnonzero((before != after).any(1)))
     assert all(0 < len(ids) == len(set(ids)) < 16 for ids in in_steps)
+
+
+def test_a_server_that_is_lost_during_a_pull_inside_a_graph_breaks_the_group():
+    """Any other error would fail the run, where this one has the workers regroup."""
+    layer = mock.Mock()
+    on_demand = OnDemand(mock.Mock(layers=[layer], rows=mock.Mock(side_effect=GroupBroken("lost"))))
+    (pull,) = layer.pull_with.call_args.args
+    with pytest.raises(GroupBroken, match="lost"), on_demand.raising():
+        tf.function(pull, autograph=False)(tf.constant([1], tf.int64))

@@ -52,6 +52,7 @@ ROWS = {
     "clothes": pictures(28),
     "pixels": {"pixels": RANDOM.random((160, 784), "float32")},
     "digits": pictures(16),
+    "sparse": {"indices": LABELS[:, None] + [0, 5], "values": np.ones((160, 2)), "label": LABELS},
     "viewings": dict.fromkeys(["user", "movie"], LABELS) | {"log_share": np.zeros(160)},
     "ratings": dict.fromkeys(["user", "movie", "rating"], LABELS)
     | {"genres": np.ones((160, 10), int)},
@@ -73,7 +74,7 @@ EXAMPLES = {
     "autoencoder": {"data.train": "pixels", "data.eval": "pixels"},
     "cartpole": {},
     "digits": {},
-    "experts": {"problems": [SPELLING], "eval": None, "ps": None},
+    "experts": {"problems": [SPELLING], "eval": None, "ps": None, "train.pack": True},
     "fashion_mnist": {"data.train": "clothes", "data.eval": "clothes"},
     "fine_tune": {
         "data.train": "digits",
@@ -86,6 +87,16 @@ EXAMPLES = {
     "movielens": {"data.train": "ratings", "data.eval": "ratings"},
     "pronounce": {"problems": [SPELLING | {"tokens": "characters"}], "eval": None},
     "retrieval": {"data.train": "viewings", "data.eval": "viewings"},
+    "shufflenet": {
+        "data.train": "digits",
+        "data.eval": "digits",
+        "data.image": None,
+        "hparams.version": 1,
+        "hparams.groups": 2,
+        "hparams.filters": [32],
+        "hparams.blocks": [2],
+    },
+    "sparse": {"data.train": "sparse", "data.eval": "sparse", "ps": None},
     "simclr": {"data.train": "clothes"},
     "tabular": {},
 }
@@ -138,11 +149,13 @@ def test_every_operation_of_an_examples_step_has_a_deterministic_gpu_kernel(
     with tf_private.op_determinism():
         dry_run(orch.Job.from_yaml(ROOT / "examples" / example, settings))
     nodes = [node for each in called for node in graphs.nodes_of(each.graph.as_graph_def())]
-    assert any("MatMul" in node.op for node in nodes)
+    assert any("MatMul" in node.op or "Gather" in node.op for node in nodes)
     assert not {node.op for node in nodes} & UNFIT
     assert not {str(node) for node in nodes if not has_gpu_kernel(node)}
 
 
 def test_no_example_is_left_out():
     found = {path.parent.name for path in ROOT.glob("examples/*/job.yaml")}
-    assert found - EXAMPLES.keys() == {"mixture"}  # its objective is NumPy
+    on_the_host = {"mixture", "hmm", "speech"}  # NumPy objectives; a metric that decodes CTC
+    like_others = {"detect", "multimodal"}  # they need prepared files, and add only stock layers
+    assert found - EXAMPLES.keys() == on_the_host | like_others

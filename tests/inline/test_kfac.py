@@ -134,7 +134,7 @@ def test_the_defaults_learn_unscaled_targets_through_a_layer_of_zeros(train):
 @pytest.mark.slow
 def test_a_nan_is_traced_to_its_row(train):
     rows = {"x": np.where(np.arange(60)[:, None] == 7, np.nan, X), "y": Y}
-    with pytest.raises(orch.OrchError, match=r"NaN at step 1.*row 8"):
+    with pytest.raises(orch.OrchError, match=r"(?s)NaN at step 1.*row 8"):
         one_step(train, plain, rows).wait()
 
 

@@ -254,15 +254,3 @@ def test_each_setting_changes_what_an_agent_learns_and_survives_a_resume(tmp_pat
 def test_what_an_algorithm_can_t_do_is_refused(algorithm, sections, message):
     with pytest.raises(orch.JobError, match=message):
         agents.job_of(algorithm, "CartPole-v1", 5000, **sections)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "profile, traces",
-    [({"every": 3}, ["3-3", "6-6"]), ({"steps": [2, 3], "every": 2}, ["2-3", "4-5", "6-6"])],
-)
-def test_a_trace_is_taken_every_so_many_steps(train, tmp_path, profile, traces):
-    train(profile=profile).wait()
-    found = sorted((tmp_path / "run/tensorboard/profile/plugins/profile").glob("*/*.xplane.pb"))
-    assert [path.parent.name for path in found] == [f"steps-{each}" for each in traces]
-    assert all(b"MatMul" in path.read_bytes() for path in found)

@@ -62,8 +62,8 @@ class Experts(keras.Layer):
         return keras.KerasTensor(x.shape, x.dtype), keras.KerasTensor(x.shape[:1], "float32")
 
     def call(self, x: tf.Tensor, is_token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        places = tf.where(is_token)
-        tokens = tf.gather_nd(x, places)
+        is_token = tf.reshape(is_token, [-1])
+        tokens = tf.gather(tf.reshape(x, [-1, self._width]), tf.where(is_token)[:, 0])
         chances = tf.nn.softmax(self.router(tokens))
         gates, chosen = tf.math.top_k(chances, self._top_k)
         if self._top_k > 1:  # a single gate would always be 1, and give the router no gradient
@@ -76,7 +76,11 @@ class Experts(keras.Layer):
 
         shares = tf.cast(loads, chances.dtype) / tf.cast(tf.size(chosen), chances.dtype)
         balance = self._experts * tf.reduce_sum(shares * tf.reduce_mean(chances, 0))
-        whole = tf.ensure_shape(tf.scatter_nd(places, mixed, tf.shape(x, tf.int64)), x.shape)
+
+        # Padding takes a row of zeros. A scatter would do, but it is not deterministic on a GPU.
+        numbers = tf.where(is_token, tf.cumsum(tf.cast(is_token, tf.int32)), 0)
+        whole = tf.gather(tf.pad(mixed, [[1, 0], [0, 0]]), numbers)
+        whole = tf.ensure_shape(tf.reshape(whole, tf.shape(x)), x.shape)
         return whole, tf.fill(tf.shape(x)[:1], tf.cast(balance, tf.float32))
 
     def _through_experts(self, tokens: tf.Tensor, chosen: tf.Tensor, loads: tf.Tensor) -> tf.Tensor:
