@@ -112,7 +112,8 @@ class Inference:
                 description += f" and {len(batch) - 1:,} more of similar length"
             return Piece(description, lambda worker: worker.call(WorkerRole.decode, batch, search))
 
-        is_media = problems.chosen(self._setup.spec.problems, search.problem).origin.medium
+        known = self._setup.spec.problems
+        is_media = known and problems.chosen(known, search.problem).origin.medium
         unit = _BASE64_PER_VECTOR if is_media else 1
         batches = _batches_by_length(lines, search.beam_size or 4, unit)
         results = self._run_pieces([piece(batch) for batch in batches])

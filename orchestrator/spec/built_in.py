@@ -124,6 +124,12 @@ ENTRIES = [
     *(Entry("algorithm", name, kind.__doc__ or "", BUILT_IN) for name, kind in ALGORITHMS.items()),
 ]
 
+# These names came after the first release, when a user may already have taken one. Theirs then wins.
+LATER_NAMES = {
+    "sac", "trpo", "transformer_moe", "transformer_moe_tiny", "shufflenet", "wide",
+    *(name for name in _SETS if name.startswith("shufflenet")),
+}  # fmt: skip
+
 
 def defaults_of(entry: Entry) -> Values:
     """Return the settings that a built-in entry gives, or for a schedule, the keys it takes."""

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, overload
 
 from orchestrator.bundle.code import is_served
 from orchestrator.errors import JobError, nearest
-from orchestrator.spec.built_in import ENTRIES
+from orchestrator.spec.built_in import ENTRIES, LATER_NAMES
 from orchestrator.spec.entry import BUILT_IN as BUILT_IN
 from orchestrator.spec.entry import Entry as Entry
 
@@ -67,13 +67,13 @@ def entries(kind: str, folder: Path) -> dict[str, Entry]:
     """Return all entries of one kind, by name.
 
     If users' entries share a name, this program's wins over the job folder's, which wins over an
-    installed package's. None of them may reuse a built-in name.
+    installed package's. None of them may reuse a built-in name of the first release.
     """
     built_in = {entry.name: entry for entry in ENTRIES if entry.kind == kind}
     added = [*_installed(kind), *_in_folder(kind, folder), *_decorated.values()]
     users = {entry.name: entry for entry in added if entry.kind == kind}
     for name, entry in users.items():
-        if name in built_in:
+        if name in built_in and name not in LATER_NAMES:
             raise JobError(
                 f"{entry.origin}: the {_display_name(kind)} {name!r} is built in. Rename yours."
             )

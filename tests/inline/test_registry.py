@@ -236,7 +236,7 @@ def test_wide_and_deep_learns_a_quantity_from_text_ids_and_numbers(tmp_path, ps)
 @pytest.mark.parametrize(
     "label, hparams, message",
     [
-        ("town", {}, "data.label: column 'town' is text"),
+        ("town", {"task": "regression"}, "data.label: column 'town' is text"),
         ("y", {"categorical": ["ids"], "crosses": [["town", "ids"]]}, "'ids' has 2 values a row"),
     ],
 )

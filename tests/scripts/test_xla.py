@@ -36,6 +36,7 @@ def test_it_computes_what_fit_does(execute, settings, expected):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_narrow_recurrent_classifier_is_compiled_unasked(execute):
     """A script is traced with determinism on, so its cross-entropy has a gather."""
 

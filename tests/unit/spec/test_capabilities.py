@@ -26,6 +26,7 @@ ASKING = {
     "sidecar": {"eval": {"sidecar": True}},
     "recomputing": {"train": {"recompute": True}},
     "optimizer settings": {"train": {"clip_norm": 1.0, "gradient_noise": 0.1}},
+    capabilities.KFAC: {"train": {"optimizer": "kfac"}},
     "plateaus": {"train": {"reduce_lr_on_plateau": {}}},
     "mixed precision": {"train": {"precision": "mixed_bfloat16"}},
     "a cap on evaluation rows": {"eval": {"max_rows": 5}},
@@ -46,12 +47,12 @@ def test_a_job_is_refused_exactly_where_the_table_says():
                 spec = Spec.parse(job | asking | {"train": train})
                 capabilities.check(spec, kind)
             except JobError as error:
-                assert error.key in capabilities.FEATURES[feature]
+                assert error.key in (*capabilities.FEATURES[feature], "train.optimizer")
                 refused.add((feature, kind))
             else:
                 assert Spec.parse(spec.values()) == spec  # as a stored job is read
     assert refused == capabilities.refused()
-    of_traced_steps = capabilities.NCCL, capabilities.XLA, "the whole batch"
+    of_traced_steps = capabilities.NCCL, capabilities.XLA, capabilities.KFAC, "the whole batch"
     assert len({each for each in refused if each[0] not in of_traced_steps}) <= 13
 
 

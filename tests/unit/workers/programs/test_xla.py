@@ -98,6 +98,7 @@ def test_a_run_of_format_1_keeps_its_own_rule(train, monkeypatch, cluster, expec
     assert compiled(train(recurrent, TOKENS, {"steps": 1}, cluster=cluster)) == expected
 
 
+@pytest.mark.slow
 def test_on_a_cpu_a_narrow_recurrent_layer_is_compiled_and_trains_as_in_fit(train):
     run = train(recurrent, TOKENS, {"shards": 1})
     assert compiled(run) == "shards"
