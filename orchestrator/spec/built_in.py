@@ -124,7 +124,7 @@ ENTRIES = [
     *(Entry("algorithm", name, kind.__doc__ or "", BUILT_IN) for name, kind in ALGORITHMS.items()),
 ]
 
-# These names came after the first release, when a user may already have taken one. Theirs then wins.
+# These names came after the first release, so a user may have taken one. Theirs then wins.
 LATER_NAMES = {
     "sac", "trpo", "transformer_moe", "transformer_moe_tiny", "shufflenet", "wide",
     *(name for name in _SETS if name.startswith("shufflenet")),

@@ -4,8 +4,10 @@ import json
 
 import keras
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
+from pyarrow import parquet
 from scipy import sparse
 
 import orchestrator as orch
@@ -102,6 +104,15 @@ def test_a_binary_loss_gets_libsvm_s_signs_as_classes_and_a_qid_is_no_feature(tm
     task = task_of(build, path, label="label")
     assert given(task)[1].tolist() == [0, 1]
     assert "qid" not in task._data.summary.sample
+    with pytest.raises(orch.JobError, match="zeros must stay zeros"):
+        task_of(build, path, label="label", normalize=True)
+
+
+def test_a_wide_model_refuses_a_stream_whose_largest_index_it_cannot_know(train, tmp_path):
+    rows = {"indices": [[1], [2, 3]] * 20, "values": [[1.0], [1.0, 2.0]] * 20, "y": [0, 1] * 20}
+    parquet.write_table(pa.table(rows), tmp_path / "a.parquet")
+    with pytest.raises(orch.JobError, match="needs the largest index"):
+        train("wide_and_deep", {"train": tmp_path / "a.parquet", "stream": True}).wait()
 
 
 def test_audio_reaches_a_model_padded_and_masked_and_a_cut_file_is_named(tmp_path):

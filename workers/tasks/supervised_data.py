@@ -276,6 +276,12 @@ class SupervisedData:
         if not isinstance(rows, StreamedBlocks):
             return Summary.full(rows, labels, seed, model_takes_data, others, declared, most)
         summary = Summary.full(rows.sample, labels, seed, model_takes_data, None, declared, most)
+        if summary.sparse_sizes and self._spec.model == "wide_and_deep":
+            raise JobError(
+                "the model needs the largest index of the sparse rows, and a stream has seen only "
+                "a sample. Leave this out, or write a model that states its table's size.",
+                "data.stream",
+            )
         return describing.with_tallies(summary, rows, labels)
 
     def _feed(
