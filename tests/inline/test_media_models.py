@@ -104,7 +104,7 @@ def test_a_binary_loss_gets_libsvm_s_signs_as_classes_and_a_qid_is_no_feature(tm
     task = task_of(build, path, label="label")
     assert given(task)[1].tolist() == [0, 1]
     assert "qid" not in task._data.summary.sample
-    with pytest.raises(orch.JobError, match="zeros must stay zeros"):
+    with pytest.raises(orch.JobError, match="of a fixed shape"):
         task_of(build, path, label="label", normalize=True)
 
 

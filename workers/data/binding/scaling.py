@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from orchestrator.errors import JobError
-from orchestrator.formats import sparse
 from orchestrator.formats.arrays import Array
 from orchestrator.spec.data import CATEGORIES
 from workers.backend import keras_private
@@ -35,13 +34,6 @@ class Scale:
 def scales(slots: list[Slot], encoding: Encoding, example: Columns) -> list[Scale | None]:
     """A Scale for each slot, or None if it has none. `example` is rows as the model gets them."""
     chosen = _columns_to_normalize(slots, encoding, example)
-    for indices, values in sparse.pairs_in(example).items():
-        if indices in encoding.summary.sparse_sizes and chosen & {indices, values}:
-            raise JobError(
-                f"{values!r} holds sparse rows, whose zeros must stay zeros. List the other "
-                "columns here, or scale the values in a transform.",
-                "data.normalize",
-            )
 
     def scale(slot: Slot) -> Scale:
         parts = {
