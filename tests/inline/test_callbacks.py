@@ -36,6 +36,7 @@ def stock():
 
 
 @pytest.mark.parametrize("make", [stock, learners.callbacks])
+@pytest.mark.slow
 def test_callbacks_act_as_in_fit_and_keep_their_state_through_pauses(train, make):
     settings = {"epochs": 30, "callbacks": make}
     whole, paused = (train(slow, DATA, settings, pauses=pauses) for pauses in ([], [6, 40]))

@@ -103,6 +103,7 @@ def arrivals(monkeypatch):
 
 
 @pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.slow
 def test_the_last_layer_leaves_first_and_no_bit_changes(arrivals, is_own):
     alone, *pair = workers_of(3, is_own)
     expected = train([alone])
