@@ -168,12 +168,7 @@ class Summary:
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
         stored = ["rows", "classes", "counts", "vocabularies", "mean", "std", "longest"]
-        stored += [
-            "large",
-            "one_hot_counts",
-            "masks",
-            "units",
-        ]
+        stored += ["large", "one_hot_counts", "masks", "units"]
         if self.sparse_sizes:
             stored.append("sparse_sizes")
         about = {key: getattr(self, key) for key in stored}

@@ -61,10 +61,8 @@ class Head:
                     "data.label",
                 )
             classes = list(range(len(classes)))
-        elif classes == [-1, 1] and (
-            task == "classification" or data.sparse_sizes
-        ):  # as libsvm has them
-            classes = [0, 1]
+        elif classes == [-1, 1] and (task == "classification" or data.sparse_sizes):
+            classes = [0, 1]  # libsvm's two classes, which `Encoding.signed` renumbers
         is_usable = len(classes) > 1 and classes[0] >= 0 and (texts or classes[-1] < MOST_CLASSES)
         if task == "classification" and not is_usable:
             raise JobError(

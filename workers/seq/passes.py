@@ -28,7 +28,8 @@ from workers.seq.vocabulary import END, PAD
 from workers.whole_batch.plan import SplitPlan
 from workers.whole_batch.tracing import SplitGraphs
 
-_LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)  # what `token_losses` is
+# K-FAC finds the curvature of `token_losses` from the Keras loss that it equals.
+_LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def token_losses(

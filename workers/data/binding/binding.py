@@ -244,7 +244,8 @@ class Binding:
             if classes and loss_name(loss).startswith("categorical"):
                 one_hot.append(label)
             is_signed = encoding.summary.classes.get(label) == [-1, 1]
-            # Other rows keep what `fit` does with -1 under a binary loss. libsvm's mean a class.
+            # In sparse rows, as in libsvm's, -1 is a class. Any other -1 reaches a binary loss as
+            # it does in `fit`.
             is_binary = loss_name(loss).startswith("binary") and encoding.summary.sparse_sizes
             if is_signed and (is_binary or loss_name(loss).startswith("sparse_categorical")):
                 signed.append(label)

@@ -270,9 +270,9 @@ def _declared_input_slots(inputs: Any, features: list[str], data: Data, example:
     key = "data.features"
     tensors = keras.tree.flatten(inputs)
     names = _names(inputs, [tensor.name for tensor in tensors])
-    # A label is never matched loosely: `Price` as the label must not feed an input `price`.
     masks = [mask for mask in map(mask_of, data.features or []) if mask in example]
     offered = dict.fromkeys([*data.features, *masks]) if data.features else example
+    # A label is never matched loosely: `Price` as the label must not feed an input `price`.
     known = [n for n in offered if n in names or n not in data.targets]
     matched = spellings(names, known)
     if data.inputs:
