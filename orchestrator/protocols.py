@@ -271,6 +271,14 @@ class Decoded:
 
 
 @dataclass(frozen=True)
+class ExportTarget:
+    """What to export, and as what."""
+
+    format: Literal["keras", "saved_model", "onnx"] = "keras"
+    part: str | None = None  # the name of a sub-model
+
+
+@dataclass(frozen=True)
 class Saved:
     digest: str
     files: Files  # from a service: the new segments that it can't write itself, by their SHA-256
@@ -382,7 +390,7 @@ class WorkerRole(Checkpointed, Protocol):
     def examples(self, problem: str | None, /) -> list[tuple[str, str]]:
         """A problem's evaluation rows: each input, with its reference."""
 
-    def export(self, saved_model: bool, /) -> Saved:
+    def export(self, target: ExportTarget, /) -> Saved:
         """The model as users load it, and the digest of its weights."""
 
     def export_in_pieces(self) -> Saved:
@@ -430,6 +438,9 @@ class Cluster(Protocol):
 
     def shortage(self, role: RoleSpec) -> str:
         """Why an actor of that role has not been placed yet."""
+
+    def take_printed(self) -> list[str]:
+        """What the user's code has printed in the actors since the last call, each line once."""
 
     def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
         """Sleep until one of the calls ends, or for that long."""

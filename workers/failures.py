@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import sysconfig
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from orchestrator import errors
 from orchestrator.errors import GroupBroken, JobError, OrchError, RunFailed
-
-_PACKAGES = (os.path.dirname(__file__), os.path.dirname(errors.__file__))
-_ORCH_PATHS = tuple(package + os.sep for package in _PACKAGES)
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+from orchestrator.user_code import is_own_code, is_user_code
 
 ALLOW_NONDETERMINISM = (
     "Set this to false to allow it. The weights then differ slightly from run to run."
@@ -57,11 +51,9 @@ def user_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on, or all of it if there is no such frame."""
     report = traceback.TracebackException.from_exception(error)
     names = [frame.filename for frame in report.stack]
-    first = next((i for i, name in enumerate(names) if _is_user_code(name)), None)
+    first = next((i for i, name in enumerate(names) if is_user_code(name)), None)
     if first is not None:
-        report.stack[:] = [
-            f for f in report.stack[first:] if not f.filename.startswith(_ORCH_PATHS)
-        ]
+        report.stack[:] = [f for f in report.stack[first:] if not is_own_code(f.filename)]
     elif hasattr(error, "node_def"):
         return _graph_error(error)
     return re.sub(r"\x1b\[[\d;]*m", "", "".join(report.format())).rstrip()
@@ -73,9 +65,3 @@ def _graph_error(error: BaseException) -> str:
     message = re.sub(r"\{\{function_node .*?\}\}|\[\[.*\]\]|\[Op:.*\]", "", str(error)).strip()
     place = f" in {node[1]}" if node else ""
     return f"{type(error).__name__}{place}: {message}"
-
-
-def _is_user_code(filename: str) -> bool:
-    return not filename.startswith(_ORCH_PATHS + _LIBRARIES) and not filename.endswith(
-        (".pyx", ".pxi")
-    )

@@ -12,6 +12,7 @@ from orchestrator.protocols import (
     EVENLY,
     STATE,
     Decoded,
+    ExportTarget,
     Feedback,
     Files,
     PartialScore,
@@ -321,13 +322,13 @@ class Worker(BaseRole):
         self._task.take_segment(unit, segment)
 
     @reports_errors
-    def export(self, saved_model: bool) -> Saved:
-        model = self._task.export(saved_model)
+    def export(self, target: ExportTarget) -> Saved:
+        model = self._task.export(target)
         return Saved(model.digest, {name: file.read() for name, file in model.files.items()})
 
     @reports_errors
     def export_in_pieces(self) -> Saved:
-        model = self._task.export(saved_model=False)
+        model = self._task.export(ExportTarget())
         self._outgoing = model.files[MODEL]
         return Saved(model.digest, {}, pieces=self._outgoing.cut())
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.api import rate_changes
 from orchestrator.api.job_bundle import JobBundle
 from orchestrator.errors import JobError
+from orchestrator.mappings import flattened
 from orchestrator.protocols import Pace
 from orchestrator.references import IN_RUN, is_function
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.stamps import check_unchanged
 from orchestrator.spec.job import Spec
-from orchestrator.spec.jobfile import Overrides, Settings
+from orchestrator.spec.jobfile import Overrides, Settings, parse_overrides
+from orchestrator.spec.sections import Values
 
 _LENGTH = ("train.epochs", "train.steps", "rl.steps")
 _FREE = ("checkpoint.interim", "data.cache_limit", "ps.shards", "train.max_time", "sweep.trials",
@@ -52,19 +54,19 @@ def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
 
 def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     stored, history = folder.spec(), folder.history()
-    spec = _checked(Settings(stored.values()).override(overrides))
-    if stored.sweep and (fixed := _changed(stored, spec)):
+    given = parse_overrides(overrides)
+    of_the_rate = rate_changes.among(given, stored)
+    others = {key: value for key, value in given.items() if key not in of_the_rate}
+    spec = _checked(Settings(stored.values()).override(others))
+    if stored.sweep and (fixed := [*of_the_rate, *_changed(stored, spec)]):
         raise JobError(
             f"{fixed[0]} can't change when a sweep resumes, or its trials couldn't be compared. "
-            "Only cluster.*, sweep.trials and sweep.parallel can."
+            "Only cluster.*, tracking.*, sweep.trials and sweep.parallel can."
         )
     if fixed := [key for key in _changed(stored, spec) if key not in _LENGTH]:
-        free = " and rl.steps" if spec.rl else ", train.epochs and train.steps"
-        others = ", data.cache_limit" * bool(spec.data.stream) + ", ps.shards" * bool(spec.ps)
-        others += ", checkpoint.interim" * bool(spec.interim_seconds)
         raise JobError(
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
-            f"stopped. Only cluster.*{others}, train.max_time{free} can."
+            f"stopped. Only {_changeable(spec)} can."
         )
     pace = Pace(**history.plan.get("pace", {}))
     last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
@@ -76,15 +78,34 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
             f"the run stopped at step {end.step}, by rl.stop_at_return, train.early_stopping or a "
             "callback, and a longer one would too. Submit it anew, without that."
         )
-    rate = spec.train.schedule
-    if rate and (rate.steps or rate.epochs) and not rate.end and spec.length(1) != stored.length(1):
+    spec = _with_new_rate(folder, spec, of_the_rate)
+    rate = spec.train.rate_at(spec.length(history.plan.get("steps_per_epoch", 1))).schedule
+    is_new = any(key.startswith(rate_changes.SCHEDULE) for key in of_the_rate)
+    ends_at_0 = rate and (rate.steps or rate.epochs) and not rate.end
+    if ends_at_0 and not is_new and spec.length(1) != stored.length(1):
         warnings.warn(
             "train.schedule keeps the length that the run began with, and then stays at 0. Steps "
-            "beyond that learn nothing.",
+            "beyond that learn nothing, unless you set train.schedule too.",
             stacklevel=3,
         )
     _check_files(folder, spec)
     return spec
+
+
+def _with_new_rate(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
+    try:
+        return Spec.parse(rate_changes.with_change(folder, spec, overrides).values())
+    except JobError as error:
+        raise error.located({}) from None
+
+
+def _changeable(spec: Spec) -> str:
+    keys = ["cluster.*", "tracking.*", rate_changes.RATE, rate_changes.SCHEDULE]
+    keys += ["data.cache_limit"] if spec.data.stream else []
+    keys += ["ps.shards"] if spec.ps else []
+    keys += ["checkpoint.interim"] if spec.interim_seconds else []
+    keys += ["train.max_time", *(["rl.steps"] if spec.rl else ["train.epochs", "train.steps"])]
+    return f"{', '.join(keys[:-1])} and {keys[-1]}"
 
 
 def _checked(settings: Settings) -> Spec:
@@ -96,20 +117,13 @@ def _checked(settings: Settings) -> Spec:
 
 def _changed(before: Spec, after: Spec) -> list[str]:
     """The keys that differ, leaving out `cluster` and the others that may change."""
-    old, new = (dict(_flat(spec.values() | {"cluster": None})) for spec in (before, after))
+    free = {"cluster": None, "tracking": None}
+    old, new = (flattened(spec.values() | free) for spec in (before, after))
     return [
         key
         for key in {**old, **new}
         if key not in _FREE and repr(old.get(key)) != repr(new.get(key))
     ]
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _check_files(folder: RunFolder, spec: Spec) -> None:

@@ -101,16 +101,23 @@ def export_embeddings(folder: RunFolder, output: Location, which: Which) -> dict
     return _send(folder, "embeddings", which, 1, None, output=str(path))
 
 
-def export(folder: RunFolder, output: Location, which: Which) -> dict[str, Any]:
+def export(
+    folder: RunFolder, output: Location, which: Which, part: str | None = None
+) -> dict[str, Any]:
     path = _local_path(output)
-    if path.suffix in (".h5", ".hdf5", ".onnx", ".tflite", ".pb"):
-        raise JobError(f"can't write {path.suffix}. Name a .keras file, or a SavedModel's folder.")
-    if folder.spec().script:
-        return _export_fit(folder, path, which)
+    if path.suffix in (".h5", ".hdf5", ".tflite", ".pb"):
+        raise JobError(
+            f"can't write {path.suffix}. Name a .keras or .onnx file, or a SavedModel's folder."
+        )
+    is_file = path.suffix in (".keras", ".onnx")
     taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
-    if path.suffix != ".keras" and taken and not (path / "saved_model.pb").exists():
+    if not is_file and taken and not (path / "saved_model.pb").exists():
         raise JobError(f"{output} exists, and is not a SavedModel. Choose another path.")
-    return _send(folder, "export", which, 1, None, output=str(path))
+    if folder.spec().script:
+        _check_has_final_model(folder, which)
+        if path.suffix == ".keras" and not part:
+            return _copy_final_model(folder, path)
+    return _send(folder, "export", which, 1, None, output=str(path), part=part)
 
 
 def refuse_script(folder: RunFolder) -> None:
@@ -121,15 +128,18 @@ def refuse_script(folder: RunFolder) -> None:
         )
 
 
-def _export_fit(folder: RunFolder, path: Path, which: Which) -> dict[str, Any]:
-    history = folder.history()
-    model = folder.store.read(MODEL) if history.state == "succeeded" else None
-    if which is not None or path.suffix != ".keras" or model is None:
+def _check_has_final_model(folder: RunFolder, which: Which) -> None:
+    has_model = folder.is_fit and folder.history().state == "succeeded"
+    if which is not None or not has_model:
         raise JobError(
-            "a script's fit can give only its final model, as a .keras file, once it has finished. "
-            "For anything else, use a ModelCheckpoint or `model.export` in the script."
+            "a script's fit can give only its final model, once it has finished. For an earlier "
+            "one, use a ModelCheckpoint in the script."
         )
-    DiskStore(str(path.parent)).write(path.name, model)
+
+
+def _copy_final_model(folder: RunFolder, path: Path) -> dict[str, Any]:
+    history = folder.history()
+    DiskStore(str(path.parent)).write(path.name, folder.read(MODEL))
     return {"step": history.step, "output": str(path), "weights_sha256": history.weights_sha256}
 
 

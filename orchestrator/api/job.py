@@ -29,7 +29,7 @@ from orchestrator.spec.jobfile import Overrides, Settings
 from orchestrator.spec.schedules import Schedule
 from orchestrator.spec.sections import Values
 
-_ROWS = re.compile(r"(data|problems\.\d+)\.(train|eval)")
+_ROWS = re.compile(r"(data|problems\.\d+)\.(train|eval)|data\.eval\.[^.]*[^.\d][^.]*")
 _FUNCTIONS = re.compile(
     rf"model|data\.transform|{_ROWS.pattern}|rl\.(env|network|agent|wrappers\.\d+)"
     r"|train\.(callbacks|objective|(schedule|schedules\.\w+)\.decay)"
@@ -104,7 +104,7 @@ class Job:
         return job
 
     def tables(self, run_format: int = RUN_FORMAT) -> Mapping[str, bytes]:
-        """What a run keeps section the code, by name: rows given as objects, and `init_from`."""
+        """What a run keeps beside the code, by name: rows given as objects, and `init_from`."""
         import pyarrow as pa
 
         files: dict[str, bytes] = {}
@@ -148,9 +148,8 @@ class Job:
         with self._located():
             presets.resolve(settings.values, folder)
             requirements.resolve(settings.values, folder)
-            self.given: Values = self._extract_objects(
-                settings.values, ""
-            )  # with no default filled in
+            # The settings, with no default filled in.
+            self.given: Values = self._extract_objects(settings.values, "")
             self.spec = parsed(self.given, folder)
             for key, each in (self.spec.sweep.space if self.spec.sweep else {}).items():
                 for value in each.corners:
@@ -235,6 +234,12 @@ def parsed(values: Values, folder: Path) -> Spec:
         schedule=train.schedule and moved(train.schedule),
         schedules=train.schedules and {name: moved(s) for name, s in train.schedules.items()},
     )
+    if train.rate_changes:
+        changes = [
+            change.model_copy(update={"schedule": change.schedule and moved(change.schedule)})
+            for change in train.rate_changes
+        ]
+        spec = spec.replace("train", rate_changes=changes)
     if spec.init_from:
         spec = spec.replace("init_from", path=absolute(spec.init_from.path, folder))
     if rl:
@@ -246,10 +251,18 @@ def parsed(values: Values, folder: Path) -> Spec:
 
 
 def _is_table(rows: Any, key: str, section: Values) -> bool:
-    """In a problem that names no column, a dict is a pair of text files."""
+    """A dict may also be a problem's pair of text files, or named evaluation sets."""
     if isinstance(rows, dict) and key.startswith("problems"):
         return "target" in section and not any(isinstance(each, str) for each in rows.values())
+    if isinstance(rows, dict) and key == "data.eval":
+        return not any(map(_is_source, rows.values()))
     return not isinstance(rows, str | list | None)
+
+
+def _is_source(value: Any) -> bool:
+    """Is this a file's name, a function, a table or a dataset, and so no mere column?"""
+    is_table = isinstance(value, dict) or hasattr(value, "columns")
+    return is_table or isinstance(value, str) or callable(value) or hasattr(value, "element_spec")
 
 
 def _plain(value: Any) -> Any:

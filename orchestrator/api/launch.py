@@ -26,6 +26,7 @@ from orchestrator.runtime import processes
 from orchestrator.runtime.classes import can_preload, check_local_workers
 from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides
+from orchestrator.tracking.tracker import catch_up, destination
 
 _EXIT_TIMEOUT = 15  # seconds to wait for the processes of an ended run to exit
 # The runs that pause when this program exits: (folder, supervisor, pid of the starting process).
@@ -75,7 +76,10 @@ def resume(
     cluster: Location | None = None,
     detach: bool = False,
 ) -> Run:
-    """Resume from the last checkpoint. `overrides` may change `cluster.*`, and extend the run."""
+    """Resume from the last checkpoint.
+
+    `overrides` may extend the run, and change its learning rate, its schedule or `cluster.*`.
+    """
     folder = folder_to_resume(run, address, cluster)
     if folder.remote:
         return sending.resume(folder, overrides, address)
@@ -147,7 +151,11 @@ def start(
     stored = folder.spec()
     is_same = (spec.train, spec.rl, spec.sweep) == (stored.train, stored.rl, stored.sweep)
     if history.state == "succeeded" and is_same:
-        return run  # nothing is left to do
+        if where := destination(spec):  # the server may have been down, or be named only now
+            folder.write_spec(stored.model_copy(update={"tracking": spec.tracking}))
+            for each in folder, *filter(RunFolder.exists, map(folder.trial, history.trials)):
+                catch_up(each, where)
+        return run
     start_supervisor(folder, spec, address, variables, detach)
     return run
 
@@ -163,8 +171,14 @@ def start_supervisor(
     folder.begin()
     folder.write_spec(spec, ASKED_SPEC)
     lease, descriptors = folder.lease.share_with_child()
-    request = {"location": folder.location, "address": address, "lease": lease, "detach": detach}
+    request: dict[str, object] = {
+        "location": folder.location,
+        "address": address,
+        "lease": lease,
+        "detach": detach,
+    }
     request["preloads"] = can_preload(spec, address)
+    request["tracking"] = destination(spec)
     module = "sweeps.sweeper" if spec.sweep else "runtime.supervisor"
     with folder.open_log("supervisor.log") as log:
         supervisor = processes.spawn(module, request, log, descriptors, variables=variables)

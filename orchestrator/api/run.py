@@ -16,6 +16,7 @@ from orchestrator.references import child
 from orchestrator.runs.events import Event, Tail
 from orchestrator.runs.folder import MODEL, RunFolder, Stop
 from orchestrator.runs.history import ENDED, KILLED, History
+from orchestrator.runs.skimming import Skim
 
 if TYPE_CHECKING:  # these modules are imported on use, so that `orch status` starts quickly
     from orchestrator.api.decoding import Decoder, Lines
@@ -50,12 +51,12 @@ class Result:
 
 
 class Run:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, with_timings: bool = True) -> None:
+        """Without timings, its status is quicker, but lacks the step time and the memory."""
         self.folder = folder
         self.id: str = folder.about["id"]
         self.output = folder.location
-        self._tail = Tail(folder.store)
-        self._seen = History()  # kept, so that each event is read only once
+        self._skim = Skim(folder.store, with_timings)
 
     def __repr__(self) -> str:
         return f"Run({self.output!r})"
@@ -167,10 +168,9 @@ class Run:
         """The history, and whether the run is live. If all its processes died, it has failed."""
         # Look at the lease first, because a run records its end before it releases the lease.
         held = self.folder.lease.is_held()
-        self._tail.replay(self._seen.add)
-        if self.folder.remote and not self._seen.attempts and not self.folder.exists():
+        history = self._skim.history()
+        if self.folder.remote and not history.attempts and not self.folder.exists():
             raise JobError("{cluster} no longer has {location}.".format(**self.folder.remote))
-        history = self._seen.snapshot()
         if not held and history.state not in ENDED and not self.folder.lease.is_held():
             history.state = "failed"
             history.reason = KILLED
@@ -315,17 +315,21 @@ class Run:
         *,
         checkpoint: Which = None,
         embeddings: Location | None = None,
+        part: str | None = None,
     ) -> dict[str, Any]:
-        """Write a `.keras` file; or for a path with no such ending, a SavedModel.
+        """Write a `.keras` or an `.onnx` file; or for a path with no such ending, a SavedModel.
 
+        `part` names a sub-model to write in place of the whole, such as a GAN's generator.
         `embeddings` is a folder, which gets a Parquet file for each parameter-server table.
         """
         from orchestrator.api import inference
 
         if output is None and embeddings is None:
             raise JobError("say where to write: -o PATH for the model, or --embeddings DIR.")
+        if part is not None and not (output and part):
+            raise JobError("--part needs a sub-model's name, and -o PATH to write it to.")
         folder = self._model_folder
-        done = {} if output is None else inference.export(folder, output, checkpoint)
+        done = {} if output is None else inference.export(folder, output, checkpoint, part)
         if embeddings is not None:  # of the same step, even if the run has moved on
             done |= inference.export_embeddings(folder, embeddings, done.get("step", checkpoint))
         return done

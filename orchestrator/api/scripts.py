@@ -27,7 +27,7 @@ from orchestrator.storage.store import DiskStore
 # The job keys that a script takes, and whole sections. The script itself decides all else.
 KEYS = ("name", "seed", "train.shards", "train.threads", "train.xla", "train.deterministic",
         "train.whole_batch", "train.log_every", "checkpoint.every", "checkpoint.interval",
-        "checkpoint.keep", "cluster", "code", "environment")  # fmt: skip
+        "checkpoint.keep", "cluster", "code", "environment", "tracking")  # fmt: skip
 _EXIT_SECONDS = 10  # for a script whose fit has just stopped to leave
 
 

@@ -32,8 +32,8 @@ def check(
     """
     data = spec.data
     needed: list[str] | None = None
-    for key in "train", "eval":
-        for index, source in enumerate(getattr(data, key) or []):
+    for key, sources in data.sources().items():
+        for index, source in enumerate(sources):
             if is_uri(source) and not open_uris:
                 continue
             with _errors_at(f"data.{key}.{index}"):
@@ -44,7 +44,7 @@ def check(
                     optional = columns.not_named(data, code, [*header.index, *header.partitions])
                     chosen = columns.columns_to_read(data, code, header.names, origin)
                     needed = [name for name in chosen if name not in optional]
-                excluded = (data.exclude or []) if key == "eval" else []
+                excluded = [] if key == "train" else data.exclude or []
                 required = [name for name in needed if name not in excluded]
                 columns.require(required, header.names, origin, f"data.{key}")
     for index, problem in enumerate(spec.problems or []):

@@ -158,7 +158,7 @@ def _on_one_worker(spec: Spec) -> Spec:
     unsized = dict.fromkeys(("audit", "cpus_per_worker", "cpus_per_simulator", "memory_per_worker"))
     spec = spec.replace("cluster", workers=1, spares=0, **unsized)
     spec = spec.replace("train", max_time=None).replace("checkpoint", keep=1)
-    return spec.model_copy(update={"profile": None})
+    return spec.model_copy(update={"profile": None, "tracking": None})
 
 
 def _copy_job(source: RunFolder, copy: RunFolder, saves: list[int]) -> None:

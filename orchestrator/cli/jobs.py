@@ -127,7 +127,11 @@ def resume(
     detach: bool,
     as_json: bool,
 ) -> None:
-    """Resume from the last checkpoint. --set may change cluster.*, and extend the run."""
+    """Resume from the last checkpoint.
+
+    --set may extend the run, and change train.optimizer.learning_rate, train.schedule, cluster.*
+    and tracking.*.
+    """
     from orchestrator.api.finding import folder_to_resume
 
     folder = folder_to_resume(run, address, cluster)

@@ -76,7 +76,8 @@ def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> 
 
 @click.command()
 @run_argument
-@click.option("-o", "--output", metavar="PATH", help="NAME.keras, or a folder.")
+@click.option("-o", "--output", metavar="PATH", help="NAME.keras, NAME.onnx, or a folder.")
+@click.option("--part", metavar="NAME", help="Write only this sub-model, such as a generator.")
 @click.option(
     "--embeddings",
     metavar="DIR",
@@ -85,7 +86,7 @@ def predict(run: Run, data: str, output: str, as_json: bool, **options: Any) -> 
 @checkpoint_option
 @json_option
 def export(run: Run, as_json: bool, **options: Any) -> None:
-    """Write a .keras file or a SavedModel, which loads without orch."""
+    """Write a .keras file, an ONNX file or a SavedModel, which loads without orch."""
     result = run.export(**options)
     for path in filter(None, map(result.get, ["output", "embeddings"])):
         say(f"Wrote {short(path)}, from step {result['step']}.")

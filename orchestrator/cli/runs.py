@@ -28,8 +28,8 @@ from orchestrator.cli.output import (
 from orchestrator.cli.watch import watch
 from orchestrator.errors import JobError, OrchError
 from orchestrator.references import is_url
-from orchestrator.runs.events import Tail, describe, format_metrics
-from orchestrator.runs.folder import MODEL, RUNS, RunFolder
+from orchestrator.runs.events import Event, Tail, describe, format_metrics
+from orchestrator.runs.folder import MODEL, RUNS, TRACEBACKS, RunFolder
 from orchestrator.text import aligned, short
 
 
@@ -61,7 +61,8 @@ def run_argument(command: Command) -> Command:
 @json_option
 def list_(location: str, address: str | None, cluster: str | None, as_json: bool) -> None:
     """List the runs in ./runs, in another folder, or on a cluster."""
-    statuses = list(map(_status_or_error, list_runs(location, address=address, cluster=cluster)))
+    runs = list_runs(location, address=address, cluster=cluster)
+    statuses = [_status_or_error(Run(run.folder, with_timings=as_json)) for run in runs]
     if as_json:
         show_json(statuses)
         return
@@ -104,16 +105,23 @@ def status(run: Run, as_json: bool) -> None:
 def logs(run: Run, follow: bool) -> None:
     """Print a run's events, and the logs of its processes."""
     store = run.folder.store
+    is_job = not (run.folder.is_script or run.folder.is_fit)
     tails: dict[str, Tail] = {}
     for events in run.follow() if follow else [run.events()]:
         for name in store.names("logs"):
+            if name == TRACEBACKS and is_job:  # the last event repeats it
+                continue
             for line in tails.setdefault(name, Tail(store, f"logs/{name}")).lines():
                 show(f"[{name.removesuffix('.log')}] {line}")
         for event in events:
-            has_failed = event.get("state") == "failed"
-            text = f"failed: {event['reason']}" if has_failed else describe(event)
-            if text:
+            if text := _logged_line(event):
                 show(f"[{datetime.fromtimestamp(event['time']):%F %T}] {text}")
+
+
+def _logged_line(event: Event) -> str | None:
+    if event["event"] == "print":  # the log of the actor that printed it has it already
+        return None
+    return f"failed: {event['reason']}" if event.get("state") == "failed" else describe(event)
 
 
 @click.command()

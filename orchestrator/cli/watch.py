@@ -123,7 +123,7 @@ class _Lines:
     """Shows progress as plain lines, for when stderr is not a terminal."""
 
     def event(self, event: Event, rate: _StepRate) -> None:
-        if line := describe(event):
+        if (line := describe(event)) is not None:
             say(f"{line}  ({rate.text})" if event["event"] == "step" and rate.text else line)
 
     def refresh(self, history: History, rate: _StepRate) -> None:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, replace
+from typing import Any
 
 from orchestrator.driver.progress import RunSchedule
 from orchestrator.driver.recorder import Recorder
-from orchestrator.protocols import Parameter, TaskInfo
+from orchestrator.protocols import Pace, Parameter, TaskInfo
 from orchestrator.references import IN_RUN
 from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.runs.stamps import check_unchanged
 from orchestrator.spec.job import Spec
+from orchestrator.spec.train import RateChange
 from orchestrator.text import aligned
 
 
 def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder) -> RunSchedule:
     """Record what the run's first worker found, and compare every later worker with that."""
     timetable = RunSchedule.of(spec, task_info)
-    timetable = replace(timetable, extra_saves=tuple(folder.about.get(REPLAYED_SAVES, ())))
+    changes = [_step_of(change, task_info.pace) for change in spec.train.rate_changes or []]
+    saves = (*folder.about.get(REPLAYED_SAVES, ()), *changes)
+    timetable = replace(timetable, extra_saves=saves)
     # Data inside the run's folder gets a name that stays the same if the run is moved.
     inside = f"{folder.location.partition('?')[0]}/"
     sources = {name.replace(inside, IN_RUN): stamp for name, stamp in task_info.sources.items()}
@@ -56,10 +60,33 @@ def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder
             recorder.link.append(f"logs/{name}.log", f"{table}\n".encode())
             recorder.record("note", message=f"{note}. See logs/{name}.log")
     compare_platform(expected["platform"], task_info, recorder)
+    _record_rate_change(spec, task_info.pace, recorder)
     is_same_platform = task_info.platform.items() >= expected["platform"].items()
     if task_info.initial_state != expected["initial_state"] and is_same_platform:
         recorder.caveats("the model's initial weights differ from build to build. Seed them.")
     return timetable
+
+
+def _step_of(change: RateChange, pace: Pace) -> int:
+    return pace.reaching(change.step) if change.step else 0
+
+
+def _record_rate_change(spec: Spec, pace: Pace, recorder: Recorder) -> None:
+    """A new learning rate becomes part of the run's job only now that a worker has accepted it."""
+    changes = spec.train.rate_changes
+    if not changes or changes == (stored := recorder.job).train.rate_changes:
+        return
+    before, after = stored.train.rate_at(changes[-1].step), changes[-1]
+    given = (stored.train.optimizer or {}).get("learning_rate")
+    old_rate = given if before.learning_rate is None else before.learning_rate
+    differences: dict[str, dict[str, Any]] = {}
+    if (after.learning_rate, after.lr_reductions) != (before.learning_rate, before.lr_reductions):
+        differences["train.optimizer.learning_rate"] = {"from": old_rate, "to": after.learning_rate}
+    if after.schedule != before.schedule:
+        old, new = (each.model_dump(exclude_none=True).get("schedule") for each in (before, after))
+        differences["train.schedule"] = {"from": old, "to": new}
+    recorder.write_job(stored.replace("train", rate_changes=changes))
+    recorder.record("settings", step=_step_of(after, pace), changes=differences)
 
 
 def compare_platform(expected: dict[str, str], task_info: TaskInfo, recorder: Recorder) -> None:

@@ -117,7 +117,9 @@ class Driver:
             if self.provisioner.links.tick():
                 self._drop_unreachable_workers()
             operation = self.operation
-            if operation and operation.collect():
+            is_finished = operation and operation.collect()
+            self._record_printed()
+            if operation and is_finished:
                 self._finish(operation)
             self._release_leavers()
             if self.uses_nccl and self.operation:
@@ -131,7 +133,12 @@ class Driver:
                 self.provisioner.adjust(not self._workload.is_stopping, self._in_use)
                 self._log.flush()
         except OrchError as error:
+            self._record_printed()
             self._workload.on_error(error)
+
+    def _record_printed(self) -> None:
+        if lines := self._cluster.take_printed():
+            self._log.record("print", text="\n".join(lines))
 
     def _wait(self) -> None:
         calls = self._workload.background_calls()

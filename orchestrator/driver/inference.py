@@ -26,6 +26,7 @@ from orchestrator.errors import OrchError, RunFailed
 from orchestrator.protocols import (
     Cluster,
     Decoded,
+    ExportTarget,
     Report,
     RoleSpec,
     Saved,
@@ -125,8 +126,8 @@ class Inference:
         (examples,) = self._run_pieces([piece])
         return examples
 
-    def export(self, saved_model: bool) -> Saved:
-        piece = Piece("to export", lambda worker: worker.call(WorkerRole.export, saved_model))
+    def export(self, target: ExportTarget) -> Saved:
+        piece = Piece("to export", lambda worker: worker.call(WorkerRole.export, target))
         (model,) = self._run_pieces([piece])
         return model
 

@@ -123,7 +123,7 @@ class RunSchedule:
     has_sidecar: bool = False
     epochs: Every | None = None  # only for callbacks
     details: Every | None = None  # for TensorBoard
-    extra_saves: tuple[int, ...] = ()  # in a replay, the steps that the run itself has saved
+    extra_saves: tuple[int, ...] = ()  # where the rate changes; in a replay, the run's own saves
 
     @classmethod
     def of(cls, spec: Spec, task_info: TaskInfo) -> Self:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -18,9 +19,12 @@ from orchestrator.protocols import Logged, Metrics, Report
 from orchestrator.runs import events
 from orchestrator.runs.events import Event
 from orchestrator.runs.folder import STEP, RunFolder
+from orchestrator.spec import jobfile
+from orchestrator.spec.job import Spec
 
 _CURVES = {"step": "train", "eval": "eval"}  # TensorBoard's folder for each kind of event
-_URGENT = ("state", "plan", "rollback")  # these events are written at once
+_AT_THE_CURRENT_STEP = ("fault", "retire")
+_URGENT = ("state", "plan", "rollback", "settings")  # these events are written at once
 # TensorBoard's files are written this many times less often than events, and with each checkpoint.
 _BOARD_PACES = 10
 
@@ -33,6 +37,7 @@ class Recorder:
         self.cursor = self.history.logged  # steps are logged once, whichever worker reports them
         self.step = self.history.step
         self.link = open_link(folder, clock)
+        self._folder = folder
         self._pace = folder.store.pace  # seconds between two writes
         self._clock = clock
         self._events: list[Event] = []
@@ -45,7 +50,18 @@ class Recorder:
         self._noted: set[str] = set()
         self._boards_begun: set[str] = set()
 
+    @cached_property
+    def job(self) -> Spec:
+        """The job as the run's folder has it."""
+        return self._folder.spec()
+
+    def write_job(self, spec: Spec) -> None:
+        self.job = spec
+        self.link.write("job.yaml", jobfile.dump(spec.values()).encode())
+
     def record(self, kind: str, **fields: Any) -> None:
+        if kind in _AT_THE_CURRENT_STEP:
+            fields.setdefault("step", self.step)
         event = events.event(kind, **fields)
         self._events.append(event)
         self.history.add(event)

@@ -85,6 +85,12 @@ class Checkpoints:
         """The step from which the run would go on."""
         return max([0, *self.steps(), *self.interim.steps()])
 
+    def newest_progress(self) -> dict[str, Any]:
+        """The driver's part of the checkpoint at `newest_step`. It is empty if there is none."""
+        step = self.newest_step()
+        kind = self if step in self.steps() else self.interim
+        return dict(self._read_manifest(kind.folder(step))["progress"]) if step else {}
+
     def write_segments(self, segments: Files) -> None:
         for checksum, data in segments.items():
             self._store.write(f"{SEGMENTS}/{checksum}", data)

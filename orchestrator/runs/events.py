@@ -72,7 +72,7 @@ class Tail:
         for line in text.split(b"\n")[:-1]:
             try:
                 if line.strip():
-                    take(_parse(line))
+                    take(parse(line))
             except MALFORMED:
                 path = path_of(self._store, self._name)
                 raise JobError(
@@ -83,7 +83,7 @@ class Tail:
             self._lines_read += 1
 
 
-def _parse(line: bytes) -> Event:
+def parse(line: bytes) -> Event:
     event: Event = json.loads(line.decode(errors="replace"))
     if not (isinstance(event["event"], str) and isinstance(event["time"], int | float)):
         raise TypeError("an event has a kind and a time")
@@ -142,6 +142,11 @@ def describe(event: Event) -> str | None:
             return f"worker {index} is no longer slow"
         case {"event": "rebalance", "step": step, "shards": shards}:
             return f"from step {step}, the workers hold {', '.join(map(str, shards))} shards"
+        case {"event": "settings", "step": step, "changes": changes}:
+            news = (f"{key} is {json.dumps(each['to'])}" for key, each in changes.items())
+            return f"from step {step}, {' and '.join(news)}"
+        case {"event": "print", "text": text}:
+            return str(text)
         case {"event": "rollback", "step": step}:
             return f"going back to step {step}"
         case {"event": "out_of_time"}:
@@ -158,8 +163,11 @@ def describe(event: Event) -> str | None:
 
 
 def format_metrics(metrics: Metrics) -> str:
-    """Format the scalar metrics, with the loss first. `by_problem` formats those with a "/"."""
-    names = sorted((name for name in metrics if "/" not in name), key=lambda name: name != "loss")
+    """Format the scalar metrics, with the loss first.
+
+    If there are totals, `by_problem` formats the others, whose names have a "/".
+    """
+    names = sorted(_totals(metrics) or metrics, key=lambda name: name != "loss")
     values = {name: math.nan if metrics[name] is None else metrics[name] for name in names}
     numbers = {name: value for name, value in values.items() if not isinstance(value, list)}
     parts = []
@@ -177,7 +185,12 @@ def by_problem(metrics: Metrics) -> str:
         if problem:
             problems.setdefault(problem, {})[name] = value
     lines = [f"\n    {problem}: {format_metrics(own)}" for problem, own in problems.items()]
-    return "".join(lines) if len(lines) > 1 else ""
+    return "".join(lines) if len(lines) > 1 and _totals(metrics) else ""
+
+
+def _totals(metrics: Metrics) -> list[str]:
+    """The metrics that belong to no problem and to no named evaluation set."""
+    return [name for name in metrics if "/" not in name]
 
 
 def _plural(count: int) -> str:

@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any, Literal
@@ -37,6 +38,7 @@ SUBMISSION = "submission"  # the id of the Ray job that last ran this run, if an
 STUB = "remote.json"  # marks a local folder that stands for a run on a cluster
 REPLAYED_SAVES = "replayed_saves"  # only in a replay's run.json: where the run itself has saved
 FIT = re.compile(r"(?P<script>.+)/fit-(?P<number>\d+)/?(?P<options>(\?.*)?)")  # a fit's location
+TRACEBACKS = "failure.log"  # among the logs
 _RESERVE = ".reserve"  # spare bytes, deleted to make room for recording a failure on a full disk
 
 Stop = Literal["paused", "cancelled"]
@@ -258,7 +260,14 @@ class RunFolder:
     def fail(self, error: OrchError) -> None:
         refused = isinstance(error, JobError)
         reason = error.located(self.about["places"]) if isinstance(error, JobError) else error
+        if not refused:
+            self.log_failure(str(reason))
         self.end("failed", reason=str(reason), refused=refused)
+
+    def log_failure(self, text: str) -> None:
+        """An actor's own log may be on a node that is gone, so the traceback is kept here."""
+        with suppress(OrchError):  # the disk may be full, which the run's last event will say
+            self.store.append(f"logs/{TRACEBACKS}", f"{text}\n".encode(errors="replace"))
 
     def open_log(self, name: str) -> IO[bytes]:
         """Open a file for a process's output. In an object store, the output is discarded."""

@@ -49,6 +49,8 @@ class Trail:
             case {"event": "rollback", "step": step}:
                 self.marks = {key: mark for key, mark in self.marks.items() if key[0] <= step}
                 self._logged = min(self._logged, step)
+            case {"event": "settings", "step": step}:  # that checkpoint holds the old learning rate
+                self.marks.pop((step, STATE), None)
             case {"event": "step"}:
                 self._add_log(event)
             case {"event": "checkpoint", "step": step, "digest": digest}:

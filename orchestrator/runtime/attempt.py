@@ -50,7 +50,9 @@ def attempt(
             if not again:
                 cluster.check_room(roles)
                 _warn_of_unused_gpus(folder, spec, cluster)
-            folder.write_spec(spec)
+            # A new learning rate is left out until a worker has accepted it.
+            accepted = spec.train.rate_changes and folder.spec().train.rate_changes
+            folder.write_spec(spec.replace("train", rate_changes=accepted))
             folder.record("actor", role="driver", index=0, pid=os.getpid(), node=cluster.node)
             try:
                 _drive(folder, cluster, roles, setup, address)

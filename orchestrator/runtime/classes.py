@@ -23,6 +23,7 @@ _NAMES = {
     "call_source": "workers.models.building:seeded_call",
     "distributing": "workers.script.replacement:distributing",
     "installed": "workers.packages:installed",
+    "convert_model": "workers.features.export:converted",
     "load_model": "workers.features.export:load_saved",
 }
 

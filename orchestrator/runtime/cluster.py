@@ -30,6 +30,7 @@ from orchestrator.runtime.direct import DirectActor
 from orchestrator.runtime.host import ActorHost
 from orchestrator.runtime.placement import Placement, Slot
 from orchestrator.runtime.places import PlacementGroup, RayScheduler
+from orchestrator.runtime.printing import Console
 from orchestrator.runtime.ray_private import GcsClient
 from orchestrator.runtime.rendezvous import Rendezvous
 from orchestrator.runtime.transport import to_send
@@ -39,26 +40,27 @@ _LOOK_INTERVAL = 1.0  # seconds between two looks at the nodes, or at the autosc
 
 
 class RayActor:
-    """A handle on an actor. A copy that is sent to another actor can call it, but not kill it."""
+    """The driver's handle on an actor."""
 
     def __init__(
         self,
         handle: Any,
-        process_info: Future[Any] | None = None,
-        endpoint: Future[Endpoint] | None = None,
+        process_info: Future[Any],
+        endpoint: Future[Endpoint] | None,
+        console: Console,
     ) -> None:
-        """With an `endpoint`, a copy calls the actor there, and not through Ray."""
+        """A copy that is sent to another actor calls the `endpoint`, and so bypasses Ray."""
         self._handle = handle
         self._endpoint = endpoint
         self._calls = {
-            lane: handle.call.options(concurrency_group=lane) for lane in set(LANES.values())
+            lane: handle.answer.options(concurrency_group=lane) for lane in set(LANES.values())
         }
-        self._process_info = process_info or Future()
+        self._process_info = process_info
+        self._console = console
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._endpoint:  # only a ready actor is sent, and it has answered that call before
-            return DirectActor, (self._endpoint.result(),)
-        return RayActor, (self._handle,)
+        assert self._endpoint, "only a service is sent to another actor"
+        return DirectActor, (self._endpoint.result(),)  # a ready actor has answered that call
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         call: Future[Any] = Future()
@@ -67,13 +69,14 @@ class RayActor:
             failure = answer.exception()
             if isinstance(failure, ray.exceptions.RayError):
                 failure = _as_our_error(failure)
-            outcome = failure or answer.result()
+            outcome, printed = (failure, []) if failure else answer.result()
+            self._console.add(printed)
             if isinstance(outcome, BaseException):  # `ActorHost.call` returns expected errors
                 call.set_exception(outcome)
             else:
                 call.set_result(outcome)
 
-        entry = self._calls[LANES[method]] if method in LANES else self._handle.call
+        entry = self._calls[LANES[method]] if method in LANES else self._handle.answer
         entry.remote(method, *map(to_send, arguments)).future().add_done_callback(on_answer)
         return call
 
@@ -105,6 +108,7 @@ class RayCluster:
         self._next_look = 0.0
         self._shortages: dict[str, tuple[float, str]] = {}  # by role: the expiry, and the text
         self._rendezvous: Rendezvous | None = None
+        self._console = Console()
         self.node: str = ray.util.get_node_ip_address()
 
     def check_room(self, roles: list[RoleSpec]) -> None:
@@ -154,6 +158,9 @@ class RayCluster:
             self._shortages[role.name] = time.monotonic() + _LOOK_INTERVAL, text
         return text
 
+    def take_printed(self) -> list[str]:
+        return self._console.take()
+
     def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
         """This is also when the actors that wait for their places are looked after."""
         self._placement.advance()
@@ -186,7 +193,7 @@ class RayCluster:
         endpoint = handle.serve_directly.remote().future() if role.is_called_directly else None
         process_info = handle.process_info.remote().future()
         self._first_answers[role.name, index] = process_info
-        return RayActor(handle, process_info, endpoint)
+        return RayActor(handle, process_info, endpoint, self._console)
 
     def _end_stranded_actors(self) -> None:
         """Ray starts no actor on a draining node, so one whose place is there would wait for ever.

@@ -22,6 +22,7 @@ from orchestrator.runtime import direct, spot
 from orchestrator.runtime.classes import named
 from orchestrator.runtime.draining import RayNode
 from orchestrator.runtime.notices import NoticeWatch
+from orchestrator.runtime.printing import Capture, Line
 from orchestrator.runtime.redactor import Redactor
 from orchestrator.runtime.transport import to_send
 
@@ -62,6 +63,8 @@ class ActorHost:
             node = RayNode(context.gcs_address, context.get_node_id())
             NoticeWatch(node, spot.cloud_of(os.environ)).start(self._on_notice)
         self._role = named(role.name)()
+        self._capture = Capture(lambda: self._role.step)
+        self._capture.install()
         self._one_at_a_time = threading.Lock()  # direct calls come on threads of their own
 
     def __repr__(self) -> str:
@@ -71,6 +74,12 @@ class ActorHost:
     def call(self, method: str, *arguments: Any) -> Any:
         with nullcontext() if method in LANES else self._one_at_a_time:
             return self._call(method, *arguments)
+
+    def answer(self, method: str, *arguments: Any) -> tuple[Any, list[Line]]:
+        """Like `call`, for the driver, which also gets what has been printed since its last."""
+        result = self.call(method, *arguments)
+        lines = self._capture.take()
+        return result, [line._replace(text=self._redactor(line.text)) for line in lines]
 
     def serve_directly(self) -> Endpoint:
         return direct.serve(ray.util.get_node_ip_address(), self.call)

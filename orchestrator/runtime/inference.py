@@ -21,7 +21,7 @@ from orchestrator.driver.loading import lasting_reader
 from orchestrator.driver.plan import plan, setup_of
 from orchestrator.errors import JobError, OrchError, RunFailed
 from orchestrator.formats import images, predictions
-from orchestrator.protocols import Cluster, RoleSpec
+from orchestrator.protocols import Cluster, ExportTarget, RoleSpec, Saved
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.events import finite
 from orchestrator.runs.folder import MODEL, RunFolder
@@ -159,6 +159,8 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: Request) -> Answ
     purpose = request["purpose"]
     if purpose == "embeddings":
         return _write_embeddings(folder, checkpoint, request["output"])
+    if folder.is_fit:
+        return _convert(folder, request)
     read_segment = lasting_reader(checkpoint, folder.checkpoints)
     spec = _spec_for(folder, request)
     roles = plan(spec, request["workers"], purpose)
@@ -180,7 +182,7 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: Request) -> Answ
         elif purpose == "predict":
             answer = _predict(inference, request, spec.data.encoding)
         elif request["output"]:
-            answer = _export(inference, Path(request["output"]))
+            answer = _export(inference, request)
         else:
             return _export_to_run(inference, folder, checkpoint)
         return {"step": checkpoint.step, **answer}
@@ -253,16 +255,32 @@ def _serve(inference: Inference, checkpoint: Checkpoint, request: Request) -> An
     return {}
 
 
-def _export(inference: Inference, output: Path) -> Answer:
+def _export(inference: Inference, request: Request) -> Answer:
     if reason := inference.prepare().too_large:
         raise JobError(reason)
-    is_saved_model = output.suffix != ".keras"
-    model = inference.export(is_saved_model)
-    store = DiskStore(str(output if is_saved_model else output.parent))
+    return _write_model(inference.export(_target_of(request)), request)
+
+
+def _convert(folder: RunFolder, request: Request) -> Answer:
+    """A script's fit has no model that a worker could build, so its final file is converted."""
+    setup = setup_of(folder, folder.spec(), embedded=True)
+    model = named("convert_model")(folder.read(MODEL), setup, _target_of(request))
+    return {"step": folder.history().step, **_write_model(model, request)}
+
+
+def _target_of(request: Request) -> ExportTarget:
+    formats: dict[str, Any] = {".keras": "keras", ".onnx": "onnx"}
+    return ExportTarget(formats.get(Path(request["output"]).suffix, "saved_model"), request["part"])
+
+
+def _write_model(model: Saved, request: Request) -> Answer:
+    output = Path(request["output"])
+    is_folder = _target_of(request).format == "saved_model"
+    store = DiskStore(str(output if is_folder else output.parent))
     for name, data in model.files.items():
-        if is_saved_model:
+        if is_folder:
             store.write(name, data)
-        elif name == MODEL:
+        elif name == f"model{output.suffix}":
             store.write(output.name, data)
         else:  # a file that goes with the model, such as a vocabulary
             store.write(f"{output.stem}.{Path(name).name}", data)
@@ -272,7 +290,7 @@ def _export(inference: Inference, output: Path) -> Answer:
 def _export_to_run(inference: Inference, folder: RunFolder, checkpoint: Checkpoint) -> Answer:
     if reason := inference.prepare().too_large:
         return {"weights_sha256": checkpoint.digest, "note": f"no {MODEL}: {reason}"}
-    model = inference.export(saved_model=False)
+    model = inference.export(ExportTarget())
     folder.store.write(MODEL, model.files[MODEL])
     return {"weights_sha256": model.digest}
 

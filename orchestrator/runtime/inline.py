@@ -53,6 +53,9 @@ class InlineCluster:
     def shortage(self, role: RoleSpec) -> str:
         return "it is starting"
 
+    def take_printed(self) -> list[str]:
+        return []  # it went straight to this process's own streams
+
     def wait(self, calls: Iterable[Future[Any]], seconds: float) -> None:
         if not any(call.done() for call in calls):
             time.sleep(min(seconds, 0.005))

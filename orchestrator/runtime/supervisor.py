@@ -23,6 +23,7 @@ from orchestrator.runs.history import ENDED
 from orchestrator.runtime import embedded, fork_server, processes
 from orchestrator.storage.object_store import Appender, ObjectStore
 from orchestrator.storage.store import DiskStore
+from orchestrator.tracking.tracker import tracked
 
 MAX_RESTARTS = 5  # in a row, with no new checkpoint between them
 ORPHAN_GRACE = 60  # seconds for a run to pause, once the program that started it is killed
@@ -71,7 +72,8 @@ class Supervisor:
                 folder.record("rollback", step=folder.checkpoints.newest_step())
                 folder.end(stop, reason="it was stopped at once, so its last checkpoint stands")
                 break
-            folder.record("fault", role="driver", index=0, reason=reason)
+            step = max(folder.history().step, folder.step())
+            folder.record("fault", role="driver", index=0, reason=reason, step=step)
             if folder.checkpoints.newest_step() != saved:
                 restarts = 0
             restarts += 1
@@ -83,8 +85,6 @@ class Supervisor:
                 )
                 break
             folder.record("state", state="recovering", reason="restarting the driver")
-        if folder.lease.renew():
-            folder.store.seal()
 
     def _attempt(self, again: bool) -> str:
         """Run a driver to its end, and return why it ended."""
@@ -179,7 +179,10 @@ def main(request: dict[str, Any]) -> None:
             signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=folder.pause).start())
             if not request["detach"]:
                 processes.when_orphaned(supervisor.orphaned)
-            supervisor.run()
+            with tracked(folder, request["tracking"]):
+                supervisor.run()
+            if folder.lease.renew():
+                folder.store.seal()
     except OrchError as error:
         if folder.lease.renew():
             folder.fail(error)

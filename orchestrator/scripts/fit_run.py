@@ -192,7 +192,9 @@ class LiveFit:
             return
         state = self.folder.history().state
         if state not in ENDED and self._starts <= MAX_RESTARTS:
-            self.record("fault", role="supervisor", index=0, reason="its process died")
+            self.record(
+                "fault", role="supervisor", index=0, reason="its process died", step=self.step
+            )
             self._start_supervisor()
             return
         result = Run(self.folder).wait()  # this raises if the run has failed

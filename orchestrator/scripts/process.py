@@ -6,7 +6,6 @@ import builtins
 import os
 import signal
 import sys
-import traceback
 from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -20,9 +19,7 @@ from orchestrator.runtime import classes, processes
 from orchestrator.scripts.console import say
 from orchestrator.scripts.session import ScriptSession
 from orchestrator.spec.job import Spec
-
-_PACKAGES = Path(__file__).parents[2]
-_OWN_CODE = tuple(f"{_PACKAGES / name}{os.sep}" for name in ("orchestrator", "workers"))
+from orchestrator.user_code import without_own_frames
 
 
 def main(request: dict[str, Any]) -> None:
@@ -90,16 +87,8 @@ def _print_traceback(error: BaseException) -> None:
 
     Of an `OrchError`, only the script's lines that led to it are printed.
     """
-    report = traceback.TracebackException.from_exception(error)
-    chain: traceback.TracebackException | None = report
-    while chain:
-        chain.stack[:] = [frame for frame in chain.stack if not _is_plumbing(frame.filename)]
-        chain = chain.__cause__ or chain.__context__
+    report = without_own_frames(error)
     if not isinstance(error, OrchError):
         sys.stderr.writelines(report.format())
     elif report.stack:
         sys.stderr.writelines(["Traceback (most recent call last):\n", *report.stack.format()])
-
-
-def _is_plumbing(filename: str) -> bool:
-    return filename.startswith((*_OWN_CODE, "<frozen")) or filename.endswith("/contextlib.py")

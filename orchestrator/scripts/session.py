@@ -25,6 +25,7 @@ from orchestrator.scripts.fit_run import LiveFit, Stopped, completed
 from orchestrator.spec.job import Spec
 from orchestrator.storage.store import DiskStore
 from orchestrator.text import short
+from orchestrator.user_code import without_own_frames
 
 _WATCH_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -86,6 +87,8 @@ class ScriptSession:
                 yield fit
         except BaseException as error:
             if os.getpid() == self._pid:
+                if fit.folder.exists():
+                    _log_traceback(fit.folder, error)
                 fit.end(**_ending(error))
             if isinstance(error, Stopped):
                 self._stop = error.state
@@ -119,6 +122,7 @@ class ScriptSession:
 
     def _end(self, outcome: BaseException | None) -> None:
         ending = _ending(outcome)
+        _log_traceback(self._folder, outcome)
         script_files.note_unchanged(self._folder.store)
         self._folder.end(**ending)
         self._folder.store.seal()
@@ -178,6 +182,11 @@ class ScriptSession:
             processes.heed_only_parent()
         if isinstance(self._folder.store, DiskStore):
             self._folder.lease.release()
+
+
+def _log_traceback(folder: RunFolder, outcome: BaseException | None) -> None:
+    if isinstance(outcome, Exception) and not isinstance(outcome, OrchError):
+        folder.log_failure("".join(without_own_frames(outcome).format()).rstrip())
 
 
 def _ending(outcome: BaseException | None) -> dict[str, Any]:

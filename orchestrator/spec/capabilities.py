@@ -34,6 +34,7 @@ FEATURES = {  # each with the keys that ask for it
     "optimizer settings": (
         "train.optimizer",
         "train.schedule",
+        "train.rate_changes",
         "train.clip_norm",
         "train.clip_value",
         "train.weight_decay",

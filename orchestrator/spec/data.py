@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from orchestrator.references import IN_RUN, is_function
 from orchestrator.spec.media import AudioFormat, ImageFormat
 from orchestrator.spec.schedules import DECAYS, Schedule
-from orchestrator.spec.sections import BytesOrZero, Count, Flag, Rules, Section, Text, Texts, Weight
+from orchestrator.spec.sections import (
+    BytesOrZero,
+    Count,
+    Flag,
+    Rules,
+    Section,
+    Text,
+    Texts,
+    Weight,
+    one_item,
+    written_as,
+)
 
 CATEGORIES = ("category", "one_hot")
 _MISSING_RULES = ("error", "drop", "mean", "zero", "keep")
 _DTYPE_ALIASES = {"str": "string", "text": "string", "categorical": "category", "int32": "int",
            "int64": "int", "float32": "float", "float64": "float"}  # fmt: skip
+
+
+def eval_key(name: str) -> str:
+    """The key of an evaluation set, within the `data` section."""
+    return f"eval.{name}" if name else "eval"
 
 
 def _check_missing_rule(value: Any) -> Any:
@@ -26,6 +44,7 @@ def _check_missing_rule(value: Any) -> Any:
     return value
 
 
+@written_as({"type": "array"})
 def _key_by_class_name(value: Any) -> Any:
     """Key per-class values by the class as text. A list is for the classes 0, 1, 2 and so on."""
     if isinstance(value, dict):
@@ -45,6 +64,7 @@ def _text_codec(name: str) -> str:
     return name
 
 
+@written_as(one_item)
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -59,13 +79,24 @@ def _distinct_columns(mapping: dict[str, Any]) -> list[Any]:
     return columns
 
 
+@written_as({"enum": list(_DTYPE_ALIASES)})
+def _from_dtype_alias(name: Any) -> Any:
+    return _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name
+
+
 def _is_flag(value: Any) -> bool:
     return isinstance(value, bool) or str(value).lower() in ("yes", "no", "on", "off")
 
 
+def _check_set_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,99}", name):
+        raise ValueError("Input should be a set's name, of letters, digits, _ and -")
+    return name
+
+
 Dtype = Annotated[
     Literal["string", "category", "one_hot", "int", "float"],
-    BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name) if isinstance(name, str) else name),
+    BeforeValidator(_from_dtype_alias),
 ]
 
 
@@ -102,11 +133,19 @@ FlagOrColumns = Annotated[
     Annotated[Flag, Tag("<flag>")] | Annotated[Texts, Tag("<columns>")],
     Discriminator(lambda v: "<flag>" if _is_flag(v) else "<columns>"),
 ]
+NamedSets = Annotated[
+    dict[Annotated[Text, AfterValidator(_check_set_name)], Texts],
+    Field(min_length=1, max_length=64),
+]
+EvalSources = Annotated[
+    Annotated[Texts, Tag("<sources>")] | Annotated[NamedSets, Tag("<sets>")],
+    Discriminator(lambda v: "<sets>" if isinstance(v, dict) else "<sources>"),
+]
 
 
 class Data(Section):
     train: Texts = Field(default_factory=list)
-    eval: Texts | None = None
+    eval: EvalSources | None = None
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: FlagOrColumns | None = None
     group: Text | None = None
@@ -155,6 +194,30 @@ class Data(Section):
     @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction is not None
+
+    @property
+    def eval_sets(self) -> dict[str, list[str]]:
+        """The sources of each evaluation set, by its name. A plain `data.eval` has the name ""."""
+        if isinstance(self.eval, dict):
+            return self.eval
+        return {"": self.eval} if self.eval else {}
+
+    @property
+    def first_set_prefix(self) -> str:
+        """What the metrics of the first evaluation set begin with, like "clean/"."""
+        return f"{next(iter(self.eval))}/" if isinstance(self.eval, dict) else ""
+
+    def sources(self) -> dict[str, list[str]]:
+        """Each list of sources, by its key in this section: train, and eval or eval.NAME."""
+        found = {"train": self.train} if self.train else {}
+        return found | {eval_key(name): sources for name, sources in self.eval_sets.items()}
+
+    def located(self, locate: Callable[[str], str]) -> Self:
+        """A copy with that function applied to each source."""
+        moved: dict[str, Any] = {"train": list(map(locate, self.train))} if self.train else {}
+        if sets := {name: list(map(locate, each)) for name, each in self.eval_sets.items()}:
+            moved["eval"] = sets.get("", sets)
+        return self.model_copy(update=moved)
 
     @property
     def has_media(self) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.references import is_function
 from orchestrator.spec import capabilities, kfac, models, problems, rl_defaults, sweeps
 from orchestrator.spec.data import Data
 from orchestrator.spec.problems import Problem
-from orchestrator.spec.schedules import DECAYS
+from orchestrator.spec.schedules import DECAYS, Schedule
 from orchestrator.spec.sections import (
     Bytes,
     Count,
@@ -43,8 +45,8 @@ from orchestrator.spec.train import (
 
 BATCH_TOKENS = 1024  # by default
 INTERIM_SECONDS = 10.0  # by default
-_OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
-               "Lion", "Muon", "Nadam", "RMSprop", "SGD")  # fmt: skip
+OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
+              "Lion", "Muon", "Nadam", "RMSprop", "SGD")  # fmt: skip
 _NOT_WITH = {  # keys that a kind of job doesn't take, with what it has instead
     "rl": {
         "model": "Name a network in rl.network",
@@ -142,6 +144,19 @@ class Environment(Section):
     secrets: list[Text] = []
 
 
+def _check_server_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+        raise ValueError(
+            "Input should be the URL of an `mlflow server`, like http://HOST:5000, with no password"
+        )
+    return url
+
+
+class Tracking(Section):
+    mlflow: Annotated[Text, AfterValidator(_check_server_url)]
+    experiment: Text | None = None  # by default, the job's name
+
+
 class Ps(Section):
     shards: Few = 1
     mode: Literal["sync", "async"] = "sync"
@@ -202,6 +217,7 @@ class Spec(Section):
     checkpoint: Checkpoint = Checkpoint()
     profile: Profile | None = None
     tensorboard: TensorBoard | None = None
+    tracking: Tracking | None = None
     cluster: Cluster = Cluster()
     code: Shipping | None = None
     environment: Environment = Environment()
@@ -252,8 +268,8 @@ class Spec(Section):
     def sources(self) -> dict[str, str]:
         """Every file or function that gives rows, by its key."""
         found: dict[str, str] = {}
-        for key in "train", "eval":
-            found |= {f"data.{key}.{i}": s for i, s in enumerate(getattr(self.data, key) or [])}
+        for key, sources in self.data.sources().items():
+            found |= {f"data.{key}.{index}": source for index, source in enumerate(sources)}
         for index, problem in enumerate(self.problems or []):
             found |= {f"problems.{index}.{key}": s for key, s in problem.sources().items()}
         return found
@@ -277,10 +293,8 @@ class Spec(Section):
 
     def located(self, locate: Callable[[str], str]) -> Self:
         """A copy with that function applied to each source of rows."""
-        sources = {key: getattr(self.data, key) for key in ("train", "eval")}
-        data = {key: list(map(locate, names)) for key, names in sources.items() if names}
         moved = self.problems and [problem.located(locate) for problem in self.problems]
-        return self.replace("data", **data).model_copy(update={"problems": moved})
+        return self.model_copy(update={"data": self.data.located(locate), "problems": moved})
 
     @property
     def needs_gpu_determinism(self) -> bool:
@@ -355,37 +369,49 @@ def _with_defaults(spec: Spec) -> Values:
             _check_optimizer(optimizer["others"]["name"], f"{kfac.KEY}.others")
     if spec.rl:
         job = rl_defaults.with_defaults(job)
-        if (plateau := job["train"].get("reduce_lr_on_plateau")) is not None:
-            job["train"]["reduce_lr_on_plateau"] = {"metric": "return_mean"} | plateau
+    metric = "return_mean" if spec.rl else f"{spec.data.first_set_prefix}loss"
+    for name in "early_stopping", "reduce_lr_on_plateau":
+        if (rule := job.get("train", {}).get(name)) is not None:
+            job["train"][name] = {"metric": metric} | rule
     if spec.model in models.MODELS:
         job = models.with_defaults(job)
     if spec.problems:
         job = {"problem_choice": "uniform"} | job
         job["train"] = {"batch_tokens": BATCH_TOKENS} | job.get("train", {})
     if spec.sweep:
-        job = sweeps.with_defaults(job, spec.sweep)
+        job = sweeps.with_defaults(job, spec.sweep, metric)
 
-    length = {"steps": spec.rl.steps if spec.rl else spec.train.steps, "epochs": spec.train.epochs}
     for key, schedule in spec.train.all_schedules().items():
-        if schedule.decay not in DECAYS and not is_function(schedule.decay):
-            raise JobError(
-                f"there is no such decay. {nearest(schedule.decay, DECAYS)}", f"{key}.decay"
-            )
-        if spec.rl and schedule.epochs:
-            raise JobError("an RL job has no epochs. Give steps.", f"{key}.epochs")
-        done = schedule.completed(key, length, job.get("hparams", {}).get("width"))
-        if name := key.partition("train.schedules.")[2]:
-            job["train"]["schedules"][name] = done
-        else:
-            job["train"]["schedule"] = done
+        done = completed_schedule(spec, key, schedule, job.get("hparams", {}).get("width"))
+        match key.split(".", 2):
+            case [_, "schedules", name]:
+                job["train"]["schedules"][name] = done
+            case [_, "rate_changes", place]:
+                job["train"]["rate_changes"][int(place.removesuffix(".schedule"))]["schedule"] = (
+                    done
+                )
+            case _:
+                job["train"]["schedule"] = done
     for name, schedule in spec.data.schedules().items():
         if schedule.decay in DECAYS:
-            job["data"]["balance"][name] = schedule.completed(f"data.balance.{name}", length, None)
+            job["data"]["balance"][name] = completed_schedule(
+                spec, f"data.balance.{name}", schedule
+            )
     return job
 
 
+def completed_schedule(spec: Spec, key: str, schedule: Schedule, width: Any = None) -> Schedule:
+    """Check the schedule at that key, and fill in the defaults that come from the job."""
+    if schedule.decay not in DECAYS and not is_function(schedule.decay):
+        raise JobError(f"there is no such decay. {nearest(schedule.decay, DECAYS)}", f"{key}.decay")
+    if spec.rl and schedule.epochs:
+        raise JobError("an RL job has no epochs. Give steps.", f"{key}.epochs")
+    length = {"steps": spec.rl.steps if spec.rl else spec.train.steps, "epochs": spec.train.epochs}
+    return schedule.completed(key, length, width)
+
+
 def _check_optimizer(name: str, key: str, *others: str) -> None:
-    known = [*map(str.lower, _OPTIMIZERS), *others]
+    known = [*map(str.lower, OPTIMIZERS), *others]
     if name.lower() not in known:
         raise JobError(f"there is no optimizer {name!r}. {nearest(name, known)}", key)
 
@@ -421,6 +447,8 @@ def _rules(spec: Spec) -> Rules:
          "gradients are clipped in one way only. Keep one."),
         (train.uses_kfac and any(clips), train.first_set("clip_norm", "clip_value"),
          "kfac bounds its own steps. Leave this out, or set train.optimizer.max_step_norm."),
+        (any(a.step >= b.step for a, b in pairwise(train.rate_changes or [])), "train.rate_changes",
+         "their steps must rise."),
         (train.weight_decay is not None and "weight_decay" in optimizer, "train.weight_decay",
          "train.optimizer sets this too. Keep one."),
         *((name not in numbers, f"train.schedules.{name}",

@@ -6,12 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from orchestrator.spec.sections import Count, Flag, Section
+from orchestrator.spec.sections import Count, Flag, Section, one_item, written_as
+
+
+@written_as(one_item)
+def _as_pair(size: Any) -> Any:
+    return size if isinstance(size, list) else [size, size]
+
 
 Size = Annotated[  # a height and a width, or one number for both
     list[Annotated[Count, Field(le=16_384)]],
     Field(min_length=2, max_length=2),
-    BeforeValidator(lambda size: size if isinstance(size, list) else [size, size]),
+    BeforeValidator(_as_pair),
 ]
 Milliseconds = Annotated[float, Field(ge=1, le=1000)]
 
@@ -31,6 +37,7 @@ class AudioFormat(Section):
 
     @model_validator(mode="before")
     @classmethod
+    @written_as({"const": True})
     def _true_means_defaults(cls, values: Any) -> Any:
         return {} if values is True else values
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.spec.media import Frames, Patches
-from orchestrator.spec.sections import Count, Rules, Section, Text, Texts
+from orchestrator.spec.sections import Count, Rules, Section, Text, Texts, written_as
 
 Kind = Literal["characters", "words", "subwords", "classes"]
 Side = Literal["source", "target"]
@@ -35,6 +35,7 @@ class Tokens(Section):
 
     @model_validator(mode="before")
     @classmethod
+    @written_as({"enum": list(get_args(Kind))})
     def _one_kind_for_both(cls, values: Any) -> Any:
         return {"source": values, "target": values} if isinstance(values, str) else values
 

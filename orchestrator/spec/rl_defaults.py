@@ -29,7 +29,7 @@ _NO_OVERLAP = (
 )
 _GRADIENT_KEYS = (
     "optimizer", "schedule", "clip_norm", "clip_value", "weight_decay", "weight_noise",
-    "gradient_noise",
+    "gradient_noise", "rate_changes",
 )  # fmt: skip
 _ALIASES = {  # other libraries' names for orch's keys
     "batch_size": "train.batch_size", "total_timesteps": "rl.steps", "n_envs": "rl.envs",
@@ -90,8 +90,6 @@ def with_defaults(job: Values) -> Values:
     }
     job = job | {section: values | job.get(section, {}) for section, values in defaults.items()}
     job |= {"rl": rl, "hparams": hparams.model_dump() | user_defined}
-    if (stopping := job["train"].get("early_stopping")) is not None:
-        job["train"]["early_stopping"] = {"metric": "return_mean"} | stopping
     no_replay = not has_replay and "replay_shards" in job["cluster"]
     can_overlap = has_replay and job["hparams"]["warm_up"] > 0
     for broken, key, message in [
@@ -158,6 +156,8 @@ def _train_rules(job: Values, kind: type[Hparams], implied: Values) -> Rules:
              f"{algorithm} fixes this at the start, so it can't follow a schedule."),
             (hparams.get(key) == "auto", f"hparams.{key}",
              "a schedule multiplies a number, so give one."),
+            (key == "lr" and "rate_changes" in train, "train.rate_changes",
+             "train.schedules.lr sets the learning rate, so nothing else can change it."),
             (key == "lr" and "schedule" in train, "train.schedules.lr",
              "train.schedule already schedules the learning rate. Keep one."),
         ]  # fmt: skip

@@ -18,6 +18,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from orchestrator.errors import JobError, listed
 from orchestrator.references import is_function
 from orchestrator.spec.sections import (
+    TEXT,
     Count,
     Plain,
     Positive,
@@ -27,9 +28,11 @@ from orchestrator.spec.sections import (
     Text,
     Values,
     Whole,
+    written_as,
 )
 
 
+@written_as({"type": "object", "additionalProperties": {"type": "number"}})
 def _mapping_to_points(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
@@ -64,6 +67,7 @@ class Schedule(Section):
 
     @model_validator(mode="before")
     @classmethod
+    @written_as(TEXT)
     def _expand_shorthand(cls, values: Any) -> Any:
         return {"decay": values} if isinstance(values, str) else values
 
@@ -97,6 +101,11 @@ class Schedule(Section):
 
         return value
 
+    @property
+    def states_its_values(self) -> bool:
+        """If so, the value that it would otherwise scale has no effect."""
+        return self.base is not None or (self.decay in DECAYS and DECAYS[self.decay].is_absolute)
+
     def levels(self, base: float) -> list[float]:
         """Return the values that the schedule states, for range checks. See `curve` for `base`."""
         if self.points:
@@ -125,7 +134,8 @@ class Schedule(Section):
         for broken, name, message in filled._rules(takes):
             if broken:
                 raise JobError(message, f"{key}.{name}")
-        if key == "train.schedule" and (lowest := min(filled.levels(1))) < 0:
+        is_of_the_rate = key == "train.schedule" or key.startswith("train.rate_changes.")
+        if is_of_the_rate and (lowest := min(filled.levels(1))) < 0:
             raise JobError(f"this gives a learning rate of {lowest:g}, which is below 0.", key)
         return filled
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
@@ -18,22 +18,53 @@ from pydantic import (
 
 from orchestrator.errors import JobError, nearest
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+TEXT = {"type": "string"}  # as a JSON Schema
+_SIZE = TEXT | {"pattern": r"^(0|\d+\.?\d* *[KMGTkmgt][Ii]?[Bb]?)$"}
 _FLAG_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_IS_NO_KEY = re.compile(r"<\w+>|\[key\]")  # what pydantic adds to the location of an error
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+
+
+def written_as(*forms: dict[str, Any] | Callable[[Any], Any]) -> Callable[[F], F]:
+    """Tell `schema.py` which other forms of a value the parsing function accepts.
+
+    A form is a JSON Schema, or a function that makes one from the schema of the parsed value.
+    """
+
+    def mark(function: F) -> F:
+        def schemas(parsed: Any) -> list[Any]:
+            return [form(parsed) if callable(form) else form for form in forms]
+
+        vars(function)["written_as"] = schemas
+        return function
+
+    return mark
+
+
+def one_item(parsed: dict[str, Any]) -> Any:
+    """The form of a list that is written as its only item."""
+    return parsed["items"]
 
 
 def _to_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # accepts 1e4
 
 
+@written_as({"type": "number"})
 def _to_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value  # a column may be called 0
 
 
+@written_as(
+    {"enum": [spell(word) for word in _FLAG_WORDS for spell in (str, str.title, str.upper)]}
+)
 def _to_flag(value: Any) -> Any:
     return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
+@written_as(_SIZE)
 def _parse_bytes(value: Any) -> Any:
     if size := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B?", str(value).upper()):
         number, prefix, is_binary = size.groups()
@@ -44,6 +75,7 @@ def _parse_bytes(value: Any) -> Any:
     return value
 
 
+@written_as(_SIZE)
 def _parse_limit(value: Any) -> Any:
     if value in (0, "0"):
         return 0
@@ -52,6 +84,7 @@ def _parse_limit(value: Any) -> Any:
     return size
 
 
+@written_as(TEXT | {"pattern": r"^(\d+\.?\d* *(d|h|m|min|s) *)+$"})
 def _parse_duration(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -70,10 +103,12 @@ def _check_plain(value: Any) -> Any:
     return value
 
 
+@written_as(one_item)
 def _to_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+@written_as(TEXT, {"type": "object"})
 def _parse_wrapper(value: Any) -> Any:
     value = {value: {}} if isinstance(value, str) else value
     if not isinstance(value, dict) or len(value) != 1:
@@ -81,6 +116,7 @@ def _parse_wrapper(value: Any) -> Any:
     return {name: {} if arguments is None else arguments for name, arguments in value.items()}
 
 
+@written_as(TEXT)
 def _parse_named(value: Any) -> Any:
     value = {"name": value} if isinstance(value, str) else value
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
@@ -143,7 +179,7 @@ def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobErr
     the most deeply nested errors.
     """
     found = min(error.errors(), key=lambda e: (e["type"] != "extra_forbidden", -len(e["loc"])))
-    location = [str(part) for part in found["loc"] if not re.fullmatch(r"<\w+>", str(part))]
+    location = [str(part) for part in found["loc"] if not _IS_NO_KEY.fullmatch(str(part))]
     if location[:2] == ["cluster", "workers"]:  # a union: pydantic names the branch that it tried
         del location[2:3]
     key = prefix + ".".join(location[:2] if location[:1] == ["hparams"] else location)

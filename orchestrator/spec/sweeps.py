@@ -10,8 +10,19 @@ from pydantic import BeforeValidator, Field
 
 from orchestrator.errors import JobError, listed
 from orchestrator.spec.models import MODELS
-from orchestrator.spec.schedules import DECAYS, Schedule
-from orchestrator.spec.sections import Count, Few, Flag, Integer, Mode, Plain, Section, Text, Values
+from orchestrator.spec.schedules import Schedule
+from orchestrator.spec.sections import (
+    Count,
+    Few,
+    Flag,
+    Integer,
+    Mode,
+    Plain,
+    Section,
+    Text,
+    Values,
+    written_as,
+)
 
 MOST_TRIALS = 10_000
 TRIALS = 20  # by default, unless the search is a grid
@@ -55,6 +66,7 @@ def _is_nested_space(value: Any) -> bool:
     )
 
 
+@written_as({"type": "object", "additionalProperties": {"type": ["object", "array"]}})
 def _flatten_space(space: Any) -> Any:
     """Normalise a search space to dotted keys, and read a bare list as a choice.
 
@@ -87,7 +99,7 @@ class Sweep(Section):
         return math.prod(len(each.grid or ()) for each in self.space.values())
 
 
-def with_defaults(job: Values, sweep: Sweep) -> Values:
+def with_defaults(job: Values, sweep: Sweep, default_metric: str) -> Values:
     """Fill in the defaults of the `sweep` section, check it, and return the job's settings."""
     for key, each in sweep.space.items():
         if problem := _range_error(key, each, sweep.search):
@@ -101,7 +113,7 @@ def with_defaults(job: Values, sweep: Sweep) -> Values:
     if trials > MOST_TRIALS:
         message = f"the grid has {trials:,} points, but a sweep has at most {MOST_TRIALS:,} trials."
         raise JobError(message, "sweep.space")
-    metric = sweep.metric or ("return_mean" if "rl" in job else "loss")
+    metric = sweep.metric or default_metric
     return job | {"sweep": job["sweep"] | {"trials": trials, "metric": metric}}
 
 
@@ -112,9 +124,7 @@ def _key_overriding_lr(job: Values, sweep: Sweep) -> str | None:
         return None
     train = job.get("train", {})
     schedule = Schedule.model_validate(train.get("schedule") or {})
-    if schedule.base is not None or (
-        schedule.decay in DECAYS and DECAYS[schedule.decay].is_absolute
-    ):
+    if schedule.states_its_values:
         return "train.schedule"
     return "train.optimizer" if "learning_rate" in (train.get("optimizer") or {}) else None
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from orchestrator.spec import kfac
 from orchestrator.spec.schedules import Schedule
 from orchestrator.spec.sections import (
+    TEXT,
     Count,
     Duration,
     Few,
@@ -23,12 +24,13 @@ from orchestrator.spec.sections import (
     Weight,
     Whole,
     Words,
+    written_as,
 )
 
 PACKED_LENGTH = 128  # tokens, by default
 # The keys that act on the optimizer that a model was compiled with.
 OF_THE_OPTIMIZER = ("optimizer", "schedule", "reduce_lr_on_plateau", "clip_norm", "clip_value",
-                    "weight_decay")  # fmt: skip
+                    "weight_decay", "rate_changes")  # fmt: skip
 
 
 class EarlyStopping(Section):
@@ -49,6 +51,15 @@ class Plateau(Section):
     factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
     cooldown: Whole = 0
     min_lr: Weight = 0.0
+
+
+class RateChange(Section):
+    """The learning rate from a step on. It replaces the job's own, and its schedule."""
+
+    step: Whole  # the steps before it; in an RL job, environment steps
+    learning_rate: Weight | None = None  # by default, the one that the run began with
+    schedule: Schedule | None = None
+    lr_reductions: Whole = 0  # by plateaus before `learning_rate` was set, which no longer count
 
 
 class Train(Section):
@@ -73,6 +84,7 @@ class Train(Section):
     optimizer: Named | None = None
     schedule: Schedule | None = None  # of the learning rate
     schedules: dict[str, Schedule] | None = None  # of hyperparameters
+    rate_changes: list[RateChange] | None = None  # `orch resume --set` adds these
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     weight_decay: Weight | None = None
@@ -95,7 +107,15 @@ class Train(Section):
     def all_schedules(self) -> dict[str, Schedule]:
         """By their job keys."""
         found = {f"train.schedules.{name}": each for name, each in (self.schedules or {}).items()}
+        for index, change in enumerate(self.rate_changes or []):
+            if change.schedule:
+                found[f"train.rate_changes.{index}.schedule"] = change.schedule
         return found | ({"train.schedule": self.schedule} if self.schedule else {})
+
+    def rate_at(self, step: int) -> RateChange:
+        """What sets the learning rate after that many steps: the last change, or the job itself."""
+        made = [change for change in self.rate_changes or [] if change.step <= step]
+        return made[-1] if made else RateChange(step=0, schedule=self.schedule)
 
     def first_set(self, *names: str) -> str:
         """The job key of the first of those names that is set, or an empty string."""
@@ -111,6 +131,7 @@ class InitFrom(Section):
 
     @model_validator(mode="before")
     @classmethod
+    @written_as(TEXT)
     def _from_path(cls, values: Any) -> Any:
         return {"path": values} if isinstance(values, str) else values
 

@@ -26,6 +26,8 @@ from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Settings
 from orchestrator.sweeps.gpus import GpuShares
 from orchestrator.sweeps.search import SweepSearch
+from orchestrator.tracking.mirror import PARENT, key_of
+from orchestrator.tracking.tracker import tracked
 
 
 class TrialWatcher:
@@ -114,7 +116,7 @@ class Sweeper:
                 with launch.leased(folder):
                     if not folder.exists():
                         self._create(folder, trials[number])
-                    spec = folder.spec()
+                    spec = folder.spec().model_copy(update={"tracking": self._spec.tracking})
                     variables = self._gpus.take(number, spec)
                     launch.start(folder, spec, self._address, detach=False, variables=variables)
         except JobError as error:
@@ -147,6 +149,7 @@ class Sweeper:
         }
         trial_id = f"{sweep_folder.about['id']}-{trial['trial']}"
         folder.create(trial_id, self._with_share_of_cores(spec), code, places)
+        folder.amend(**{PARENT: key_of(sweep_folder)})
 
     def _with_share_of_cores(self, spec: Spec) -> Spec:
         """Divide this machine's cores among the trials that run on it in parallel."""
@@ -222,7 +225,8 @@ def main(request: dict[str, Any]) -> None:
     if not request["detach"]:
         processes.when_orphaned(folder.pause)
     try:
-        Sweeper(folder, request["address"], max(0.2, folder.store.pace)).attend()
+        with tracked(folder, request["tracking"]):
+            Sweeper(folder, request["address"], max(0.2, folder.store.pace)).attend()
     finally:
         launch.pause_all()
         if folder.lease.renew():  # otherwise its new holder is appending to the events

@@ -115,6 +115,9 @@ class Crowd:
     def rendezvous(self):
         return "nowhere", 0
 
+    def take_printed(self):
+        return []
+
     def shortage(self, role):
         return "there is room"
 

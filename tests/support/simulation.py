@@ -446,7 +446,7 @@ class FakeWorker(FakeActor):
         yield
         self.segments += 1
 
-    def export(self, saved_model):
+    def export(self, target):
         self.world.hook("export", self)
         yield from self.delay()
         return Saved(str(self.weights), {"model.keras": b"model"})
@@ -550,6 +550,9 @@ class World:
 
     def rendezvous(self):
         return "nowhere", 0
+
+    def take_printed(self):
+        return []
 
     def shortage(self, role):
         return f"there is room for {self.room}"

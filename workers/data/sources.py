@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.formats import columns
 from orchestrator.formats.columns import Header
 from orchestrator.protocols import Setup
+from orchestrator.spec.data import eval_key
 from workers.data import splits
 from workers.data.blocks import Blocks, Stamps
 from workers.data.convert import text_in
@@ -53,15 +54,23 @@ class Sources:
     def train(self) -> Blocks:
         return self._training_split[0]
 
-    def evaluation(self, summary: Summary) -> Blocks:
-        """The rows to score, with the columns that the training rows have."""
-        if sources := self._setup.rows or self._data.eval:
-            rows = (self._streams or self._preparer).prepare(sources, self._for_scoring(summary))
-            self.stamps |= rows.stamps
-        else:
-            rows = self.held_out
+    def evaluation(self, summary: Summary) -> dict[str, Blocks]:
+        """The rows to score, with the columns that the training rows have, by their set's name."""
+        found = {}
+        for name, sources in self._other_sources.items():
+            selection = self._for_scoring(summary, name)
+            found[name] = (self._streams or self._preparer).prepare(sources, selection)
+            self.stamps |= found[name].stamps
+        if self._setup.rows:
+            return found
         spec = self._setup.spec
-        return rows if self._setup.rows else rows.capped(spec.eval.max_rows, spec.seed)
+        sets = found or {"": self.held_out}
+        return {name: rows.capped(spec.eval.max_rows, spec.seed) for name, rows in sets.items()}
+
+    @property
+    def _other_sources(self) -> dict[str, list[str]]:
+        """The sources that a command has given, or else the job's evaluation sets."""
+        return {"": self._setup.rows} if self._setup.rows else self._data.eval_sets
 
     @property
     def held_out(self) -> Blocks:
@@ -80,9 +89,11 @@ class Sources:
             summary = Summary.brief(self.train)
         else:
             summary = Summary.from_files(setup.summary, setup.run_format)
-        if sources := setup.rows or self._data.eval:
-            choose = self._for_predicting if setup.purpose == "predict" else self._for_scoring
-            streams.scan(sources, choose(summary))
+        for name, sources in self._other_sources.items():
+            if setup.purpose == "predict":
+                streams.scan(sources, self._for_predicting(summary))
+            else:
+                streams.scan(sources, self._for_scoring(summary, name))
         return index.packed(streams.scans)
 
     @property
@@ -123,10 +134,11 @@ class Sources:
             return whole.split_by(splits.stratified(whole, data.strata, fraction, seed))
         return whole.split(fraction, seed)
 
-    def _for_scoring(self, summary: Summary) -> Selection:
+    def _for_scoring(self, summary: Summary, set_name: str) -> Selection:
         needed = [name for name in summary.sample if name not in (self._data.exclude or [])]
+        key = None if self._setup.rows else f"data.{eval_key(set_name)}"
         return self._selection(
-            partial(self._choose_columns, needed, []),
+            partial(_choose_columns, needed, [], key),
             known_text=text_in(summary.sample),
             known_lists=list(summary.longest),
             is_inference=bool(self._setup.rows),
@@ -142,7 +154,7 @@ class Sources:
             needed = [name for name in sample if name not in others]
         spare = [name for name in sample if name not in needed] if data.transform else []
         return Selection(
-            partial(self._choose_columns, needed, spare),
+            partial(_choose_columns, needed, spare, None),
             needed,
             data,
             may_drop=False,
@@ -162,9 +174,10 @@ class Sources:
             complete = [*complete, *data.targets, *data.splitting]
         return Selection(choose, complete, data, **options)
 
-    def _choose_columns(
-        self, needed: list[str], spare: list[str], available: Sequence[str], origin: str
-    ) -> list[str]:
-        """All the `needed` columns, which must be there, and the `spare` ones that are."""
-        columns.require(needed, available, origin, None if self._setup.rows else "data.eval")
-        return needed + [name for name in spare if name in available]
+
+def _choose_columns(
+    needed: list[str], spare: list[str], key: str | None, available: Sequence[str], origin: str
+) -> list[str]:
+    """All the `needed` columns, which must be there, and the `spare` ones that are."""
+    columns.require(needed, available, origin, key)
+    return needed + [name for name in spare if name in available]

@@ -15,6 +15,7 @@ from keras.callbacks import Callback
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Feedback, Metrics, Setup
+from orchestrator.spec.train import RateChange
 from workers.attributes import Attributes
 from workers.backend import keras_private
 from workers.backend.changes import changes_to_variables
@@ -22,6 +23,7 @@ from workers.backend.optimizers import unwrapped
 from workers.comm.communicator import Communicator
 from workers.features.effects import outside_effects
 from workers.features.mlflow_run import MlflowRun
+from workers.features.schedules import RATE
 from workers.protocols import Arrays, Hooks, SavedArrays
 from workers.state import TrainState
 
@@ -76,6 +78,7 @@ class Callbacks(Hooks):
             given = task.call_user_function(spec.train.callbacks or "")
         self._all = _checked([given] if isinstance(given, Callback) else given)
         _check_supported(self._all, model, task.model_lacks)
+        _check_rate_changes(self._all, spec.train.rate_changes or [])
         model.history = next((c for c in self._all if isinstance(c, keras_callbacks.History)), None)
         if model.history is None:  # as in `fit`, where callbacks may read it
             model.history = keras_callbacks.History()
@@ -182,7 +185,7 @@ class Callbacks(Hooks):
 
     def at_epoch_end(self, step: int, feedback: Feedback) -> Callable[[], None] | None:
         progress = self._progress
-        score = feedback.score or {}
+        score = _with_plain_names(feedback.score or {}, self._spec.data.first_set_prefix)
         ends_epoch = progress.epoch_end < step and (
             self._timeline.is_between_epochs(step) or feedback.finished
         )
@@ -296,9 +299,9 @@ class Callbacks(Hooks):
     @contextmanager
     def _running(self, callbacks: list[Callback]) -> Iterator[None]:
         """Wrap calls to hooks: run `on_train_begin` first, and then check what they changed."""
-        model, train = self._model, self._spec.train
+        model = self._model
         optimizer = model.optimizer
-        job_sets_rate = optimizer is not None and (train.schedule or train.reduce_lr_on_plateau)
+        job_sets_rate = optimizer is not None and RATE in self._state.schedules.now
         self._begin_training([each for each in callbacks if each not in self._begun])
         rate = job_sets_rate and float(unwrapped(optimizer).learning_rate)
         trainable = len(model.trainable_weights)
@@ -332,6 +335,12 @@ class Callbacks(Hooks):
             self._call(callbacks, "on_train_begin", {})
             self.set(own_state)
             self._state.set_parts(learned)
+
+
+def _with_plain_names(score: Metrics, prefix: str) -> Metrics:
+    """Callbacks monitor `val_loss` by default. With named sets, that is the first set's."""
+    first_set = {name.removeprefix(prefix): value for name, value in score.items()}
+    return score | first_set
 
 
 def _checked(given: Any) -> list[Callback]:
@@ -372,6 +381,21 @@ def _check_supported(callbacks: list[Callback], model: Any, lacking: str) -> Non
                 f"{name} needs a Keras optimizer, which this model doesn't have. In an RL job, use "
                 "train.schedule or train.reduce_lr_on_plateau.",
                 _KEY,
+            )
+
+
+def _check_rate_changes(callbacks: list[Callback], changes: list[RateChange]) -> None:
+    """Refuse a new learning rate that one of Keras's callbacks would overwrite."""
+    has_schedule = any(change.schedule for change in changes)
+    for each in callbacks if changes else []:
+        lowers_rate = isinstance(each, keras_callbacks.ReduceLROnPlateau)
+        if isinstance(each, keras_callbacks.LearningRateScheduler) or (
+            lowers_rate and has_schedule
+        ):
+            raise JobError(
+                f"the callback {type(each).__name__} sets the learning rate too. To go on with "
+                "another, start a new run with init_from.",
+                "train.rate_changes",
             )
 
 

@@ -34,15 +34,23 @@ class Evaluation:
         self._reported, self._reported_at = dict(self._scored), time.monotonic()
 
     def total(
-        self, communicator: Communicator, shards: int, batches: int, size: int, score: ScoreBatches
+        self,
+        communicator: Communicator,
+        shards: int,
+        batches: int,
+        size: int,
+        score: ScoreBatches,
+        set_index: int = 0,
     ) -> Array | None:
         """The `size` metric sums over all batches, or None if the evaluation was interrupted.
 
         Each shard scores a fixed run of whole batches, so the number of workers has no effect.
+        The partial scores of each evaluation set are numbered after those of the set before.
         """
 
         def score_shard(shard: int) -> Partial:
-            done, sums = self.resume(shard, size)
+            number = set_index * shards + shard
+            done, sums = self.resume(number, size)
             with closing(score(share(batches, shard, shards)[done:])) as stretches:
                 for count, parts in stretches:
                     if self.interrupted():
@@ -50,7 +58,7 @@ class Evaluation:
                     for part in parts:
                         sums += part
                     done += count
-                    self.record(shard, done, sums)
+                    self.record(number, done, sums)
             return Partial(sums)
 
         partials = [score_shard(shard) for shard in communicator.held]

@@ -13,14 +13,15 @@ from typing import Any
 import keras
 
 from orchestrator.bundle.code import Load
-from orchestrator.errors import JobError
-from orchestrator.protocols import Setup
+from orchestrator.errors import JobError, nearest
+from orchestrator.protocols import ExportTarget, Saved, Setup
 from orchestrator.spec.job import Spec
 from orchestrator.spec.models import builder
 from orchestrator.spec.sections import Values
 from workers.backend import keras_private
 from workers.data.binding.binding import Binding, overrides
 from workers.data.summary import Summary
+from workers.features import onnx_export
 from workers.models.building import bound_model
 from workers.programs.forward import BoundModel, first_pass
 from workers.programs.sharded import ShardThreads
@@ -62,7 +63,7 @@ def rebuilt(
 
 def exported(
     weights: KerasWeights,
-    saved_model: bool,
+    target: ExportTarget,
     rebuild: Callable[[], keras.Model] | None,
     standalone: Callable[[keras.Model], keras.Model] = lambda model: model,
 ) -> ExportedModel:
@@ -78,13 +79,54 @@ def exported(
                     model.optimizer.build(model.trainable_weights)
                 model.optimizer.set_weights([each.numpy() for each in trained.optimizer.variables])
         model.built = True  # a model that is never called would otherwise stay unbuilt
-        return ExportedModel(weights_digest(model), saved_files(standalone(model), saved_model))
+        return as_files(model, target, standalone)
 
 
-def saved_files(model: keras.Model, saved_model: bool) -> dict[str, Spool]:
+def as_files(
+    model: keras.Model,
+    target: ExportTarget,
+    standalone: Callable[[keras.Model], keras.Model] = lambda model: model,
+) -> ExportedModel:
+    """`standalone` adds what the whole model needs to take raw inputs. A part is left as it is."""
+    if target.part:
+        part = _part_of(model, target.part)
+        return ExportedModel(weights_digest(part), saved_files(part, target))
+    return ExportedModel(weights_digest(model), saved_files(standalone(model), target))
+
+
+def converted(data: bytes, setup: Setup, target: ExportTarget) -> Saved:
+    """Export from a `.keras` file, which is all that a script's fit leaves of its model."""
+    model = as_files(load_saved(data, setup), target)
+    return Saved(model.digest, {name: file.read() for name, file in model.files.items()})
+
+
+def _part_of(model: keras.Model, name: str) -> keras.Model:
+    """A sub-model, by the attribute that holds it or by its own name, at any depth."""
+    layers = keras_private.all_layers(model)
+    parts = [layer for layer in layers if isinstance(layer, keras.Model) and layer is not model]
+    named = [(part.name, part) for part in parts]
+    named += [(key, v) for layer in layers for key, v in vars(layer).items() if _is_among(v, parts)]
+    found = {id(part): part for key, part in named if key == name}
+    if len(found) == 1:
+        return found.popitem()[1]
+    if found:
+        raise JobError(f"{len(found)} sub-models are called {name!r}. Give one's own Keras name.")
+    if not parts:
+        raise JobError("--part names a keras.Model inside the model, and this one holds none.")
+    known = sorted({key for key, _ in named if not key.startswith("_")})
+    raise JobError(f"the model has no sub-model {name!r}. {nearest(name, known)}")
+
+
+def _is_among(value: Any, parts: list[keras.Model]) -> bool:
+    return any(value is part for part in parts)
+
+
+def saved_files(model: keras.Model, target: ExportTarget) -> dict[str, Spool]:
     with tempfile.TemporaryDirectory() as folder:
-        if saved_model:
+        if target.format == "saved_model":
             model.export(folder, format="tf_saved_model", verbose=False)
+        elif target.format == "onnx":
+            onnx_export.write(model, Path(folder, "model.onnx"))
         else:
             with (
                 _without(model, list(unsavable(model))),

@@ -18,6 +18,12 @@ from workers.backend.optimizers import unwrapped
 from workers.features.scheduled import Scheduled
 
 RATE = "learning_rate"
+_COMPILED_SCHEDULE = (
+    "the optimizer follows a Keras schedule, so it has no learning rate to set. To go on with "
+    "another, start a new run with init_from. A rate that follows train.schedule can be changed."
+)
+
+Followed = dict[str, tuple[Callable[[int], float], Any]]  # by name: a curve, and any variable
 
 
 class Schedules:
@@ -25,8 +31,11 @@ class Schedules:
         self.now: dict[str, float] = {}  # for the coming step
         self.hparams = dict(spec.hparams)  # for the model; scheduled ones are `Scheduled`
         self._spec, self._load, self._steps_per_epoch = spec, load, steps_per_epoch
-        self._schedules: dict[str, tuple[Callable[[int], float], Any]] = {}
+        self._schedules: Followed = {}
         self._unread: set[str] = set()
+        self._rate_variable: tf.Variable | None = None
+        self._rate_curves: dict[int, Callable[[int], float]] = {}  # by the step of each change
+        self.has_new_schedule = False  # a change of the rate has brought a schedule
         for name, schedule in (spec.train.schedules or {}).items():
             self._add_hparam(name, schedule)
 
@@ -38,29 +47,53 @@ class Schedules:
         }
 
     def drive(self, optimizer: keras.Optimizer) -> None:
-        """Let `train.schedule` and plateaus set the optimizer's learning rate."""
-        key = self._spec.train.first_set("schedule", "reduce_lr_on_plateau")
+        """Let `train.schedule`, plateaus and `train.rate_changes` set the learning rate."""
+        key = self._spec.train.first_set("schedule", "reduce_lr_on_plateau", "rate_changes")
         if not key:
             return
         rate = keras_private.learning_rate_source(unwrapped(optimizer))
+        if not isinstance(rate, keras.Variable) and key == "train.rate_changes":
+            raise JobError(_COMPILED_SCHEDULE, key)
         if not isinstance(rate, keras.Variable):
             raise JobError("the optimizer has a schedule of its own. Keep one of the two.", key)
         self.add_rate(float(str(rate.numpy())), rate.value)  # 0.001, not 0.0010000000475
 
     def add_rate(self, base: float, variable: tf.Variable | None = None) -> None:
         train = self._spec.train
+        self._rate_variable = variable
         if train.schedule or train.reduce_lr_on_plateau:
-            curve = self._curve(train.schedule, base) if train.schedule else lambda _: base
-            self._schedules[RATE] = curve, variable
-            self.set_step(0)
+            self._schedules[RATE] = self._curve(train.schedule, base), variable
+        for change in train.rate_changes or []:
+            rate = base if change.learning_rate is None else change.learning_rate
+            self._rate_curves[change.step] = self._curve(change.schedule, rate)
+        self._assign(self._schedules, 0, 0)  # a change at step 0 is no part of the initial state
 
     def set_step(self, done: int, lr_reductions: int = 0) -> None:
         """Move to the values for the step that follows `done` steps."""
-        self.now = {name: curve(done) for name, (curve, _) in self._schedules.items()}
+        if not self._rate_curves or done < min(self._rate_curves):
+            self.has_new_schedule = False
+            self._assign(self._schedules, done, lr_reductions)
+            return
+        train = self._spec.train
+        change = train.rate_at(done)
+        self.has_new_schedule = change.schedule is not None
+        changed = {RATE: (self._rate_curves[change.step], self._rate_variable)}
+        # A constant rate is set only once if a callback, such as ReduceLROnPlateau, may move it on.
+        is_constant = not (change.schedule or train.reduce_lr_on_plateau)
+        is_left = is_constant and train.callbacks and self._rate_variable is not None
+        followed = self._schedules | changed
+        if is_left and done > change.step:
+            del followed[RATE]
+        self._assign(followed, done, max(0, lr_reductions - change.lr_reductions))
+        if is_left:
+            self.now.pop(RATE, None)
+
+    def _assign(self, schedules: Followed, done: int, lr_reductions: int) -> None:
+        self.now = {name: curve(done) for name, (curve, _) in schedules.items()}
         if lr_reductions and (plateau := self._spec.train.reduce_lr_on_plateau):
             rate = self.now[RATE]
             self.now[RATE] = max(rate * plateau.factor**lr_reductions, min(rate, plateau.min_lr))
-        for name, (_, variable) in self._schedules.items():
+        for name, (_, variable) in schedules.items():
             if not math.isfinite(self.now[name]):
                 raise JobError(f"the schedule of {name} gives {self.now[name]} at step {done}.")
             if variable is not None:
@@ -94,6 +127,8 @@ class Schedules:
         self._unread.add(name)
         self.set_step(0)
 
-    def _curve(self, schedule: Schedule, base: float) -> Callable[[int], float]:
+    def _curve(self, schedule: Schedule | None, base: float) -> Callable[[int], float]:
+        if schedule is None:
+            return lambda _: base
         batch = self._spec.train.batch_tokens or self._spec.train.batch_size
         return schedule.curve(base, batch, self._steps_per_epoch, self._load)

@@ -27,6 +27,7 @@ import tensorflow as tf
 
 from orchestrator.errors import JobError, OrchError, listed
 from orchestrator.formats import pipelines
+from orchestrator.protocols import ExportTarget
 from orchestrator.runs.fits import FitRun
 from workers.attributes import Attributes
 from workers.backend import keras_private, random_state, tf_private
@@ -350,7 +351,7 @@ class DistributedFit(keras.callbacks.Callback):
     def _export(self) -> None:
         try:
             with warnings.catch_warnings(action="ignore"), randomness.isolated(0):
-                files = saved_files(self.model, saved_model=False)
+                files = saved_files(self.model, ExportTarget())
         except Exception as error:  # a script need not be able to save its model
             cause = " ".join(str(error).split())
             self._run.record("warning", message=f"the fit has no model.keras: {cause:.300}")

@@ -9,7 +9,16 @@ from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
-from orchestrator.protocols import Decoded, Metrics, Pace, Score, Search, Setup, TaskInfo
+from orchestrator.protocols import (
+    Decoded,
+    ExportTarget,
+    Metrics,
+    Pace,
+    Score,
+    Search,
+    Setup,
+    TaskInfo,
+)
 from workers.comm.communicator import Communicator, Partial
 from workers.comm.layout import Layout
 from workers.features.evaluation import Evaluation
@@ -127,5 +136,5 @@ class Task:
         """Before an export, take one segment of the tables in a checkpoint."""
         raise NotImplementedError
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         raise NotImplementedError

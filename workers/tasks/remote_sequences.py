@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.bundle.code import Load
-from orchestrator.protocols import Decoded, Search, Setup
-from workers.features.export import saved_files
-from workers.programs.variables import weights_digest
+from orchestrator.protocols import Decoded, ExportTarget, Search, Setup
+from workers.features.export import as_files
 from workers.protocols import ExportedModel, Feed, Updater
 from workers.ps.on_demand import OnDemand
 from workers.ps.remote_embedding import remote_embeddings
@@ -40,11 +39,10 @@ class RemoteSequenceTask(WithTables, SequenceTask):
         with self._on_demand.raising():
             return super().decode(lines, search)
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         model = self._built(self.schedules.plain).keras
         self._fill(model)
-        exported = ExportedModel(weights_digest(model), saved_files(model, saved_model))
-        return self._with_vocabulary(exported)
+        return self._with_vocabulary(as_files(model, target))
 
     def _passes(self, *arguments: Any, **options: Any) -> TokenPasses:
         passes = super()._passes(*arguments, **options)

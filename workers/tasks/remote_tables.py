@@ -10,20 +10,19 @@ import keras
 
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError, listed
-from orchestrator.protocols import Setup
+from orchestrator.protocols import ExportTarget, Setup
 from workers.backend import keras_private
 from workers.backend.graphs import Tensors
 from workers.checks import whole_batch
 from workers.comm.layout import Layout
 from workers.data.binding.binding import overrides
 from workers.data.feed import Batch
-from workers.features.export import saved_files
+from workers.features.export import as_files
 from workers.programs.compiled import CompiledProgram
 from workers.programs.forward import BoundModel, CompiledModel
 from workers.programs.own_step import OwnStepProgram, main_update
 from workers.programs.sharded import ShardMapper
 from workers.programs.traced_step import TracedStep
-from workers.programs.variables import weights_digest
 from workers.protocols import ExportedModel, Feed, Updater
 from workers.ps.dense import DenseTables
 from workers.ps.lookups import TwoPasses
@@ -88,12 +87,11 @@ class RemoteTablesTask(WithTables, SupervisedTask):
         last_step = self._spec.length(self.steps_per_epoch)
         return feed, AsyncUpdate(feed, tables, dense, noise, self.metrics, last_step)
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
         model = self._built_anew()
         self._fill(model)
-        files = saved_files(self._binding.standalone(model), saved_model)
-        return self._with_columns(ExportedModel(weights_digest(model), files))
+        return self._with_columns(as_files(model, target, self._binding.standalone))
 
     # Building. A layer may only be built by the model's first pass, so that needs stubs too.
 

@@ -13,13 +13,12 @@ from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
-from orchestrator.protocols import Metrics, Score, Setup, TaskInfo
+from orchestrator.protocols import ExportTarget, Metrics, Score, Setup, TaskInfo
 from workers.backend.weights import parameters
 from workers.comm.communicator import Communicator
 from workers.features.evaluation import Evaluation
-from workers.features.export import saved_files, unsavable
+from workers.features.export import as_files, unsavable
 from workers.features.schedules import Schedules
-from workers.programs.variables import weights_digest
 from workers.protocols import Arrays, ExportedModel, Feed, Program
 from workers.rl.advice import codes_for_network
 from workers.rl.agents import Agent
@@ -182,12 +181,12 @@ class RlTask(Task):
     def predict(self, start: int, stop: int) -> Arrays:
         raise JobError("a policy predicts on no rows. Use `orch eval`, or `orch export`.")
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         normalizer = self._state.experience.scales.normalizer
         model = standalone(self._agent, self._state.weights, normalizer)
-        if saved_model:
+        if target.format != "keras" and not target.part:
             model = with_flat_outputs(model)
-        return ExportedModel(weights_digest(model), saved_files(model, saved_model))
+        return as_files(model, target)
 
     def _misfits(self) -> list[str]:
         agent = self._agent

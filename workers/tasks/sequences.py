@@ -16,7 +16,16 @@ from orchestrator.errors import JobError, listed
 from orchestrator.formats import pretrained
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
-from orchestrator.protocols import Decoded, Files, Metrics, Score, Search, Setup, TaskInfo
+from orchestrator.protocols import (
+    Decoded,
+    ExportTarget,
+    Files,
+    Metrics,
+    Score,
+    Search,
+    Setup,
+    TaskInfo,
+)
 from orchestrator.spec import problems
 from orchestrator.spec.problems import ProblemView
 from orchestrator.spec.sections import Values
@@ -226,11 +235,11 @@ class SequenceTask(Task):
     def predict(self, start: int, stop: int) -> Arrays:
         raise JobError("a sequence model writes text. Use `orch decode`.")
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         def anew() -> keras.Model:
             return self._built(self.schedules.plain).keras
 
-        saved = exported(self._variables, saved_model, anew if self._spec.train.schedules else None)
+        saved = exported(self._variables, target, anew if self._spec.train.schedules else None)
         return self._with_vocabulary(saved)
 
     def _with_vocabulary(self, saved: ExportedModel) -> ExportedModel:

@@ -17,7 +17,7 @@ from orchestrator.errors import JobError
 from orchestrator.formats import pretrained
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
-from orchestrator.protocols import Files, Metrics, Score, Setup, TaskInfo
+from orchestrator.protocols import ExportTarget, Files, Metrics, Score, Setup, TaskInfo
 from orchestrator.spec import capabilities
 from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
@@ -89,10 +89,11 @@ class SupervisedTask(Task):
             return TaskInfo(rows=self._unlabelled.rows)
         if self._setup.purpose != "train":
             return TaskInfo()
-        choice, scored = self._choice, {}
-        if self._spec.data.has_eval:
-            self._held_out.examples().batches(0)  # so that bad rows are refused now
-            scored = self._scorer.results(np.zeros(self._scorer.size))
+        choice = self._choice
+        scored: Metrics = {}
+        for name, feed in self._held_out.items() if self._spec.data.has_eval else []:
+            feed.examples().batches(0)  # so that bad rows are refused now
+            scored |= self._results(name, np.zeros(self._scorer.size))
         if (
             self._spec.tensorboard
             and self._spec.tensorboard.images
@@ -215,20 +216,35 @@ class SupervisedTask(Task):
     # Using the model
 
     def evaluate(self, communicator: Communicator, evaluation: Evaluation) -> Score | None:
-        feed, scorer = self._held_out, self._scorer
+        feeds = self._held_out
+        scorer = self._scorer
 
         def sums_of(batches: list[Batch]) -> Iterator[Array]:
             yield from scorer.score(batches)
 
-        def score(steps: range) -> Generator[tuple[int, Iterable[Array]], None, None]:
+        def score(
+            feed: RowFeed, steps: range
+        ) -> Generator[tuple[int, Iterable[Array]], None, None]:
             with closing(prefetched(feed.batches, steps)) as coming:
                 for batches in coming:
                     yield 1, sums_of(batches)
 
         shards = len(self._shards)
+        metrics: Metrics = {}
         with self._variables.finalized():
-            sums = evaluation.total(communicator, shards, feed.steps_per_epoch, scorer.size, score)
-        return None if sums is None else Score(feed.rows, scorer.results(sums))
+            for index, (name, feed) in enumerate(feeds.items()):
+                batches = feed.steps_per_epoch
+                sums = evaluation.total(
+                    communicator, shards, batches, scorer.size, partial(score, feed), index
+                )
+                if sums is None:
+                    return None
+                metrics |= self._results(name, sums)
+        return Score(sum(feed.rows for feed in feeds.values()), metrics)
+
+    def _results(self, set_name: str, sums: Array) -> Metrics:
+        prefix = f"{set_name}/" if set_name else ""
+        return {prefix + name: value for name, value in self._scorer.results(sums).items()}
 
     def predict(self, start: int, stop: int) -> Columns:
         """`start` is a multiple of the batch size."""
@@ -239,15 +255,14 @@ class SupervisedTask(Task):
                 [b for step in steps for b in self._unlabelled.batches(step)]
             )
 
-    def export(self, saved_model: bool) -> ExportedModel:
+    def export(self, target: ExportTarget) -> ExportedModel:
         anew = self._built_anew if self._spec.train.schedules else None
-        if saved_model and not self._binding.output_names:
+        if target.format != "keras" and not target.part and not self._binding.output_names:
             raise JobError(
-                "the model can't be called on its rows, as a SavedModel is. Name a .keras file."
+                "the model can't be called on its rows, as a served model is. Name a .keras file, "
+                "or one of its sub-models with --part."
             )
-        return self._with_columns(
-            exported(self._variables, saved_model, anew, self._binding.standalone)
-        )
+        return self._with_columns(exported(self._variables, target, anew, self._binding.standalone))
 
     def _with_columns(self, model: ExportedModel) -> ExportedModel:
         return model.beside(self._data.described(self._binding.encoding))
@@ -281,7 +296,7 @@ class SupervisedTask(Task):
         return self.feed.examples()
 
     @cached_property
-    def _held_out(self) -> RowFeed:
+    def _held_out(self) -> dict[str, RowFeed]:
         encode = partial(self._encode, training=False)
         return self._data.held_out(self._binding.encoding, encode, self._scores_whole_batches)
 

@@ -121,12 +121,15 @@ class SupervisedData:
         given = {warning for stamp in stamps.values() for warning in stamp.get("warnings", [])}
         return given.intersection(map(random_rows_warning, stamps))
 
-    def held_out(self, encoding: Encoding, encode: Encode, is_whole: bool) -> RowFeed:
-        rows = self._sources.evaluation(self.summary)
-        for label in [] if self._transform else self._spec.data.label or []:
-            if classes := encoding.class_names(label):  # fail now, not after an epoch
-                _check_classes(rows, label, classes)
-        return self._feed(rows, encoding, encode, False, is_whole=is_whole)
+    def held_out(self, encoding: Encoding, encode: Encode, is_whole: bool) -> dict[str, RowFeed]:
+        """The feed of each evaluation set, by its name."""
+        feeds = {}
+        for name, rows in self._sources.evaluation(self.summary).items():
+            for label in [] if self._transform else self._spec.data.label or []:
+                if classes := encoding.class_names(label):  # fail now, not after an epoch
+                    _check_classes(rows, label, classes)
+            feeds[name] = self._feed(rows, encoding, encode, False, is_whole=is_whole)
+        return feeds
 
     def unlabelled(self, encoding: Encoding, encode: Encode) -> RowFeed:
         return self._feed(self._sources.unlabelled(self.summary), encoding, encode, False)

@@ -25,6 +25,8 @@ class ScheduledHparams:
             raise AttributeError(f"hparams has no {name!r}")
         if name == "lr" and RATE in self._schedules.now:
             return self._schedules.now[RATE]
+        if name == "lr_end" and self._schedules.has_new_schedule:
+            return 1.0  # as in a job that begins with one, it replaces the algorithm's annealing
         if name not in self._schedules.now:
             return self._fixed[name]
         return self._schedules.hparams[name] if tf.inside_function() else self._schedules.now[name]

@@ -1,0 +1,105 @@
+"""ONNX files and sub-models, against ONNX Runtime and the run's own Keras model."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import orchestrator as orch
+from orchestrator.api.dry_run import run_inline
+from orchestrator.errors import JobError
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runtime import inference
+from tests.support.agents import job_of
+from tests.support.inline import X, linear
+from workers.features import onnx_export
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    def send(location, checkpoint, **request):
+        folder = RunFolder(location)
+        chosen = folder.checkpoints.choose(checkpoint, [])
+        return inference.perform(folder, chosen, request) | {"warnings": []}
+
+    monkeypatch.setattr(inference, "send", send)
+
+
+def served(path, *inputs, **named):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    named |= {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=False)}
+    return session.run(None, named)
+
+
+def test_a_model_with_named_inputs_serves_any_number_of_rows(train, tmp_path):
+    def build():
+        x, word = keras.Input((3,), name="x"), keras.Input((), dtype="int32", name="word")
+        hidden = layers.Concatenate()([layers.BatchNormalization()(x), layers.Embedding(5, 2)(word)])
+        model = keras.Model({"x": x, "word": word}, layers.Dense(1)(layers.Dropout(0.5)(hidden)))
+        model.compile("adam", "mse")
+        return model
+
+    inputs = {"x": X, "word": np.arange(40, dtype="int32") % 5}
+    run = train(build, {"train": inputs | {"y": X[:, 0]}})
+    done = run.export(tmp_path / "model.onnx")
+    assert done["weights_sha256"] == run.wait().weights_sha256
+    (found,) = served(tmp_path / "model.onnx", **inputs)
+    np.testing.assert_allclose(found, run.wait().load_model()(inputs), atol=1e-5)
+    with pytest.raises(JobError, match="this one holds none"):
+        run.export(tmp_path / "part.keras", part="dense")
+
+
+@pytest.mark.slow
+def test_a_gans_generator_is_exported_alone_in_each_format(tmp_path):
+    job = orch.Job.from_yaml(EXAMPLES / "gan", {"train.steps": 2, "tensorboard": None})
+    run = run_inline(job, str(tmp_path / "run"))
+    noise = RANDOM.normal(size=(5, 16)).astype("float32")
+    expected = run.wait().load_model().generator(noise)
+    for name in "g.onnx", "g.keras", "g":
+        run.export(tmp_path / name, part="generator")
+    np.testing.assert_allclose(served(tmp_path / "g.onnx", noise)[0], expected, atol=1e-5)
+    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "g.keras")(noise), expected)
+    np.testing.assert_allclose(tf.saved_model.load(tmp_path / "g").serve(noise), expected, 1e-5)
+    with pytest.raises(JobError, match="Did you mean 'generator'"):
+        run.export(tmp_path / "x.onnx", part="genrator")
+
+
+@pytest.mark.slow
+def test_a_policy_takes_raw_observations(tmp_path):
+    job = job_of("ppo", "Pendulum-v1", 64, {"normalize_observations": True, "envs": 1},
+                 hparams={"rollout_steps": 64}, eval={"episodes": 1})  # fmt: skip
+    run = run_inline(job, str(tmp_path / "run"))
+    run.export(tmp_path / "policy.onnx")
+    (actions,) = served(tmp_path / "policy.onnx", X)
+    np.testing.assert_allclose(actions, run.wait().load_model()(X), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "middle"),
+    [((8, 8, 1), lambda: [layers.Conv2D(2, 3), layers.MaxPool2D(), layers.Flatten()]),
+     ((None, 3), lambda: [layers.Bidirectional(layers.LSTM(2))]),
+     ((3,), lambda: [layers.Dense(4, "gelu"), layers.LayerNormalization()])],
+)  # fmt: skip
+def test_common_layers_convert(tmp_path, shape, middle):
+    model = linear(*middle(), shape=shape)
+    onnx_export.write(model, tmp_path / "model.onnx")
+    x = RANDOM.normal(size=[2, *(size or 7 for size in shape)]).astype("float32")
+    np.testing.assert_allclose(served(tmp_path / "model.onnx", x)[0], model(x), atol=1e-5)
+
+
+def test_a_file_that_would_be_wrong_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(JobError, match="operations that ONNX lacks: Digamma"):
+        onnx_export.write(linear(layers.Lambda(tf.math.digamma)), tmp_path / "model.onnx")
+    run = onnx_export._run
+    monkeypatch.setattr(onnx_export, "_run", lambda *given: [run(*given)[0] * 1.01])
+    with pytest.raises(JobError, match="other outputs than Keras"):
+        onnx_export.write(linear(), tmp_path / "model.onnx")
