@@ -27,8 +27,8 @@ _TAG = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_TAG + kind for kind in ("null", "bool", "int", "float")}
 _AS_WRITTEN = {_TAG + kind for kind in ("str", "timestamp", "value", "map", "seq")}
 _TEXT_KEYS = re.compile(  # keys whose values stay text, so that 007 doesn't become 7
-    r"(name|data\.(label|features|weight|inputs|outputs|exclude|group)|init_from"
-    r"|environment\.variables"
+    r"(name|data\.(label|features|weight|inputs|outputs|exclude|group)"
+    r"|init_from(?!\.transpose)|environment\.variables"
     r"|problems\.\d+\.(name|source|target|reverse|copy))\b"
 )
 _SHORTHANDS = {  # a section may be one string, which then stands for these keys

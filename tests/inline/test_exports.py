@@ -67,7 +67,8 @@ def test_a_gans_generator_is_exported_alone_in_each_format(tmp_path):
         run.export(tmp_path / name, part="generator")
     np.testing.assert_allclose(served(tmp_path / "g.onnx", noise)[0], expected, atol=1e-5)
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "g.keras")(noise), expected)
-    np.testing.assert_allclose(tf.saved_model.load(tmp_path / "g").serve(noise), expected, 1e-5)
+    saved = tf.saved_model.load(tmp_path / "g")
+    np.testing.assert_allclose(saved.serve(noise), expected, 1e-5)
     with pytest.raises(JobError, match="Did you mean 'generator'"):
         run.export(tmp_path / "x.onnx", part="genrator")
 
@@ -100,6 +101,6 @@ def test_a_file_that_would_be_wrong_is_refused(tmp_path, monkeypatch):
     with pytest.raises(JobError, match="operations that ONNX lacks: Digamma"):
         onnx_export.write(linear(layers.Lambda(tf.math.digamma)), tmp_path / "model.onnx")
     run = onnx_export._run
-    monkeypatch.setattr(onnx_export, "_run", lambda *given: [run(*given)[0] * 1.01])
-    with pytest.raises(JobError, match="other outputs than Keras"):
+    monkeypatch.setattr(onnx_export, "_run", lambda *given: {k: v * 1.01 for k, v in run(*given).items()})
+    with pytest.raises(JobError, match="other values for output_0 than Keras"):
         onnx_export.write(linear(), tmp_path / "model.onnx")

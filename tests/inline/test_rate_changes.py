@@ -108,9 +108,9 @@ def test_a_refused_change_leaves_the_run_as_it_was(train):
 def test_an_agent_takes_a_new_rate_in_environment_steps(tmp_path):
     job = job_of("ppo", "CartPole-v1", 256, {"envs": 2}, hparams={"rollout_steps": 64})
     run = run_inline(job, str(tmp_path / "run"))
-    before = weights_of(run)
+    before = run.wait().load_model().trainable_weights
     orch.resume(run, {"rl.steps": 512, "hparams.lr": 0})
     assert run.folder.spec().train.rate_changes[0].step == 256
     assert run.wait().metrics["eval"]["env_steps"] == 512
-    assert_close(weights_of(run), before, 0)
+    assert_close(run.wait().load_model().trainable_weights, before, 0)
     assert orch.verify(run)["matches"]
