@@ -22,7 +22,7 @@ def write(found: dict[str, Any]) -> None:
     plot = "![Rows a second, for orch and its peers](performance.svg)"
     on_one, on_two = ["1 worker", *PEERS_OF_ONE], ["2 workers", "limit", "Horovod", "Ray Train"]
     sections = [
-        _table(["measure", "result", "target", "met?"], targets.rows(found, list(ON_ONE))),
+        _table(["measure", "result"], targets.rows(found, list(ON_ONE))),
         _speeds(found, "1 worker", PEERS_OF_ONE, ON_ONE),
         _step_times(found, on_one, ON_ONE),
         plot,

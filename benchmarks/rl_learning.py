@@ -94,7 +94,11 @@ def solved(task: Task, seed: int) -> str:
 def main(names: tuple[str, ...], seeds: tuple[int, ...]) -> None:
     groups = [name for name in names if name in GROUPS] or GROUPS
     algorithms = set(names) - GROUPS.keys()
-    print("| algorithm | task | goal | budget | " + " | ".join(f"seed {s}" for s in seeds) + " |")
+    print(
+        "| algorithm | task | return to reach | budget | "
+        + " | ".join(f"seed {s}" for s in seeds)
+        + " |"
+    )
     print("| --- " * (4 + len(seeds)) + "|")
     for task in (task for group in groups for task in GROUPS[group]):
         if not algorithms or task.algorithm in algorithms:

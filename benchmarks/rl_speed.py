@@ -152,7 +152,7 @@ def steps(names: tuple[str, ...], python: str, rounds: int) -> None:
 @click.option("--seed", "seeds", multiple=True, default=[0, 1, 2], show_default=True)
 def goal(names: tuple[str, ...], python: str, seeds: tuple[int, ...]) -> None:
     """Seconds from a process's start to its end, at the first evaluation to reach a goal."""
-    print("| algorithm | goal | SB3 | SBX | orch |\n" + "| --- " * 5 + "|")
+    print("| algorithm | return to reach | SB3 | SBX | orch |\n" + "| --- " * 5 + "|")
     cores = len(os.sched_getaffinity(0))
     for name in names or MATCHES:
         match = MATCHES[name]

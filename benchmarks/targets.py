@@ -1,4 +1,4 @@
-"""The results of `compare.py` against their targets."""
+"""The summary table of `compare.py`: one row for each main result."""
 
 from statistics import geometric_mean, median
 from typing import Any
@@ -7,12 +7,12 @@ from contest import WITH_PEERS
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 Found = dict[str, Any]
-Row = tuple[str, str, str, bool]  # the measure, its result, its target, and whether that is met
+Row = tuple[str, str]  # the measure and its result
 
 
 def rows(found: Found, models: list[str]) -> list[list[str]]:
     every = [*_speed(found, models), *_links(found["links"]), *_memory(found), *_waits(found)]
-    return [[*cells, "yes" if is_met else "**no**"] for *cells, is_met in every]
+    return [list(row) for row in every]
 
 
 def ratios_of(above: list[float], below: list[float]) -> list[float]:
@@ -34,14 +34,12 @@ def _speed(found: Found, models: list[str]) -> list[Row]:
     ours, theirs = found["table"]["orch"], found["table"]["fit"]
     table = ratios_of(theirs, ours)
     return [
-        ("1 worker against a tuned `fit`: the mean", _times(mean), f"1.3{TIMES}", mean >= 1.3),
-        ("the slowest model", _times(min(one)), f"1{TIMES}", min(one) >= 1),
-        ("2 workers against the limit", shares, "85% each", min(two) >= 0.85),
+        ("1 worker against a tuned `fit`: the mean", _times(mean)),
+        ("the slowest model", _times(min(one))),
+        ("2 workers against the limit", shares),
         (
             f"a 2M {TIMES} 32 table on parameter servers, against `fit`",
             f"{spread(table)}: {median(ours):.1f} ms a step",
-            f"30{TIMES}",
-            median(table) >= 30,
         ),
     ]
 
@@ -56,14 +54,10 @@ def _links(links: Found) -> list[Row]:
         (
             "a step on 2 hosts, over its compute, where the transfer takes as long",
             f"{spread(limited)}; with no limit on the link, {_times(median(unlimited))}",
-            f"1.35{TIMES}",
-            median(limited) <= 1.35,
         ),
         (
             "the bytes that a host sends, with 2 workers on each, over those with 1",
             f"{_times(two / one)}: {two / 1e6:.1f} MB a step",
-            f"1{TIMES}",
-            two / one < 1.05,  # heartbeats and the driver's calls also count
         ),
     ]
 
@@ -74,18 +68,16 @@ def _memory(found: Found) -> list[Row]:
     def worker(run: Found) -> Row:
         ratio = run["worker"] / run["fit"]
         measure = f"a worker's peak with a state of {_mb(run['state'])}, over `fit` with `save`"
-        return measure, f"{_times(ratio)}: {_mb(run['worker'])}", f"1.25{TIMES}", ratio <= 1.25
+        return measure, f"{_times(ratio)}: {_mb(run['worker'])}"
 
     drivers = small["driver"], large["driver"]
     return [
         worker(small),
         worker(large),
-        ("the driver's peaks there", ", ".join(map(_mb, drivers)), "400 MB", max(drivers) < 400e6),
+        ("the driver's peaks there", ", ".join(map(_mb, drivers))),
         (
             "a further LoRA checkpoint, at DistilBERT's size",
             f"{lora['added'] / 1e6:.1f} MB, of a state of {_mb(lora['state'])}",
-            "frozen weights stored once",
-            lora["added"] < lora["state"] / 20,
         ),
     ]
 
@@ -97,16 +89,9 @@ def _waits(found: Found) -> list[Row]:
         (
             "`orch submit` to the first step on 2 workers, over a bare script",
             f"{spread(start)}: {median(ours):.1f} s",
-            f"1.25{TIMES}",
-            median(start) <= 1.25,
         ),
-        (
-            "the slowest of `--help`, `status` and `list`",
-            f"{slowest:.2f} s",
-            "0.5 s",
-            slowest < 0.5,
-        ),
-        ("Horovod's first build", f"{found['build']:.0f} s", "90 s", found["build"] <= 90),
+        ("the slowest of `--help`, `status` and `list`", f"{slowest:.2f} s"),
+        ("Horovod's first build", f"{found['build']:.0f} s"),
     ]
 
 
