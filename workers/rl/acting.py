@@ -53,8 +53,10 @@ def _lstm(kernel: Array, bias: Array, x: Array) -> tuple[Array, Array]:
     return emit * np.tanh(cell), cell
 
 
-def masked(outputs: Array, masks: Array) -> Array:
+def masked(outputs: Array, masks: Array | None) -> Array:
     """The outputs, with minus infinity as the score of each option that is not legal."""
+    if masks is None:
+        return outputs
     outputs = outputs.copy()
     outputs[:, : masks.shape[1]][~masks] = -np.inf
     return outputs

@@ -8,13 +8,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from orchestrator.bundle.code import Code, Load
-from orchestrator.errors import JobError, RunFailed, nearest
+from orchestrator.errors import JobError, OrchError, RunFailed, nearest
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import is_function
 from orchestrator.spec.algorithms import ALGORITHMS
@@ -49,11 +50,10 @@ class Environments:
         self.warnings.update(advice.about_actions(self.actions))
         self.warnings.update(advice.about_precision(self.observations))
         if self.actions.kind not in ALGORITHMS[self.rl.algorithm].ACTIONS:
-            *others, last = (
-                name for name, a in ALGORITHMS.items() if self.actions.kind in a.ACTIONS
-            )
+            kind = self.actions.kind
+            *others, last = (name for name, each in ALGORITHMS.items() if kind in each.ACTIONS)
             raise JobError(
-                f"{self.rl.algorithm} can't choose {self.actions.kind} actions, and this "
+                f"{self.rl.algorithm} can't choose {kind} actions, and this "
                 f"environment's are {self.actions.space}. Use {', '.join(others)} or {last}.",
                 "rl.algorithm",
             )
@@ -130,6 +130,18 @@ def check(spec: Spec, code: Code) -> None:
             ) from None
 
 
+def call_environment(
+    who: object, method: Callable[..., Any], *arguments: Any, place: str = ""
+) -> Any:
+    """If the environment's code raises, fail the run. `who` is formatted only for that message."""
+    try:
+        return method(*arguments)
+    except OrchError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RunFailed(f"{who} raised{place}:\n{user_traceback(error)}") from None
+
+
 def _wrapper_chain(env: Env) -> Iterator[Env]:
     yield env
     if isinstance(env, gym.Wrapper):
@@ -138,11 +150,9 @@ def _wrapper_chain(env: Env) -> Iterator[Env]:
 
 def _first_info(env: Env) -> Any:
     """The `info` of a reset. Whatever else is wrong with the result, a simulator will say."""
-    try:
-        result = env.reset(seed=0)
-    except (Exception, SystemExit) as error:
-        message = f"a new environment, at the reset (seed 0), raised:\n{user_traceback(error)}"
-        raise RunFailed(message) from None
+    result = call_environment(
+        "a new environment, at the reset (seed 0),", partial(env.reset, seed=0)
+    )
     return result[-1] if isinstance(result, tuple) and result else None
 
 

@@ -48,6 +48,31 @@ def is_in_info(info: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class _Form:
+    """The form of a mask for an action space, or for an item of one. It is worked out only once."""
+
+    space: Space
+    options: int
+    items: dict[Any, _Form]  # of a Dict or a Tuple, by key: those that have options
+
+    @classmethod
+    def of(cls, space: Space) -> _Form:
+        inner = children(space) if isinstance(space, spaces.Dict | spaces.Tuple) else {}
+        items = {key: cls.of(item) for key, item in inner.items() if option_count(item)}
+        return cls(space, option_count(space), items)
+
+    @property
+    def advice(self) -> str:
+        layout = "one for each action"
+        if not isinstance(self.space, spaces.Discrete):
+            layout = "one for each option of each choice in turn, where a bit has two options"
+        return (
+            f"For {self.space!s:.200} it must be {self.options} flags, {layout}: 1 if it is legal, "
+            "and 0 if not. If this is no such mask, set rl.action_masks to false."
+        )
+
+
+@dataclass(frozen=True)
 class MaskReader:
     """In every method, `who` names the environment and its step, and is only for a message."""
 
@@ -92,38 +117,42 @@ class MaskReader:
         for key in path[: path.index(KEY) + 1]:
             indices = indices[key]
         try:
-            pieces = list(_pieces(indices, self.actions.space))
+            pieces = list(_pieces(indices, self._form))
         except ValueError as error:
             raise JobError(f"the action mask in {self.source} {error}", "rl.env") from None
         ordered = []
-        for piece, space in pieces:
+        for piece, form in pieces:
             own = _flattened(piece).astype(int).tolist()
             size = sum(math.prod(parts[index].shape) for index in own)
-            if size != option_count(space):
-                message = f"the action mask in {self.source} has {size} numbers. {_advice(space)}"
+            if size != form.options:
+                message = f"the action mask in {self.source} has {size} numbers. {form.advice}"
                 raise JobError(message, "rl.env")
             ordered += own
         return ordered
 
+    @cached_property
+    def _form(self) -> _Form:
+        return _Form.of(self.actions.space)
+
     def _convert(self, given: Any, who: object) -> Array:
         try:
-            pieces = list(_pieces(given, self.actions.space))
+            pieces = list(_pieces(given, self._form))
         except ValueError as error:
             raise RunFailed(f"{who} gave an action mask in {self.source} that {error}") from None
-        return np.concatenate([self._flags(piece, space, who) for piece, space in pieces])
+        return np.concatenate([self._flags(piece, form, who) for piece, form in pieces])
 
-    def _flags(self, given: Any, space: Space, who: object) -> Array:
+    def _flags(self, given: Any, form: _Form, who: object) -> Array:
         if given is None:  # for one item of the actions, as in Gymnasium's `sample`
-            return np.ones(option_count(space), bool)
+            return np.ones(form.options, bool)
         try:
             flags = _flattened(given)
         except (TypeError, ValueError):
             flags = np.zeros(0)
         mask: Array = flags == 1
-        if len(flags) != option_count(space) or np.count_nonzero(flags) > np.count_nonzero(mask):
+        if len(flags) != form.options or np.count_nonzero(flags) > np.count_nonzero(mask):
             raise RunFailed(
                 f"{who} gave {reprlib.repr(given)} as the action mask in {self.source}. "
-                + _advice(space)
+                + form.advice
             )
         return mask
 
@@ -135,39 +164,28 @@ class MaskReader:
         return mask
 
 
-def _pieces(given: Any, space: Space) -> Iterator[tuple[Any, Space]]:
+def _pieces(given: Any, form: _Form) -> Iterator[tuple[Any, _Form]]:
     """Pair the pieces of a mask with the parts of the action space that they are for.
 
     A dict's items go by their keys, since its order need not be the space's.
     """
+    space = form.space
     if isinstance(given, Mapping):
         if not isinstance(space, spaces.Dict):
-            raise ValueError(f"is a dict, but the actions are {space!s:.200}. {_advice(space)}")
-        needed = [key for key, item in space.items() if option_count(item)]
-        if not set(needed) <= set(given) <= set(space):
-            raise ValueError(f"has the keys {list(given)}, but the actions need {needed}.")
-        for key in needed:
-            yield from _pieces(given[key], space[key])
-    elif isinstance(space, spaces.Tuple) and _is_nested(given) and len(given) == len(space):
-        for index, item in children(space).items():
-            if option_count(item):
-                yield from _pieces(given[index], item)
-    else:
-        yield given, space
+            raise ValueError(f"is a dict, but the actions are {space!s:.200}. {form.advice}")
+        if not set(form.items) <= set(given) <= set(space):
+            raise ValueError(
+                f"has the keys {list(given)}, but the actions need {list(form.items)}."
+            )
+    elif not (isinstance(space, spaces.Tuple) and _is_nested(given) and len(given) == len(space)):
+        yield given, form
+        return
+    for key, item in form.items.items():
+        yield from _pieces(given[key], item)
 
 
 def _is_nested(given: Any) -> bool:
     return isinstance(given, tuple | list) and not all(map(np.isscalar, given))
-
-
-def _advice(space: Space) -> str:
-    layout = "one for each action"
-    if not isinstance(space, spaces.Discrete):
-        layout = "one for each option of each choice in turn, where a bit has two options"
-    return (
-        f"For {space!s:.200} it must be {option_count(space)} flags, {layout}: 1 if it is legal, "
-        "and 0 if not. If this is no such mask, set rl.action_masks to false."
-    )
 
 
 def _flattened(given: Any) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import keras
 import numpy as np
 from keras import layers
@@ -22,26 +24,30 @@ def misfits(model: keras.Model, parts: list[Part], training_rows: int = 0) -> li
     """`training_rows` are those of a shard, if the model learns in training mode."""
     inner = [layer for layer in keras_private.all_layers(model) if layer not in model.layers]
     kinds = {"whole" if part.whole else part.kind for part in parts}
-    checks = {
-        "always runs as in inference, for acting and learning must agree. Drop it, or use "
-        "LayerNormalization.": lambda x: (
-            isinstance(x, _NEED_TRAINING_MODE) and x.trainable and not training_rows
-        ),
-        f"takes its statistics from one shard, which has only {training_rows} rows. Raise "
-        "train.batch_size, or lower train.shards.": lambda x: (
-            isinstance(x, layers.BatchNormalization)
-            and x.trainable
-            and 0 < training_rows < FEWEST_ROWS
-        ),
-        "has a regularizer, which is not applied.": lambda x: any(
-            variable.regularizer for variable in keras_private.own_trainable_variables(x)
-        ),
-        "scales what is already from 0 to 1.": lambda x: (
-            isinstance(x, layers.Rescaling) and "image" in kinds and np.max(x.scale) < 0.01
-        ),
-        "is given classes one-hot. Use a Dense layer in its place.": lambda x: (
-            isinstance(x, layers.Embedding) and "classes" in kinds and "whole" not in kinds
-        ),
-    }
-    found = {text: next(filter(check, inner), None) for text, check in checks.items()}
-    return [f"{layer.name!r} in rl.network {text}" for text, layer in found.items() if layer]
+    found: dict[str, str] = {}  # by problem: the first layer that has it
+    for layer in inner:
+        for problem in _problems(layer, kinds, training_rows):
+            found.setdefault(problem, layer.name)
+    return [f"{name!r} in rl.network {problem}" for problem, name in found.items()]
+
+
+def _problems(layer: keras.Layer, input_kinds: set[str], training_rows: int) -> Iterator[str]:
+    if isinstance(layer, _NEED_TRAINING_MODE) and layer.trainable and not training_rows:
+        yield (
+            "always runs as in inference, for acting and learning must agree. Drop it, or use "
+            "LayerNormalization."
+        )
+    has_few_rows = 0 < training_rows < FEWEST_ROWS
+    if isinstance(layer, layers.BatchNormalization) and layer.trainable and has_few_rows:
+        yield (
+            f"takes its statistics from one shard, which has only {training_rows} rows. Raise "
+            "train.batch_size, or lower train.shards."
+        )
+    if any(variable.regularizer for variable in keras_private.own_trainable_variables(layer)):
+        yield "has a regularizer, which is not applied."
+    is_rescaled_image = isinstance(layer, layers.Rescaling) and "image" in input_kinds
+    if is_rescaled_image and np.max(layer.scale) < 0.01:
+        yield "scales what is already from 0 to 1."
+    has_only_one_hot = "classes" in input_kinds and "whole" not in input_kinds
+    if isinstance(layer, layers.Embedding) and has_only_one_hot:
+        yield "is given classes one-hot. Use a Dense layer in its place."

@@ -1,7 +1,8 @@
 """The recurrent core of a policy: the built-in LSTM or the user's own, and unrolling it in time.
 
-Its state is called its memory, since `state` is the learner's. The memory is one flat vector, which
-is all zeros at the start of an episode.
+A Keras cell takes and returns a list of **states**, which is the word that users see. Outside this
+module they are packed in one flat vector, the policy's **memory**. It is all zeros at the start of
+an episode. Elsewhere in `rl/`, `state` means what a learner keeps in a checkpoint.
 """
 
 from __future__ import annotations

@@ -23,8 +23,6 @@ from workers.protocols import Arrays
 from workers.rl.actions import Actions
 from workers.rl.spaces import Observations, Stacks
 
-FRAME = "observation"  # the prefix of the slot fields that hold the observation
-
 
 def slot_type(
     observations: Observations, actions: Actions, is_masked: bool = False, memory_size: int = 0
@@ -43,12 +41,16 @@ def slot_type(
     )
 
 
+def frame_fields(slots: Array) -> list[str]:
+    """The names of the fields that hold the observation's parts."""
+    return [name for name in slots.dtype.names or () if name.startswith("observation")]
+
+
 def transitions(slots: Array, history: int) -> tuple[Array, Array]:
     """The indices of the slots that end transitions, and whether each one's episode goes on."""
     ends_transition = slots["age"][history:] > 0
-    return history + np.flatnonzero(ends_transition), np.append(ends_transition[1:], True)[
-        ends_transition
-    ]
+    next_ends_transition = np.append(ends_transition[1:], True)
+    return history + np.flatnonzero(ends_transition), next_ends_transition[ends_transition]
 
 
 def stacks_at(slots: Array, at: Array, history: int, row: Array | None = None) -> Stacks:
@@ -61,8 +63,7 @@ def stacks_at(slots: Array, at: Array, history: int, row: Array | None = None) -
         row = np.zeros_like(at)
     back = np.minimum(np.arange(history)[::-1], slots["age"][row, at][:, None])
     times = (at[:, None] - back) % slots.shape[1]
-    names = [name for name in slots.dtype.names or () if name.startswith(FRAME)]
-    return [slots[name][row[:, None], times] for name in names]
+    return [slots[name][row[:, None], times] for name in frame_fields(slots)]
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,9 @@ def pack_rollouts(rollouts: Iterable[Rollout]) -> Arrays:
             np.array([rollout.env, rollout.round]),
             rollout.slots.view(np.uint8),
             rollout.end.to_array(),
+            rollout.returns,
         )
-        arrays |= {f"{index}.{i}": field for i, field in enumerate([*fields, rollout.returns])}
+        arrays |= {f"{index}.{i}": array for i, array in enumerate(fields)}
     return arrays
 
 

@@ -13,7 +13,7 @@ from workers.backend.memory import on_host
 from workers.comm.communicator import Communicator, Partial
 from workers.protocols import Arrays, Stage
 from workers.rl.agents import rows_of
-from workers.rl.networks import Network
+from workers.rl.flat_network import Network
 
 
 class RoundMeans:

@@ -11,7 +11,7 @@ from orchestrator.formats.arrays import Array
 from workers.protocols import Arrays
 from workers.rl.replay.sum_tree import SumTrees
 from workers.rl.returns import n_step
-from workers.rl.rollouts import FRAME, stacks_at
+from workers.rl.rollouts import frame_fields, stacks_at
 
 
 def draws(totals: Array, uniform: Array) -> tuple[Array, Array]:
@@ -49,17 +49,17 @@ class NStepSettings:
 
 class RingBuffers:
     def __init__(
-        self, rings: int, capacity: int, slot: np.dtype[Any], reading: NStepSettings
+        self, rings: int, capacity: int, slot: np.dtype[Any], settings: NStepSettings
     ) -> None:
         self.capacity = capacity
-        self._reading = reading
+        self._settings = settings
         self.slots = np.zeros((rings, capacity), slot)  # memory is only taken as it is written
         self.heads = np.zeros(rings, np.int64)  # the slots ever written to each ring
         self.priorities = SumTrees(rings, capacity)  # 0 where no transition can be read
 
     def add(self, rollouts: list[tuple[int, Array]], priority: float) -> None:
         """Add each rollout's slots to its ring."""
-        history = self._reading.history
+        history = self._settings.history
         changes = []
         for ring, slots in rollouts:
             weights = priority * (slots["age"] > 0)
@@ -93,15 +93,15 @@ class RingBuffers:
         """The transitions at those offsets into their rings' total priorities."""
         at = self.priorities.find(rings, offsets)
         slots = self.slots
-        reading = self._reading
-        steps = np.arange(reading.n_step)
+        settings = self._settings
+        steps = np.arange(settings.n_step)
         ahead = rings[:, None], (at[:, None] + steps) % self.capacity
         written = steps <= ((self.heads[rings] - 1 - at) % self.capacity)[:, None]
         inside = written & (slots["age"][ahead] > 0)
-        rewards, taken = n_step(slots["reward"][ahead], inside, reading.gamma)
+        rewards, taken = n_step(slots["reward"][ahead], inside, settings.gamma)
         last = (at + taken - 1) % self.capacity
-        before = stacks_at(slots, (at - 1) % self.capacity, reading.history, rings)
-        after = stacks_at(slots, last, reading.history, rings)
+        before = stacks_at(slots, (at - 1) % self.capacity, settings.history, rings)
+        after = stacks_at(slots, last, settings.history, rings)
         has_masks = "mask" in (slots.dtype.names or ())
         return {
             **({"next_mask": slots["mask"][rings, last]} if has_masks else {}),
@@ -109,7 +109,7 @@ class RingBuffers:
             **{f"after.{part}": array for part, array in enumerate(after)},
             "action": slots["action"][rings, at],
             "reward": rewards,
-            "discount": reading.gamma**taken * ~slots["terminal"][rings, last],
+            "discount": settings.gamma**taken * ~slots["terminal"][rings, last],
             "place": at,
             "priority": self.priorities.get(rings, at),
         }
@@ -121,6 +121,6 @@ class RingBuffers:
         """
         last = self.slots[ring, (self.heads[ring] - 1) % self.capacity]
         before, first = seam
-        names = ["age", *(name for name in seam.dtype.names or () if name.startswith(FRAME))]
+        names = ["age", *frame_fields(seam)]
         is_last = self.heads[ring] and all(last[n].tobytes() == before[n].tobytes() for n in names)
         return bool(is_last or first["age"] == 0)

@@ -46,7 +46,7 @@ class ReplayServer(BaseStatefulActor):
         self._servers = setup.spec.cluster.replay_shards or 1
         self._envs = rl.envs
         self._capacity = -(-hparams.replay_size // rl.envs)
-        self._reading = NStepSettings(rl.history, hparams.n_step, hparams.gamma)
+        self._settings = NStepSettings(rl.history, hparams.n_step, hparams.gamma)
         self.clear()
         return TaskInfo()
 
@@ -146,7 +146,7 @@ class ReplayServer(BaseStatefulActor):
 
     def _allocate(self, slot: np.dtype[Any]) -> RingBuffers:
         self._rings = RingBuffers(
-            -(-self._envs // self._servers), self._capacity, slot, self._reading
+            -(-self._envs // self._servers), self._capacity, slot, self._settings
         )
         return self._rings
 

@@ -33,13 +33,9 @@ from workers.rl.messages import (
     RolloutRequest,
     RolloutResult,
 )
-from workers.rl.simulator.episodes import (
-    UNREPEATABLE,
-    EnvRunner,
-    RolloutRunner,
-    look_for_codes,
-    repeats_itself,
-)
+from workers.rl.simulator.episodes import EnvRunner
+from workers.rl.simulator.probes import look_for_codes, repeats_itself
+from workers.rl.simulator.rollout_runner import UNREPEATABLE, RolloutRunner
 from workers.rl.simulator.video import VideoRecorder
 from workers.rl.simulator.watchdog import Watchdog
 from workers.rl.spaces import Frame
@@ -152,14 +148,15 @@ class Simulator(BaseRole):
         runners = [rollout_runner.runner for rollout_runner in rollout_runners]
 
         for noise in np.stack(noises, axis=1):
+            masks = self._masks_of(runners)
             if isinstance(exploration, acting.Uniform):  # which needs no policy
-                outputs = self._masked(np.zeros((len(envs), actions.size)), runners)
+                outputs = np.zeros((len(envs), actions.size))
             else:
                 outputs = yield from self._ask_policy(envs, runners, request)
-            chosen, log_probs = exploration.act(outputs, noise, envs)
+            chosen, log_probs = exploration.act(acting.masked(outputs, masks), noise, envs)
             chosen = chosen.astype(actions.dtype).reshape(len(envs), *actions.shape)
-            if self._environments.masks:
-                self._check_legal(chosen, runners, exploration)
+            if masks is not None:
+                self._check_legal(chosen, masks, exploration)
             row_log_probs = itertools.repeat(0.0) if log_probs is None else log_probs.tolist()
             moves = zip(
                 rollout_runners,
@@ -202,9 +199,9 @@ class Simulator(BaseRole):
         for _ in range(request.steps):
             if request.filmed in running:
                 video.add(running[request.filmed].render())
-            outputs = yield from self._ask_policy(
-                np.array([*running]), [*running.values()], request
-            )
+            playing = list(running.values())
+            outputs = yield from self._ask_policy(np.array(list(running)), playing, request)
+            outputs = acting.masked(outputs, self._masks_of(playing))
             chosen = actions.for_environment(request.greedy(outputs, actions))
             for (unit, runner), action in zip([*running.items()], chosen, strict=True):
                 if request.watch:
@@ -239,7 +236,7 @@ class Simulator(BaseRole):
     def _ask_policy(
         self, units: Array, runners: Sequence[EnvRunner], request: Request
     ) -> Generator[ActionRequest, Array, Array]:
-        """Return the policy's outputs, with their masks applied. Each runner keeps its memory."""
+        """Return the policy's outputs, before any mask. Each runner keeps its memory."""
         observations = self._environments.observations
         stacks = [
             np.array([[frame[part] for frame in runner.frames] for runner in runners])
@@ -253,15 +250,12 @@ class Simulator(BaseRole):
             outputs, memories = np.split(outputs, [-request.memory_size], axis=1)
             for runner, memory in zip(runners, memories, strict=True):
                 runner.memory = memory
-        return self._masked(outputs, runners)
+        return outputs
 
-    def _check_legal(
-        self, chosen: Array, runners: Sequence[EnvRunner], exploration: acting.Exploration
-    ) -> None:
+    def _check_legal(self, chosen: Array, masks: Array, exploration: acting.Exploration) -> None:
         """A user's agent may explore in a way that knows nothing of masks."""
         choices = self._environments.actions.choices
         options = choices.starts + chosen.reshape(len(chosen), -1)[:, : len(choices)].astype(int)
-        masks = np.array([runner.mask for runner in runners])
         if not np.take_along_axis(masks, options, axis=1).all():
             raise JobError(
                 f"the agent's exploration, {type(exploration).__name__}, chose an action that the "
@@ -270,10 +264,8 @@ class Simulator(BaseRole):
                 "rl.agent",
             )
 
-    def _masked(self, outputs: Array, runners: Sequence[EnvRunner]) -> Array:
-        if not self._environments.masks:
-            return outputs
-        return acting.masked(outputs, np.array([runner.mask for runner in runners]))
+    def _masks_of(self, runners: Sequence[EnvRunner]) -> Array | None:
+        return np.array([runner.mask for runner in runners]) if self._environments.masks else None
 
 
 def _policy_outputs(
