@@ -2,7 +2,7 @@
 
 Horovod ships as source only, and no longer builds on current TensorFlow. `horovod.diff` fixes
 that, and adds `horovod_abort()`, with which the surviving workers leave a broken group at once.
-It also makes Gloo use the connections that `group.py` has made, in place of its own rendezvous.
+It also makes Gloo use the connections that `mesh.py` has made, in place of its own rendezvous.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from orchestrator.errors import GroupBroken
 from orchestrator.protocols import RankAssignment
 
 _ABORT_CHECK_MILLISECONDS = 20
+_LONGEST_GREETING = 256  # bytes of the line by which a worker says who it is
 
 
 class Mesh(ExitStack):
@@ -32,6 +33,8 @@ class Mesh(ExitStack):
         # A port may be used again, so a worker of an old group or another run could reach ours.
         self._group = f"{assignment.generation}@{assignment.rendezvous[1]}"
         self._peers: dict[int, socket.socket] = {}  # by rank
+        # The accepted connections that have not yet said who they are, with what each has sent.
+        self._greetings: dict[socket.socket, bytes] = {}
 
     def connect(self) -> dict[int, socket.socket]:
         """A connection to each peer, by rank. Every worker of the group must call this."""
@@ -73,22 +76,43 @@ class Mesh(ExitStack):
         return peer
 
     def _accept(self, listener: socket.socket) -> socket.socket:
-        self._wait(listener, select.POLLIN)
-        peer, (host, _) = listener.accept()
-        self.enter_context(peer)
-        peer.setblocking(False)
-        group, _, rank = self._receive_line(peer).partition(" ")
+        peer, greeting = self._next_greeting(listener)
+        group, _, rank = greeting.partition(" ")
         if group != self._group:
+            host, _ = peer.getpeername()
             raise ConnectionError(f"a connection from {host} is not from a worker of this group")
         self._peers[int(rank)] = peer
         return peer
+
+    def _next_greeting(self, listener: socket.socket) -> tuple[socket.socket, str]:
+        """The next connection to send a whole line, and that line.
+
+        A stray connection, such as a health check's, may stay silent or hang up. So this waits for
+        all of them together, and forgets those that hang up. The driver notices a worker's death.
+        """
+        while True:
+            ready = self._wait(select.POLLIN, *self._greetings, listener)
+            if ready is listener:
+                connection = self.enter_context(listener.accept()[0])
+                connection.setblocking(False)
+                self._greetings[connection] = b""
+                continue
+            greeting = self._greetings.pop(ready)
+            try:
+                greeting += _receive_within_line(ready)
+            except ConnectionError:
+                continue
+            if greeting.endswith(b"\n"):
+                return ready, _decoded(greeting)
+            if len(greeting) < _LONGEST_GREETING:
+                self._greetings[ready] = greeting
 
     def _open(self, address: tuple[str, int]) -> socket.socket:
         connection = self.enter_context(socket.socket())
         connection.setblocking(False)
         code = connection.connect_ex(address)
         if code == errno.EINPROGRESS:
-            self._wait(connection, select.POLLOUT)
+            self._wait(select.POLLOUT, connection)
             code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, f"{os.strerror(code)} at {address[0]}:{address[1]}")
@@ -97,25 +121,40 @@ class Mesh(ExitStack):
     def _send_line(self, connection: socket.socket, line: str) -> None:
         unsent = f"{line}\n".encode()
         while unsent:
-            self._wait(connection, select.POLLOUT)
+            self._wait(select.POLLOUT, connection)
             unsent = unsent[connection.send(unsent) :]
 
     def _receive_line(self, connection: socket.socket) -> str:
-        """Read nothing past the line's end, since what follows it is for Horovod."""
         line = b""
         while not line.endswith(b"\n"):
-            self._wait(connection, select.POLLIN)
-            arrived = connection.recv(1 << 16, socket.MSG_PEEK)
-            if not arrived:
-                raise ConnectionError("a peer or the rendezvous closed its connection")
-            text, newline, _ = arrived.partition(b"\n")
-            line += connection.recv(len(text) + len(newline))
-        return line[:-1].decode(errors="replace")
+            self._wait(select.POLLIN, connection)
+            line += _receive_within_line(connection)
+        return _decoded(line)
 
-    def _wait(self, connection: socket.socket, event: int) -> None:
-        """This has no bound of its own. The driver aborts a group that takes too long to form."""
+    def _wait(self, event: int, *connections: socket.socket) -> socket.socket:
+        """Return one of the connections, once it is ready.
+
+        This has no bound of its own. The driver aborts a group that takes too long to form.
+        """
+        by_descriptor = {connection.fileno(): connection for connection in connections}
         poller = select.poll()
-        poller.register(connection, event)
-        self._raise_if_aborted()
-        while not poller.poll(_ABORT_CHECK_MILLISECONDS):
+        for descriptor in by_descriptor:
+            poller.register(descriptor, event)
+        while True:
             self._raise_if_aborted()
+            if ready := poller.poll(_ABORT_CHECK_MILLISECONDS):
+                descriptor, _ = ready[0]
+                return by_descriptor[descriptor]
+
+
+def _receive_within_line(connection: socket.socket) -> bytes:
+    """Read nothing past the line's end, since what follows it is for Horovod."""
+    arrived = connection.recv(1 << 16, socket.MSG_PEEK)
+    if not arrived:
+        raise ConnectionError("a peer or the rendezvous closed its connection")
+    text, newline, _ = arrived.partition(b"\n")
+    return connection.recv(len(text) + len(newline))
+
+
+def _decoded(line: bytes) -> str:
+    return line.removesuffix(b"\n").decode(errors="replace")

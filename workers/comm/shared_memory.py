@@ -23,9 +23,8 @@ Wire = Callable[[Messages, Messages], None]
 
 _BUFFER_BYTES = 1 << 35  # of address space: only the pages that are used take memory
 _MAX_MESSAGES = 32  # to one peer in one exchange
-_TOKEN_WORDS = (
-    2  # random words at an outbox's start, by which a reader knows that it has the right one
-)
+# An outbox starts with this many random words, by which a reader knows that it has the right one.
+_TOKEN_WORDS = 2
 _MAX_SLEEP = 0.002  # seconds
 
 

@@ -207,6 +207,17 @@ def test_a_worker_of_another_generation_is_never_taken_for_a_peer(server, worker
         join.result(TIMEOUT)
 
 
+@pytest.mark.parametrize("stray_does", ["nothing", "half a line", "a long line", "hang up"])
+def test_a_stray_connection_holds_up_no_join(server, workers, stray_does):
+    first = workers.start(0, 2)
+    _, host, port = server.requests.get(timeout=TIMEOUT).decode().split()[1].split(":")
+    with socket.create_connection((host, int(port)), TIMEOUT) as stray:
+        stray.sendall({"half a line": b"GET /", "a long line": b"x" * 999}.get(stray_does, b""))
+        if stray_does == "hang up":
+            stray.close()
+        assert_fully_connected([first, workers.start(1, 2)])
+
+
 # Four real workers form a group four times. The last rank misses the second. In the third it makes
 # its connections but never starts Horovod. Both times, the others wait until they are aborted.
 REAL_GROUP = """
