@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from workers.backend import keras_private, tf_private
-from workers.backend.memory import bytes_of
+from workers.backend.memory import bytes_of, on_host
 from workers.backend.patches import patched
 
 
 def has_changed(variable: tf.Variable, before: tf.Tensor) -> bool:
-    old, new = (np.asarray(tf_private.numpy_view(each)) for each in (before, variable.read_value()))
+    old, new = (np.asarray(on_host(each)) for each in (before, variable.read_value()))
     if old.ctypes.data == new.ctypes.data:  # TensorFlow copies a buffer that is shared, to write
         return False
     return not np.array_equal(bytes_of(old), bytes_of(new))

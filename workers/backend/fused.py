@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from workers.backend import keras_private
 from workers.backend.optimizers import unwrapped
-from workers.backend.patches import patched
+from workers.backend.patches import overridden, patched
 
 _BATCH_NORM = keras.layers.BatchNormalization
 _MIN_EPSILON = 1.001e-5  # the smallest that cuDNN accepts
@@ -57,35 +57,8 @@ def fused_adam(optimizer: keras.Optimizer) -> Iterator[None]:
             **powers(tf.compat.v1.get_default_graph()),
         )  # fmt: skip
 
-    vars(adam)["update_step"] = update_step
-    try:
+    with overridden(adam, update_step=update_step):
         yield
-    finally:
-        del vars(adam)["update_step"]
-
-
-@contextmanager
-def without_scatters(optimizer: keras.Optimizer) -> Iterator[None]:
-    """Have the optimizer merge an embedding's rows into a dense change, and add that.
-
-    To be deterministic, a scatter on a GPU would copy the whole table to the host and back.
-    """
-    inner = unwrapped(optimizer)
-
-    def made_dense(assign: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def assign_dense(variable: Any, change: Any) -> None:
-            is_sparse = isinstance(change, tf.IndexedSlices)
-            assign(variable, tf.convert_to_tensor(change) if is_sparse else change)
-
-        return assign_dense
-
-    replaced = {name: made_dense(getattr(inner, name)) for name in ("assign_add", "assign_sub")}
-    vars(inner).update(replaced)
-    try:
-        yield
-    finally:
-        for name in replaced:
-            del vars(inner)[name]
 
 
 @contextmanager

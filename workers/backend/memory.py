@@ -24,10 +24,15 @@ def on_host(value: Any) -> Any:
     return tf_private.numpy_view(value)
 
 
+def is_on_gpu(value: Any) -> bool:
+    """For an array or an eager tensor."""
+    return not isinstance(value, np.ndarray) and not value.device.endswith("CPU:0")
+
+
 def leading(values: Any, count: int) -> Array:
     """The first numbers of a flat array or tensor, as float64. Only those leave a GPU."""
     # A slice of a tensor costs an operation, and a view of the host's memory costs none.
-    if not isinstance(values, np.ndarray) and not values.device.endswith("CPU:0"):
+    if is_on_gpu(values):
         values = values[:count]
     numbers: Array = on_host(values)[:count].astype(np.float64)
     return numbers

@@ -1,4 +1,4 @@
-"""Replacing a part of Keras or TensorFlow for one thread.
+"""Replacing a part of Keras or TensorFlow for a while, and usually for one thread only.
 
 Modules and classes are shared by the whole process. While one thread traces a step, another runs
 the user's `data.transform` for the next batches, and it must see the libraries unpatched.
@@ -37,3 +37,20 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         else:
             setattr(owner, name, stored)
         threads.clear()  # code that was imported meanwhile may have kept `dispatch`
+
+
+@contextmanager
+def overridden(instance: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Replace some methods of one object, in every thread."""
+    vars(instance).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(instance)[name]
+
+
+def classes_defining(base: type, name: str) -> set[Any]:
+    """Of a class and all its subclasses, those that have their own attribute of that name."""
+    own = {base} if name in vars(base) else set()
+    return own.union(*(classes_defining(each, name) for each in base.__subclasses__()))

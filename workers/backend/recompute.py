@@ -78,11 +78,9 @@ def _gradient_flow(backward: list[tf.Operation]) -> list[tf.Operation]:
     """The operations that carry the gradient from layer to layer."""
     flowing = set(backward[:1])
     for op in backward:
-        if (
-            any(t.op in flowing and t.dtype.is_floating for t in op.inputs)
-            or not flowing
-            or (len(flowing) == 1 and op.type in ("Fill", "OnesLike"))
-        ):
+        takes_gradient = any(t.op in flowing and t.dtype.is_floating for t in op.inputs)
+        is_first_gradient = len(flowing) == 1 and op.type in ("Fill", "OnesLike")
+        if takes_gradient or is_first_gradient:
             flowing.add(op)
     return [op for op in backward if op in flowing]
 

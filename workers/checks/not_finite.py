@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from workers.backend.graphs import Tensors
-from workers.backend.memory import on_host
+from workers.backend.memory import is_on_gpu, on_host
 from workers.backend.patches import patched
 from workers.comm.communicator import ALONE, Partial
 from workers.comm.layout import Layout
@@ -34,7 +34,7 @@ def is_finite(values: Any, start: int = 0) -> bool:
 
     A tensor on a GPU is checked there.
     """
-    if not isinstance(values, np.ndarray) and not values.device.endswith("CPU:0"):
+    if is_on_gpu(values):
         return bool(tf.reduce_all(tf.math.is_finite(tf.reshape(values, [-1])[start:])))
     numbers = on_host(values).reshape(-1)[start:]
     with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -44,8 +45,7 @@ class Layout:
     def pack(self, sums: list[Any], changes: list[Any], gradients: dict[int, Any]) -> list[Any]:
         dense = [tf.convert_to_tensor(gradients[id(v)]) for v in self.dense]
         sums = [*sums, tf.zeros(self.sizes[0] - self.metrics)]
-        parts = [tf.reshape(tf.cast(part, self.dtype), [-1]) for part in (*sums, *changes, *dense)]
-        packed = [tf.concat(parts, 0)]
+        packed = [flattened([*sums, *changes, *dense], self.dtype)]
         for slices in (gradients[id(v)] for v in self.sparse):
             packed += [tf.cast(slices.indices, tf.int64), tf.cast(slices.values, self.dtype)]
         return packed
@@ -79,3 +79,7 @@ class Layout:
             specs = self.signature()
             packed = [np.zeros([n or 0 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
         return Partial(packed[0], packed[1:])
+
+
+def flattened(parts: Sequence[tf.Tensor], dtype: str) -> tf.Tensor:
+    return tf.concat([tf.reshape(tf.cast(part, dtype), [-1]) for part in parts], 0)

@@ -22,7 +22,7 @@ from workers.backend.weights import kernels
 from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import Binding, training_flag
 from workers.data.feed import Batch
-from workers.programs.losses import LossTerm, LossTerms, number_of_terms
+from workers.programs.losses import LossTerm, LossTerms, number_of_terms, total_counts
 from workers.programs.metrics import MetricSums
 from workers.programs.sharded import ShardFunction, ShardMapper, ShardThreads
 from workers.programs.shared_lookups import SharedLookups, SparseGradients, find_shared_lookups
@@ -184,7 +184,7 @@ class Forward:
         self.outputs = compiled.function(lambda *inputs: finish(self.run(*inputs)), plan)
         # TensorFlow prunes this graph to what the masks need, which is usually the ids alone.
         counts = compiled.function(lambda *inputs: self._count(self.run(*inputs)), plan)
-        probe = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *compiled.example)
+        probe = self._run_alone(compiled.example)
         goes_by_rows = all(count is None for count in probe.counts)
         self.counts = None if goes_by_rows else counts
 
@@ -199,27 +199,29 @@ class Forward:
 
     def counts_of(self, arrays: list[tf.Tensor]) -> list[float]:
         """Each term's count over one batch, found eagerly."""
-        done = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *arrays)
+        done = self._run_alone(arrays)
         return [0.0 if count is None else float(count) for count in done.counts]
 
     def shared_lookups(self) -> SharedLookups:
         weights = self._model.trainable_weights
 
         def gradients_on(arrays: Tensors) -> SparseGradients:
-            done = self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *arrays)
+            done = self._run_alone(arrays)
             found = done.tape.gradient(done.loss, [weight.value for weight in weights])
             pairs = zip(weights, found, strict=True)
             return [(weight, each) for weight, each in pairs if isinstance(each, tf.IndexedSlices)]
 
         return find_shared_lookups(gradients_on, self._compiled.example)
 
+    def _run_alone(self, arrays: Tensors) -> Pass:
+        """An eager pass, as if those rows were a whole batch."""
+        return self.run(tf.zeros(2, tf.int64), tf.constant(self._ones), *arrays)
+
     def _totals(self, batches: Sequence[Batch], group: Communicator) -> Array:
         if self.counts is None:
             return self._ones[1:]
         results = self.counts.map(batches, lambda batch: [batch.key, self._ones], group)
-        counts = [0 * self._ones[1:] if result is None else result[0].numpy() for result in results]
-        totals: Array = group.all_gather_rows(np.array(counts)).sum(axis=0)
-        return totals
+        return total_counts(results, self.loss_terms, group)
 
     def run(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
         """`shares` is this shard's share of the rows, then each term's count over all shards."""

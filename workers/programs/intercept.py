@@ -19,7 +19,7 @@ from orchestrator.errors import JobError
 from workers.backend import keras_private
 from workers.backend.inlining import inlined
 from workers.backend.keras_private import BaseOptimizer, get_stateless_scope
-from workers.backend.patches import patched
+from workers.backend.patches import classes_defining, patched
 from workers.backend.scope import ShardScope
 
 Shadows = list[dict[int, tf.Variable]]  # for each update, by the id of a variable that it changes
@@ -178,9 +178,8 @@ def _intercepted(updates: list[Update], stays_sparse: StaysSparse) -> Iterator[N
     with ExitStack() as patches:
         if isinstance(scope, ShadowScope):  # a tape asks for it, and an assigned value has none
             patches.enter_context(patched(keras_private.TensorFlowVariable, "handle", handle))
-        for kind in _with_subclasses(BaseOptimizer):
-            if "apply" in vars(kind):
-                patches.enter_context(patched(kind, "apply", apply))
+        for kind in classes_defining(BaseOptimizer, "apply"):
+            patches.enter_context(patched(kind, "apply", apply))
         yield
 
 
@@ -211,7 +210,3 @@ def _seeded(seeds: keras.random.SeedGenerator | None) -> Iterator[None]:
         patched(tf.random, "uniform", uniform),
     ):
         yield
-
-
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))

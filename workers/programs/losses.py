@@ -7,17 +7,22 @@ of the rows. All else (regularisers, `add_loss`, a model's own `compute_loss`) i
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from orchestrator.formats.arrays import Array
 from workers.backend import keras_private
+from workers.backend.graphs import Tensors
 from workers.backend.keras_private import apply_mask, get_keras_mask
+from workers.backend.patches import overridden
+from workers.comm.communicator import Communicator
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,13 @@ def number_of_terms(model: keras.Model) -> int:
     return len(keras_private.loss_terms(model))
 
 
+def total_counts(by_shard: Iterable[Tensors | None], terms: int, group: Communicator) -> Array:
+    """Each term's count over the whole batch, from the outputs of this worker's shards."""
+    counts = [np.zeros(terms) if outputs is None else outputs[0].numpy() for outputs in by_shard]
+    totals: Array = group.all_gather_rows(np.array(counts)).sum(axis=0)
+    return totals
+
+
 def _count(loss: keras.Loss, unreduced: list[Any], predicted: Any, weight: Any) -> tf.Tensor | None:
     """What Keras divided this term by, up to a constant; or None if it is the row count."""
     if not unreduced or unreduced[0].shape.rank == 0:  # the loss took its own mean
@@ -107,8 +119,5 @@ def _watching(loss: keras.Loss) -> Iterator[list[LossTerm]]:
         seen.append(LossTerm(loss, predicted, call(y, predicted)))
         return seen[-1].values
 
-    loss.call = watched
-    try:
+    with overridden(loss, call=watched):
         yield seen
-    finally:
-        del loss.call

@@ -23,13 +23,13 @@ from workers.backend import gpu
 from workers.backend.graphs import Graph, Tensors
 from workers.backend.memory import leading
 from workers.comm.communicator import ALONE, Communicator, Partial
-from workers.comm.layout import Layout
+from workers.comm.layout import Layout, flattened
 from workers.data.feed import Batch
 from workers.programs.compiled import add_to, can_lower_loss_scale, keep_copy_on_write
 from workers.programs.intercept import Shadows, Update, read_by
 from workers.programs.sharded import ShardMapper, overlap_exchange
 from workers.programs.step_graphs import StageGraphs, StepGraphs
-from workers.programs.traced_step import StepOutputs, TracedStep, flattened, shard_arguments
+from workers.programs.traced_step import StepOutputs, TracedStep, shard_arguments
 from workers.programs.xla import Compiler
 from workers.protocols import Program, Stage, StepResult
 from workers.whole_batch.plan import SplitPlan

@@ -32,18 +32,18 @@ class Turn:
 
 def can_take_several(spec: Spec, program: CompiledProgram) -> bool:
     """False if Python has a part in the step itself, or if a loop would round it differently."""
+    if not isinstance(program.update_graph, CalledGraph):
+        return False
+    if spec.ps or spec.cluster.gpus_per_worker or spec.train.gradient_noise or spec.tensorboard:
+        return False
     passes = program.passes
-    return isinstance(program.update_graph, CalledGraph) and not (
-        spec.ps
-        or not program.has_one_stage
-        or spec.cluster.gpus_per_worker
-        or spec.train.gradient_noise
-        or spec.tensorboard
-        or program.is_scaled
-        or not isinstance(passes, Forward)
-        or not isinstance(passes.outputs, ShardFunction)
-        or passes.counts is not None
-        or passes.is_eager
+    return (
+        program.has_one_stage
+        and not program.is_scaled
+        and isinstance(passes, Forward)
+        and isinstance(passes.outputs, ShardFunction)
+        and passes.counts is None
+        and not passes.is_eager
     )
 
 

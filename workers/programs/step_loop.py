@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
 from workers.backend import tf_private
-from workers.backend.graphs import Graph, Tensors, tensor_view
+from workers.backend.graphs import Graph, Tensors, spec_of, tensor_view
 from workers.backend.memory import on_host
 from workers.comm.tree import tree_sum
 
@@ -34,12 +34,7 @@ class StepLoop:
         """The `example` has each input of each shard, stacked along a first axis of steps."""
         self._shards, self._update = shards, update
         self._total, self._metric_count = total, metric_count
-        signature = [
-            tf.TensorSpec(
-                [None, *each.shape[1:]], tf.string if each.dtype == object else each.dtype
-            )
-            for each in example
-        ]
+        signature = [spec_of(each, (None, *each.shape[1:])) for each in example]
         # Each call already waits for the results that it needs. With TensorFlow's automatic order,
         # the shards would also wait for each other, since they take the same variables.
         self._graph = Graph(self._steps, signature, orders_effects=False)

@@ -17,6 +17,7 @@ from orchestrator.protocols import Metrics
 from workers.backend.graphs import Tensors
 from workers.backend.memory import on_host
 from workers.backend.weights import dtype_of
+from workers.comm.layout import flattened
 from workers.data.feed import Batch
 from workers.programs.forward import FedModel
 from workers.programs.intercept import Shadows, ShadowScope, Update, call_step, is_remote_table
@@ -192,10 +193,6 @@ class OwnStepScorer:
     def _sums_of_shard(self, key: tf.Tensor, share: tf.Tensor, *arrays: tf.Tensor) -> Tensors:
         parts = self._step.run([], key, share, arrays).parts
         return [flattened(parts[: self._step.metric_parts], "float64")]
-
-
-def flattened(parts: Tensors, dtype: str) -> tf.Tensor:
-    return tf.concat([tf.reshape(tf.cast(part, dtype), [-1]) for part in parts], 0)
 
 
 def shard_arguments(batch: Batch) -> list[Array]:

@@ -14,7 +14,7 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from workers.backend import keras_private
 from workers.backend.graphs import tensor_view
-from workers.backend.memory import aligned, on_host
+from workers.backend.memory import aligned, bytes_of, on_host
 from workers.backend.optimizers import unwrapped
 from workers.protocols import Arrays, SavedArrays, digest
 
@@ -102,7 +102,7 @@ class KerasWeights:
 
 
 def weights_digest(model: keras.Model) -> str:
-    return digest(map(copy_on_write, model.weights))
+    return digest(bytes_of(copy_on_write(weight)) for weight in model.weights)
 
 
 def storable(value: Any) -> Array:

@@ -12,8 +12,7 @@ import tensorflow as tf
 from orchestrator.errors import JobError
 from orchestrator.spec.job import Spec
 from workers.backend import tf_private
-from workers.backend.determinism import refuse_nondeterministic
-from workers.backend.fused import without_scatters
+from workers.backend.determinism import refuse_nondeterministic, without_scatters
 from workers.backend.graphs import CalledGraph, Graph, Tensors
 from workers.programs.sharded import ShardFunction, ShardMapper
 from workers.programs.split_function import SplitFunction

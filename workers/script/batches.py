@@ -15,8 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.formats.arrays import Array
-from workers.backend import tf_private
-from workers.backend.memory import bytes_of
+from workers.backend.memory import bytes_of, on_host
 from workers.comm.tree import share
 
 _AHEAD_BYTES = 32 << 20
@@ -142,7 +141,7 @@ def size_of(array: Array) -> int:
 
 
 def _as_array(tensor: tf.Tensor) -> Array:
-    value = tf_private.numpy_view(tensor)
+    value = on_host(tensor)
     return np.asarray(value, object if tensor.dtype == tf.string else None)
 
 

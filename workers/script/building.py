@@ -15,10 +15,11 @@ from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Metrics
 from orchestrator.spec.job import Spec
-from workers.backend import keras_private, tf_private
+from workers.backend import keras_private
 from workers.backend.changes import changes_to_variables
 from workers.backend.graphs import Graph, Tensors
-from workers.backend.patches import patched
+from workers.backend.memory import on_host
+from workers.backend.patches import classes_defining, patched
 from workers.checks import coupling, objectives, whole_batch
 from workers.data.binding.binding import overrides, training_flag
 from workers.data.feed import Batch
@@ -147,7 +148,7 @@ class BuiltStep:
         """What `train_step` would return, given the last step's sums and the metrics' own."""
         logs = self._step.means(last_step) if isinstance(self._step, TracedStep) else {}
         if self._metric_results:
-            values = map(tf_private.numpy_view, self._metric_results(metric_sums))
+            values = map(on_host, self._metric_results(metric_sums))
             logs |= dict(zip(self._metric_names, values, strict=True))
         return {name: float(v) if np.ndim(v) == 0 else np.array(v) for name, v in logs.items()}
 
@@ -228,10 +229,7 @@ def _recording_results() -> Iterator[list[tuple[keras.Metric, Any]]]:
 
         return result
 
-    kinds = [keras.Metric]
     with ExitStack() as patches:
-        for kind in kinds:
-            kinds += [each for each in kind.__subclasses__() if each not in kinds]
-            if "result" in vars(kind):
-                patches.enter_context(patched(kind, "result", recording(kind.result)))
+        for kind in classes_defining(keras.Metric, "result"):
+            patches.enter_context(patched(kind, "result", recording(kind.result)))
         yield results

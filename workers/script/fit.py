@@ -33,6 +33,7 @@ from workers.attributes import Attributes
 from workers.backend import keras_private, random_state, tf_private
 from workers.backend.passes import ContinuedPasses
 from workers.features.export import saved_files
+from workers.programs.variables import weights_digest
 from workers.protocols import Arrays
 from workers.script import fit_identity, randomness
 from workers.script.batches import BatchStructure, ReadAhead
@@ -85,7 +86,7 @@ class DistributedFit(keras.callbacks.Callback):
             "arguments": fit_identity.plain_arguments(arguments),
             "arrays": fit_identity.checksum_of_arrays(arguments),
             "callbacks": fit_identity.callback_classes(arguments["callbacks"]),
-            "weights": fit_identity.weights_digest(model),
+            "weights": weights_digest(model),
         }
         checkpoint = run.open(json.dumps(identity))
         starts = _starts.setdefault(model, {})
@@ -346,7 +347,7 @@ class DistributedFit(keras.callbacks.Callback):
             self._progress.is_finished = True
             self._save(training)
         if training:
-            run.succeed(fit_identity.weights_digest(model))
+            run.succeed(weights_digest(model))
 
     def _export(self) -> None:
         try:

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from workers.backend.memory import bytes_of
-from workers.protocols import digest
 
 _INPUTS = ("x", "y", "sample_weight", "validation_data")
 _STATEFUL = tf.data.Dataset | keras.utils.PyDataset | Iterator
@@ -43,10 +42,6 @@ def checksum_of_arrays(arguments: dict[str, Any]) -> int:
 def callback_classes(callbacks: Any) -> list[str]:
     given = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
     return [type(each).__name__ for each in given]
-
-
-def weights_digest(model: keras.Model) -> str:
-    return digest(bytes_of(np.asarray(each.numpy())) for each in model.weights)
 
 
 def learning_rate(model: keras.Model) -> float | None:

@@ -16,6 +16,7 @@ from workers.backend.memory import leading
 from workers.comm.communicator import Communicator, Partial
 from workers.data.order import layer_key
 from workers.programs.looping import Inputs, Looping
+from workers.programs.losses import total_counts
 from workers.programs.overlap import Overlap
 from workers.programs.sharded import ShardThreads
 from workers.programs.step_loop import StepLoop
@@ -35,6 +36,7 @@ from workers.shipped.messages import (
 from workers.whole_batch.running import LoadedSegments, SegmentRunner, ShardCall
 
 _NO_SUMS = np.zeros(0)
+_COUNTS = -1  # in `Shard.graphs`, the graph that counts the terms of the loss
 
 
 class ShippedProgram(Program[Turn]):
@@ -136,15 +138,20 @@ class ShippedProgram(Program[Turn]):
 
     def _inputs(self, order: Step) -> list[Array]:
         """Of all of a step's shards, if its loss needs no counts."""
-        terms, inputs = self._step.loss_terms, []
-        for index, shard in enumerate(order.shards):
-            share = shard.rows / order.rows
-            weight = np.array(share if terms is None else [share, *np.ones(terms)])
-            inputs += [layer_key(self._seed, order.number, index), weight, *shard.arrays]
-        return inputs
+        terms = self._step.loss_terms
+        totals = None if terms is None else np.ones(terms)
+        by_shard = self._shard_inputs(order, range(len(order.shards)), _weights(order, totals))
+        return [array for inputs in by_shard for array in inputs]
+
+    def _shard_inputs(self, order: Step, held: range, weights: list[Array]) -> list[list[Array]]:
+        return [
+            [layer_key(self._seed, order.number, index), weight, *shard.arrays]
+            for index, shard, weight in zip(held, order.shards, weights, strict=True)
+        ]
 
     def _loop(self, order: Step, example: Inputs) -> StepLoop | None:
-        step, (stage, *later) = self._step, self._step.stages
+        step = self._step
+        stage, *later = step.stages
         if later or step.needs_counts or step.has_collectives or step.begin or step.end:
             return None
         if not all(shard.rows for shard in order.shards) or tf.config.get_visible_devices("GPU"):
@@ -172,9 +179,7 @@ class ShippedProgram(Program[Turn]):
             )
 
     def _compute(self, stage: int, order: Step, communicator: Communicator) -> Iterator[Partial]:
-        totals = self._loss_totals(order, communicator)
-        shares = [shard.rows / order.rows for shard in order.shards]
-        weights = [np.array(share if totals is None else [share, *totals]) for share in shares]
+        weights = _weights(order, self._loss_totals(order, communicator))
         self._overlap.follow(communicator)
         for outputs in self._run(stage, order, weights, communicator):
             dense, *sparse = outputs or [
@@ -184,24 +189,19 @@ class ShippedProgram(Program[Turn]):
 
     def _loss_totals(self, order: Step, communicator: Communicator) -> Array | None:
         """What Keras divides each term of a compiled loss by, over the whole batch."""
-        if self._step.loss_terms is None:
+        terms = self._step.loss_terms
+        if terms is None:
             return None
-        ones = np.ones(1 + self._step.loss_terms)
         if not self._step.needs_counts:
-            return ones[1:]
-        results = self._run(-1, order, [ones] * len(order.shards), communicator)
-        counts = [result[0].numpy() if result else 0 * ones[1:] for result in results]
-        totals: Array = communicator.all_gather_rows(np.array(counts)).sum(axis=0)
-        return totals
+            return np.ones(terms)
+        weights = [np.ones(1 + terms)] * len(order.shards)
+        return total_counts(self._run(_COUNTS, order, weights, communicator), terms, communicator)
 
     def _run(
         self, graph: int, order: Step, weights: list[Array], group: Communicator
     ) -> Iterator[Tensors | None]:
         """The outputs of that graph of each shard, or None for a shard with no rows."""
-        inputs = [
-            [layer_key(self._seed, order.number, index), weight, *shard.arrays]
-            for index, shard, weight in zip(group.held, order.shards, weights, strict=True)
-        ]
+        inputs = self._shard_inputs(order, group.held, weights)
         if self._step.has_collectives:
             shards = list(map(partial(self._shard_call, graph, order), order.shards, inputs))
             return iter(self._runner.run(shards, group))
@@ -209,12 +209,10 @@ class ShippedProgram(Program[Turn]):
         for shard, its_inputs in zip(order.shards, inputs, strict=True):
             if shard.rows:
                 loaded = self._loaded(shard.graphs[graph])
-                is_stage = graph >= 0  # the last graph, -1, only counts the terms of the loss
-                calls.append(
-                    self._overlap.bind(loaded, its_inputs)
-                    if is_stage
-                    else partial(loaded, *its_inputs)
-                )
+                if graph == _COUNTS:
+                    calls.append(partial(loaded, *its_inputs))
+                else:
+                    calls.append(self._overlap.bind(loaded, its_inputs))
         results = self._threads.run(calls)
         return (next(results) if shard.rows else None for shard in order.shards)
 
@@ -250,6 +248,12 @@ class ShippedProgram(Program[Turn]):
 
     def _undo(self, before: Tensors) -> None:
         self.resources.assign(dict(zip(self._step.early_variables, before, strict=True)))
+
+
+def _weights(order: Step, totals: Array | None) -> list[Array]:
+    """Each shard's share of the rows. With a compiled loss, each term's total count follows."""
+    shares = [shard.rows / order.rows for shard in order.shards]
+    return [np.array(share if totals is None else [share, *totals]) for share in shares]
 
 
 def _leading_sums(count: int, total: Partial) -> Array:

@@ -8,6 +8,7 @@ kept until the run fails.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from orchestrator.errors import listed
 from workers.checks.not_finite import Finding, first_not_finite, is_finite
+from workers.checks.probing import one_line
 from workers.comm.communicator import Communicator, Partial, without_overlap
 from workers.data.feed import Batch
 from workers.protocols import Program, Stage, StepResult, Updater
@@ -25,6 +27,14 @@ Places = Callable[[int, int], Sequence[str]]  # of a step's shard: "FILE, row N"
 _MOST_ROWS = 128  # that a message lists
 # An optimizer that clips each value survives an infinite gradient, and may meet one in every step.
 _MOST_SEARCHES = 3  # in a stretch of steps, besides one for a loss that fails the run
+
+
+class _Evidence(IntEnum):
+    """What a worker has found. The one that has found the most describes it for all."""
+
+    NOTHING = 0
+    SHARD = 1
+    LAYER = 2
 
 
 class DiagnosedUpdate:
@@ -85,18 +95,18 @@ class DiagnosedUpdate:
         is_bad = [not self._is_sound(stage, each) for each in results]
         shards = zip(group.held, stage.inputs, is_bad, strict=True)
         suspects = [(shard, batch) for shard, batch, bad in shards if bad and batch.rows]
-        worth, text = self._describe_first(stage, suspects)
+        evidence, text = self._describe_first(stage, suspects)
         bad_shards = group.all_gather_rows(np.array(is_bad))
         step = self._step + stage.step_offset + 1
         if not bad_shards.any():
             return f"At step {step}, each shard's result is finite when it is computed again."
-        best = int(group.all_gather_rows(np.array([worth])).argmax())
+        best = int(group.all_gather_rows(np.array([evidence.value])).argmax())
         text = group.broadcast(text.encode() if group.rank == best else None, best).decode()
         count = f"{bad_shards.sum()} of {len(bad_shards)} shard{'s' * (len(bad_shards) > 1)}"
         return f"It began at step {step}, in {count}. {text}"
 
-    def _describe_first(self, stage: Stage, bad: list[tuple[int, Batch]]) -> tuple[int, str]:
-        """Describe one of those shards, and say how much that tells, from 0 to 2.
+    def _describe_first(self, stage: Stage, bad: list[tuple[int, Batch]]) -> tuple[_Evidence, str]:
+        """Describe one of those shards.
 
         Shards that share a batch norm spoil each other, so look for one that is bad by itself.
         """
@@ -104,13 +114,14 @@ class DiagnosedUpdate:
             try:
                 finding = first_not_finite(stage, batch)
             except Exception as error:  # it must not take the place of the run's own error
-                why = f"{type(error).__name__}: {str(error).strip():.200}"
-                return 1, f"{self._rows_of(shard)} Its layers can't be run one by one ({why})."
+                why = f"Its layers can't be run one by one ({one_line(error)})."
+                return _Evidence.SHARD, f"{self._rows_of(shard)} {why}"
             if finding:
-                return 2, f"{self._describe(shard, finding)} {self._rows_of(shard)}"
+                return _Evidence.LAYER, f"{self._describe(shard, finding)} {self._rows_of(shard)}"
         if not bad:
-            return 0, ""
-        return 1, f"No layer's output or gradient is at fault. {self._rows_of(bad[0][0])}"
+            return _Evidence.NOTHING, ""
+        shard, _ = bad[0]
+        return _Evidence.SHARD, f"No layer's output or gradient is at fault. {self._rows_of(shard)}"
 
     def _describe(self, shard: int, finding: Finding) -> str:
         text = f"In shard {shard}, the first value that is not finite is {finding.what}"
