@@ -1,5 +1,4 @@
-"""A client's view of a remote cluster. It acts through short Ray jobs, and reads through Ray's
-logs.
+"""A client's view of a remote cluster: it acts through short Ray jobs, and reads Ray's logs.
 
 Each Ray job runs `orchestrator.gateway` on the head. The gateway links orch's folder on the head
 into Ray's log folder, so that Ray's log API serves its files, and writes its answers there.
@@ -21,7 +20,7 @@ from typing import Any
 from orchestrator.bundle import shipment
 from orchestrator.errors import JobError, OrchError, RunFailed
 from orchestrator.remote import wire
-from orchestrator.remote.link import Sink, link_to
+from orchestrator.remote.link import Link, Sink
 
 _POLL_INTERVAL = 0.2  # seconds
 _START_TIMEOUT = 300  # seconds for Ray to start a job
@@ -33,7 +32,7 @@ _LIVE = ("PENDING", "RUNNING")
 class Cluster:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._link = link_to(name)
+        self._link = Link(name)
         self._head: str | None = None
 
     # Reading. Paths are relative to orch's folder on the head.
@@ -169,7 +168,7 @@ class Cluster:
     def _job(self, submission: str) -> dict[str, Any]:
         return dict(self._link.json("GET", f"/api/jobs/{submission}") or {})
 
-    def _error_if_dead(self, submission: str, waited: float) -> OrchError | None:
+    def error_if_dead(self, submission: str, waited: float) -> OrchError | None:
         """Return the error to raise if a Ray job will never answer, or None if it still may."""
         job = self._job(submission)
         if job.get("status") == "PENDING" and waited > _START_TIMEOUT:
@@ -201,7 +200,7 @@ class Call:
         start = time.monotonic()
         path = wire.answer(self.id, self._questions_sent)
         while (data := self._cluster.read(path)) is None:
-            error = self._cluster._error_if_dead(self.id, time.monotonic() - start)
+            error = self._cluster.error_if_dead(self.id, time.monotonic() - start)
             if error and self._cluster.read(path) is None:  # it may have answered as it ended
                 raise error
             time.sleep(_POLL_INTERVAL)
@@ -222,4 +221,5 @@ class Call:
 
 @functools.cache
 def cluster_at(name: str) -> Cluster:
+    """Return the one `Cluster` of that name, so that all its runs share a tunnel."""
     return Cluster(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from orchestrator.remote import pieces
-from orchestrator.remote.folder import HeadStore
+from orchestrator.remote.head_store import HeadStore
 from orchestrator.storage.object_store import ObjectStore
 from orchestrator.storage.store import DiskStore, Store, cannot_write
 

@@ -28,7 +28,7 @@ def send(folder: RemoteFolder, **request: Any) -> dict[str, Any]:
     }
     wire.check_size({path: os.path.getsize(path) for path in paths})
     files = {wire.INPUT: shipment.pack(paths, {})}
-    with folder.cluster.start_call("errand", files, **_for_gateway(folder, request)) as call:
+    with folder.cluster.start_call(wire.INFER, files, **_for_gateway(folder, request)) as call:
         answer: dict[str, Any] = call.answer()
         if written := request.get("output") or request.get("gif"):
             try:

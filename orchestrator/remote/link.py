@@ -5,7 +5,6 @@ Ray's own client is not used, because importing it takes longer than all of `orc
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import socket
@@ -149,12 +148,6 @@ class Link:
 
     def _not_ray_error(self) -> JobError:
         return JobError(f"what answers at {self.name} is not Ray's API, which is usually on 8265.")
-
-
-@functools.cache
-def link_to(name: str) -> Link:
-    """Return the one `Link` to a cluster, so that all its runs share a tunnel."""
-    return Link(name)
 
 
 def _find_token() -> tuple[str, str] | None:

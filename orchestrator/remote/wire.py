@@ -26,7 +26,9 @@ INPUT = "input"
 OUTPUT = "output.tar"
 FILE_PIECE = "piece"
 
-SEND_PIECES = "send_pieces"  # the gateway's method for the rest of a file
+# Names of the gateway's methods.
+SEND_PIECES = "send_pieces"  # for the rest of a file
+INFER = "errand"  # released gateways know it by this name
 
 
 def piece(call: str, number: int) -> str:

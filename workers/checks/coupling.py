@@ -18,7 +18,7 @@ from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Metrics
 from workers.backend import keras_private
 from workers.checks import probing
-from workers.checks.probing import Conditions, magnified_gradients
+from workers.checks.conditions import HIGH_DRAW, LOW_DRAW, Conditions
 
 METRIC_TOLERANCE = 1e-3  # the relative difference that rounding can't explain, in float32
 
@@ -50,9 +50,12 @@ class Quantity:
     tolerance: float
 
 
+Quantities = dict[tuple[str, int], Quantity]  # by the clause that blames each, and its number
+
+
 @dataclass(frozen=True)
 class Measurement:
-    quantities: dict[tuple[str, int], Quantity]  # by the clause that blames each, and its number
+    quantities: Quantities
     metrics: Metrics = field(default_factory=dict)
 
 
@@ -68,6 +71,20 @@ class ProbedObjective(Protocol):
         self, rows: list[Array], cuts: Sequence[slice], conditions: Conditions, seed: int
     ) -> Measurement:
         """The total over shards that hold those slices of the rows."""
+
+
+def find(
+    objective: ProbedObjective,
+    model: keras.Model,
+    sample: Callable[[int], list[Array]],
+    batch_rows: int,
+    fails_on_few_rows: bool,
+) -> Coupling:
+    """What couples the objective's rows. `sample` gives that many rows, at most `batch_rows`."""
+    if fails_on_few_rows:
+        return needing_whole_batch(model)
+    count = larger_sample(model, objective.rows, batch_rows)
+    return probe(objective, model, lambda: sample(count) if count else None)
 
 
 def probe(
@@ -86,11 +103,13 @@ def probe(
     if zeros or conditions.has_uniform_draws or is_padded_later:
         with probing.raised(zeros):
             rows = list(map(probing.padded, objective.rows))
-            found = found.joined(_probe_in_rounds(objective, model, rows, probing.LOW_DRAW)[0])
+            found = found.joined(_probe_in_rounds(objective, model, rows, LOW_DRAW)[0])
     if not found.cause and (larger := more_rows()):
         found = found.joined(_probe_in_rounds(objective, model, larger)[0])
     if not found.cause and objective.alters_gradients:
-        with magnified_gradients():  # clipping shows only on gradients that are large enough
+        with (
+            probing.magnified_gradients()
+        ):  # clipping shows only on gradients that are large enough
             found = found.joined(_probe_in_rounds(objective, model, objective.rows)[0])
     return found
 
@@ -118,7 +137,7 @@ def _probe_in_rounds(
     objective: ProbedObjective,
     model: keras.Model,
     rows: list[Array],
-    uniform: float = probing.HIGH_DRAW,
+    uniform: float = HIGH_DRAW,
 ) -> tuple[Coupling, Conditions]:
     causes: list[str] = []
     metrics: list[str] = []

@@ -17,15 +17,18 @@ from workers.backend.graphs import Tensors
 from workers.backend.patches import patched
 from workers.backend.scope import ShardScope
 from workers.checks import probing
-from workers.checks.coupling import METRIC_TOLERANCE, Measurement, Quantity
-from workers.checks.probing import Conditions
+from workers.checks.conditions import Conditions
+from workers.checks.coupling import METRIC_TOLERANCE, Measurement, Quantities, Quantity
 from workers.data.blocks import Columns
-from workers.programs.forward import CompiledModel, Forward, Packing, summed
+from workers.programs.fed_model import CompiledModel, Packing
+from workers.programs.forward import Forward, summed
 from workers.programs.own_objective import OwnObjective
 from workers.programs.traced_step import TracedStep
 
 # The relative differences that rounding can't explain, in float32.
-_LOSS, _GRADIENT, _STATE = 1e-4, 1e-3, 1e-2
+_LOSS_TOLERANCE = 1e-4
+_GRADIENT_TOLERANCE = 1e-3
+_STATE_TOLERANCE = 1e-2
 
 _GRADIENTS = "the gradients of the model's train_step are not a mean over rows"
 _ALTERED_GRADIENTS = (
@@ -33,8 +36,8 @@ _ALTERED_GRADIENTS = (
 )
 
 
-def _added(parts: Iterable[dict[tuple[str, int], Quantity]]) -> dict[tuple[str, int], Quantity]:
-    total: dict[tuple[str, int], Quantity] = {}
+def _added(parts: Iterable[Quantities]) -> Quantities:
+    total: Quantities = {}
     for part in parts:
         for key, quantity in part.items():
             before = total[key].value if key in total else 0
@@ -44,15 +47,14 @@ def _added(parts: Iterable[dict[tuple[str, int], Quantity]]) -> dict[tuple[str, 
 
 def _state_changes(
     changes: Iterable[tuple[keras.Variable, Any]],
-) -> dict[tuple[str, int], Quantity]:
+) -> Quantities:
     """A variable with aggregation="sum" has asked for each shard's change to count in full."""
-    return {
-        (f"the change to {variable.path!r} is not a mean over rows", index): Quantity(
-            np.asarray(change), _STATE
-        )
-        for index, (variable, change) in enumerate(changes)
-        if variable.aggregation != "sum"
-    }
+    quantities = {}
+    for index, (variable, change) in enumerate(changes):
+        if variable.aggregation != "sum":
+            cause = f"the change to {variable.path!r} is not a mean over rows"
+            quantities[cause, index] = Quantity(np.asarray(change), _STATE_TOLERANCE)
+    return quantities
 
 
 class _ModelRows:
@@ -102,11 +104,10 @@ class CompiledLoss(_ModelRows):
             "loss",
             *(each.name for each in keras_private.loss_term_trackers(self._model)),
         ]
-        parts += [
-            {(f"the model's {name} is not a mean over rows", 0): Quantity(metrics.pop(name), _LOSS)}
-            for name in reversed(losses)
-            if name in metrics
-        ]
+        for name in reversed(losses):
+            if name in metrics:
+                cause = f"the model's {name} is not a mean over rows"
+                parts.append({(cause, 0): Quantity(metrics.pop(name), _LOSS_TOLERANCE)})
         return Measurement(_added(parts), metrics)
 
     def run(self, key: tf.Tensor, share: tf.Tensor, arrays: Tensors) -> Tensors:
@@ -133,7 +134,7 @@ class CompiledLoss(_ModelRows):
         with conditions.held(seed), patched(keras.Loss, "__call__", record):
             self._totals = self._forward.counts_of(tensors)
 
-    def _terms(self, cut: slice, share: float) -> dict[tuple[str, int], Quantity]:
+    def _terms(self, cut: slice, share: float) -> Quantities:
         """Each compiled loss by itself, on outputs that are rescaled row by row.
 
         An untrained deep model gives nearly the same output for every row. Without the rescaling,
@@ -148,14 +149,16 @@ class CompiledLoss(_ModelRows):
                 value = values.sum() if is_summed else share * values.mean()
                 name = "function" if loss.name in ("loss", "lambda") else loss.name
                 cause = f"the loss {name} is not a mean over rows"
-                found[cause, index] = Quantity(value, _LOSS)
+                found[cause, index] = Quantity(value, _LOSS_TOLERANCE)
         return found
 
     @staticmethod
-    def _added_losses(scope: ShardScope, share: float) -> dict[tuple[str, int], Quantity]:
+    def _added_losses(scope: ShardScope, share: float) -> Quantities:
         cause = "a term that a layer gives to add_loss is not a mean over rows"
         return {
-            (cause, index): Quantity(np.asarray(share * np.asarray(loss, float).sum()), _LOSS)
+            (cause, index): Quantity(
+                np.asarray(share * np.asarray(loss, float).sum()), _LOSS_TOLERANCE
+            )
             for index, loss in enumerate(scope.losses)
         }
 
@@ -189,11 +192,18 @@ class TrainStep(_ModelRows):
             cause = _ALTERED_GRADIENTS if self.alters_gradients else _GRADIENTS
             for index, gradients in enumerate(outcome.gradients):
                 # In each layer, rounding may tip a few ReLUs, which moves a gradient but no loss.
-                tolerance = _GRADIENT * math.sqrt(len(gradients))
+                tolerance = _GRADIENT_TOLERANCE * math.sqrt(len(gradients))
                 flat = np.concatenate([np.zeros(0, np.float32), *map(np.ravel, gradients)])
                 parts.append({(cause, index): Quantity(flat, tolerance)})
             parts.append(_state_changes(outcome.changes))
         return Measurement(_added(parts), self._step.results(np.sum(sums, 0)))
+
+
+def of_step(step: CompiledModel | TracedStep, rows: Columns) -> CompiledLoss | TrainStep:
+    """The objective of a model that learns by its compiled loss, or by its own `train_step`."""
+    if isinstance(step, TracedStep):
+        return TrainStep(step, step.bound.binding, rows)
+    return CompiledLoss(step, rows)
 
 
 @contextmanager

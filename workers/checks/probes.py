@@ -14,7 +14,7 @@ from workers.backend import keras_private, tf_private
 from workers.data.binding.binding import overrides
 from workers.data.encoding import mask_of
 from workers.data.feed import Batch
-from workers.programs.forward import BoundModel
+from workers.programs.fed_model import BoundModel
 
 GLOBAL_DRAWS = "the model draws from random, np.random or tf.random. Use keras.random."
 

@@ -18,7 +18,7 @@ from orchestrator.formats.arrays import Array
 from workers.backend.patches import patched
 from workers.backend.scope import ShardScope
 from workers.checks import probing
-from workers.checks.probing import Conditions
+from workers.checks.conditions import HIGH_DRAW, LOW_DRAW, Conditions
 from workers.whole_batch.calls import CallKind, LayerCall, is_dense, moved
 
 _TOLERANCE = 1e-3  # in float32, between the results on a whole batch and on a part of it
@@ -67,7 +67,7 @@ class RowWiseCalls:
         if length < 2 or not all(map(is_dense, tensors)):
             return None
         has_rows = tuple(each == length for each in lengths)
-        high, low = Conditions(probing.HIGH_DRAW), Conditions(probing.LOW_DRAW)
+        high, low = Conditions(HIGH_DRAW), Conditions(LOW_DRAW)
         try:
             is_row_wise = self._is_row_wise(call, has_rows, length, high)
             if is_row_wise and high.has_uniform_draws:  # it may mix rows only now and then

@@ -15,6 +15,7 @@ from orchestrator.formats.arrays import Array
 from orchestrator.spec.job import Spec
 from workers.backend.graphs import Tensors
 from workers.checks import probing
+from workers.checks.conditions import seeded_global_generators
 from workers.checks.coupling import Coupling
 from workers.checks.row_wise import RowWiseCalls
 from workers.whole_batch.calls import CallKind
@@ -123,7 +124,7 @@ def _row_wise_calls(
         with (
             probing.perturbed_weights(model, 0),
             probing.raised(zero_scalars),
-            probing.seeded_global_generators(0),
+            seeded_global_generators(0),
             calls.testing(),
         ):
             step.run(key, share, list(map(tf.convert_to_tensor, rows)))
@@ -153,7 +154,7 @@ def _try_tracing(step: SplittableStep, plan: SplitPlan) -> None:
     signature = [tf.TensorSpec([2], tf.int64), tf.TensorSpec([], tf.float64)]
     signature += [tf.TensorSpec.from_tensor(tf.constant(each[:rows])) for each in step.rows]
     try:
-        with probing.seeded_global_generators(0):
+        with seeded_global_generators(0):
             graph = traced_with_collectives(run, signature, plan, rows, step_rows)
     except Exception as error:  # one shard may still work, since it is traced as `fit` is
         raise Unsplittable(_reason_of(error)) from None

@@ -23,7 +23,7 @@ from workers.data.binding.binding import Binding, overrides
 from workers.data.summary import Summary
 from workers.features import onnx_export
 from workers.models.building import bound_model
-from workers.programs.forward import BoundModel, first_pass
+from workers.programs.fed_model import BoundModel, first_pass
 from workers.programs.sharded import ShardThreads
 from workers.programs.traced_step import TracedStep
 from workers.programs.variables import KerasWeights, weights_digest

@@ -16,7 +16,7 @@ from workers.backend.graphs import Tensors
 from workers.backend.scope import ShardScope
 from workers.data.blocks import Columns
 from workers.data.feed import Batch
-from workers.programs.forward import BoundModel
+from workers.programs.fed_model import BoundModel
 
 
 class Predictor:

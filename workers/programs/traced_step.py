@@ -19,7 +19,7 @@ from workers.backend.memory import on_host
 from workers.backend.weights import dtype_of
 from workers.comm.layout import flattened
 from workers.data.feed import Batch
-from workers.programs.forward import FedModel
+from workers.programs.fed_model import FedModel
 from workers.programs.intercept import Shadows, ShadowScope, Update, call_step, is_remote_table
 from workers.programs.metrics import MetricSums
 from workers.programs.shared_lookups import SharedLookups, SparseGradients, find_shared_lookups

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,26 +12,24 @@ import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
-from orchestrator.protocols import Metrics
 from orchestrator.spec.job import Spec
 from workers.backend import keras_private
 from workers.backend.changes import changes_to_variables
-from workers.backend.graphs import Graph, Tensors
-from workers.backend.memory import on_host
-from workers.backend.patches import classes_defining, patched
+from workers.backend.graphs import Tensors
 from workers.checks import coupling, objectives, whole_batch
 from workers.data.binding.binding import overrides, training_flag
 from workers.data.feed import Batch
 from workers.data.summary import EXAMPLE_ROWS
 from workers.programs.compiled import CompiledProgram
-from workers.programs.forward import CompiledModel, Forward
-from workers.programs.intercept import flat_logs
+from workers.programs.fed_model import CompiledModel
+from workers.programs.forward import Forward
 from workers.programs.own_step import OwnStepProgram
 from workers.programs.traced_step import TracedStep
 from workers.programs.xla import Compiler
 from workers.script import randomness
 from workers.script.batches import BatchStructure, WholeBatch
-from workers.script.shipping import ShardTracer
+from workers.script.logs import Results, StepLogs, recording_results
+from workers.script.tracing import ShardTracer
 from workers.whole_batch.plan import SplitPlan
 
 
@@ -97,17 +94,10 @@ class BuiltStep:
         model = self._model
         sample = self._varied(len(self._fed.example[0]))
         rows = {str(index): array for index, array in enumerate(sample)}
-        count = coupling.larger_sample(model, sample, self._first.rows)
-        step: objectives.TrainStep | objectives.CompiledLoss
         with randomness.isolated(spec.seed), changes_to_variables(undo=True) as written:
-            if isinstance(self._step, TracedStep):
-                step = objectives.TrainStep(self._step, self._structure, rows)
-            else:
-                step = objectives.CompiledLoss(self._step, rows)
-            if self._fails_on_few_rows:
-                found = coupling.needing_whole_batch(model)
-            else:
-                found = coupling.probe(step, model, lambda: self._varied(count) if count else None)
+            step = objectives.of_step(self._step, rows)
+            batch_rows = self._first.rows
+            found = coupling.find(step, model, self._varied, batch_rows, self._fails_on_few_rows)
         if found.failure:
             return whole_batch.Choice(
                 unresolved=f"on a few test rows, the step raised {found.failure}"
@@ -144,32 +134,6 @@ class BuiltStep:
         own = self._step.optimizers if isinstance(self._step, TracedStep) else []
         return [each for each in (self._model.optimizer, *own) if each is not None]
 
-    def logs(self, last_step: Array, metric_sums: Array) -> Metrics:
-        """What `train_step` would return, given the last step's sums and the metrics' own."""
-        logs = self._step.means(last_step) if isinstance(self._step, TracedStep) else {}
-        if self._metric_results:
-            values = map(on_host, self._metric_results(metric_sums))
-            logs |= dict(zip(self._metric_names, values, strict=True))
-        return {name: float(v) if np.ndim(v) == 0 else np.array(v) for name, v in logs.items()}
-
-    @cached_property
-    def _metric_results(self) -> Graph | None:
-        """From the metrics' sums to those logs that are their results, as in `_metric_names`."""
-        metrics = self._step.metrics
-
-        def results(sums: tf.Tensor) -> Tensors:
-            with metrics.holding(sums):
-                if isinstance(self._step, TracedStep):
-                    found = {name: each.result() for name, each in self._logged_metrics.items()}
-                else:
-                    found = flat_logs(self._model.get_metrics_result())
-            self._metric_names = list(found)
-            return list(found.values())
-
-        if isinstance(self._step, TracedStep) and not self._logged_metrics:
-            return None
-        return Graph(results, [tf.TensorSpec([metrics.size], tf.float64)])
-
     def _varied(self, count: int) -> list[Array]:
         """That many rows of the first batch, from those with the largest labels to the smallest."""
         first = self._first
@@ -186,22 +150,17 @@ class BuiltStep:
         model = self._model
         self._fed = fed = ScriptModel(model, self._structure, example)
         self._step: CompiledModel | TracedStep
+        results: Results = []
         with changes_to_variables(undo=True):
             if not overrides(model, "train_step"):
                 # Outside a stateless scope, so that what a layer assigns in its `build` holds, and
                 # so that Keras's global seed generator gets a value, if training draws from it.
                 model(self._structure.pack(fed.example)[0], **training_flag(model, True))
                 self._step = CompiledModel(fed)
-                return
-            with _recording_results() as results:
-                self._step = TracedStep(fed, "train_step", True, randomness.own_generator())
-        own = {id(metric) for each in model.metrics for metric in _with_parts(each)}
-        self._logged_metrics = {
-            name: metric
-            for name, value in self._step.first_logs.items()
-            for metric, result in results
-            if result is value and id(metric) in own
-        }
+            else:
+                with recording_results() as results:
+                    self._step = TracedStep(fed, "train_step", True, randomness.own_generator())
+        self.logs = StepLogs(model, self._step, results)
 
 
 def _why_unsplittable(structure: BatchStructure, batch: WholeBatch) -> str:
@@ -210,26 +169,3 @@ def _why_unsplittable(structure: BatchStructure, batch: WholeBatch) -> str:
     if not batch.has_rows_throughout:
         return "the parts of a batch have different numbers of rows"
     return "" if batch.rows > 1 else "a batch has only one row"
-
-
-def _with_parts(metric: keras.Metric) -> list[keras.Metric]:
-    """The metrics that `compile` was given lie inside one container."""
-    return [metric, *getattr(metric, "metrics", [])]
-
-
-@contextmanager
-def _recording_results() -> Iterator[list[tuple[keras.Metric, Any]]]:
-    """Note what each metric's `result` returns, to tell those from the other logs of a step."""
-    results: list[tuple[keras.Metric, Any]] = []
-
-    def recording(usual: Callable[..., Any]) -> Callable[..., Any]:
-        def result(metric: keras.Metric) -> Any:
-            results.append((metric, usual(metric)))
-            return results[-1][1]
-
-        return result
-
-    with ExitStack() as patches:
-        for kind in classes_defining(keras.Metric, "result"):
-            patches.enter_context(patched(kind, "result", recording(kind.result)))
-        yield results

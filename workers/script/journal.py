@@ -51,7 +51,7 @@ class Journal:
     def open(
         self, step: ShippedStep, graphs: list[ShippedGraph], snapshot: Values, warmup_step: Step
     ) -> None:
-        """`graphs` may grow later. A new worker takes the `warmup_step` step before it joins."""
+        """`graphs` may grow later. A new worker takes the `warmup_step` before it joins."""
         with self._has_orders:
             self._step = step
             self._graphs = graphs
@@ -97,8 +97,8 @@ class Journal:
         if not (self._step and self._warmup_step):
             return
         if not isinstance(request, Follow):
-            rehearsal: list[Order] = [Load(self.snapshot), self._warmup_step]
-            channel.send(Preparation(self._step, self._graphs.copy(), rehearsal))
+            warmup_orders: list[Order] = [Load(self.snapshot), self._warmup_step]
+            channel.send(Preparation(self._step, self._graphs.copy(), warmup_orders))
             return
         has_left = threading.Event()
         arguments = channel, request, has_left

@@ -103,8 +103,8 @@ class RemoteSteps:
             if index not in shipper.scratch
         }
         first = self._order(self._batches.coming[0], 0)
-        rehearsal = Step(0, first.rows, first.shards[:1])
-        self._journal.open(shipper.step, shipper.shard_graphs, snapshot, rehearsal)
+        warmup_step = Step(0, first.rows, first.shards[:1])
+        self._journal.open(shipper.step, shipper.shard_graphs, snapshot, warmup_step)
         self._run.start(self._journal.serve)
         self._lookahead = Lookahead(self._run.step)
         return self._lookahead

@@ -99,13 +99,13 @@ class RemoteTraining:
     def logs(self) -> Metrics:
         """What the model's `train_step` would have returned from the last step."""
         with self._watch.paused():
-            return self._step.logs(self._last_step, self._metrics.sums)
+            return self._step.logs.of(self._last_step, self._metrics.sums)
 
     def record_step(self) -> None:
         """Record the metrics since the last such event, as a job does."""
         if self._run.logged < self._run.step and self._last_step.size:
             with self._watch.paused():
-                self._run.record_step(self._step.logs(self._last_step, self._logged))
+                self._run.record_step(self._step.logs.of(self._last_step, self._logged))
             self._logged[:] = 0
             self._report_findings()
 

@@ -19,7 +19,7 @@ from workers.data.binding.binding import overrides
 from workers.data.feed import Batch
 from workers.features.export import as_files
 from workers.programs.compiled import CompiledProgram
-from workers.programs.forward import BoundModel, CompiledModel
+from workers.programs.fed_model import BoundModel, CompiledModel
 from workers.programs.own_step import OwnStepProgram, main_update
 from workers.programs.sharded import ShardMapper
 from workers.programs.traced_step import TracedStep

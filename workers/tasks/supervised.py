@@ -34,7 +34,8 @@ from workers.features.prediction import Predictor
 from workers.features.schedules import Schedules
 from workers.models.building import bound_model, call_with_hparams, data_for, takes_data
 from workers.programs.compiled import CompiledProgram
-from workers.programs.forward import BoundModel, CompiledModel, Forward, Scoring
+from workers.programs.fed_model import BoundModel, CompiledModel
+from workers.programs.forward import Forward, Scoring
 from workers.programs.own_objective import OwnObjective
 from workers.programs.own_step import OwnStepProgram
 from workers.programs.several_steps import SeveralSteps, can_take_several

@@ -37,7 +37,7 @@ from workers.data.stream import describing
 from workers.data.stream.blocks import StreamedBlocks
 from workers.data.summary import Summary
 from workers.models.building import call_with_hparams, example_rows, seeded_call, takes_data
-from workers.programs.forward import BoundModel
+from workers.programs.fed_model import BoundModel
 from workers.protocols import Feed
 from workers.tasks.renewed_rows import RenewedFeed, RenewedRows
 

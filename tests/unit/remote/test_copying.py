@@ -18,7 +18,7 @@ import orchestrator as orch
 from orchestrator.errors import OrchError, Unreachable
 from orchestrator.remote import cluster, download, link, pieces, wire
 from orchestrator.remote.copying import Copier
-from orchestrator.remote.folder import HeadStore
+from orchestrator.remote.head_store import HeadStore
 from orchestrator.runs.checkpoints import MANIFEST, SEGMENTS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.store import DiskStore, open_store

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator as orch
-from orchestrator.remote import folder, wire
-from orchestrator.remote.folder import HeadStore
+from orchestrator.remote import head_store, wire
+from orchestrator.remote.head_store import HeadStore
 from orchestrator.runs.events import Tail
 
 JOB = {"rl": {"algorithm": "ppo", "env": "CartPole-v1", "steps": 1}}
@@ -116,4 +116,4 @@ def test_following_a_long_file_fetches_only_its_end():
     file.data += b"new\n"
     file.served = 0
     assert store.read_appended("log", known) == b"new\n"
-    assert file.served < 2 * folder._OVERLAP
+    assert file.served < 2 * head_store._OVERLAP
