@@ -20,8 +20,9 @@ from workers.data.feed import Batch
 from workers.features.export import as_files
 from workers.programs.compiled import CompiledProgram
 from workers.programs.fed_model import BoundModel, CompiledModel
-from workers.programs.own_step import OwnStepProgram, main_update
+from workers.programs.own_step import OwnStepProgram
 from workers.programs.sharded import ShardMapper
+from workers.programs.stage_plan import main_update
 from workers.programs.traced_step import TracedStep
 from workers.protocols import ExportedModel, Feed, Updater
 from workers.ps.dense import DenseTables
