@@ -53,4 +53,5 @@ def overridden(instance: Any, **methods: Callable[..., Any]) -> Iterator[None]:
 def classes_defining(base: type, name: str) -> set[Any]:
     """Of a class and all its subclasses, those that have their own attribute of that name."""
     own = {base} if name in vars(base) else set()
-    return own.union(*(classes_defining(each, name) for each in base.__subclasses__()))
+    subclasses: list[type] = base.__subclasses__()
+    return own.union(*(classes_defining(each, name) for each in subclasses))

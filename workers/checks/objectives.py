@@ -73,7 +73,8 @@ class CompiledLoss(_ModelRows):
 
     def __init__(self, compiled: CompiledModel, rows: Columns) -> None:
         super().__init__(compiled.binding, rows)
-        self._model, self._metrics = compiled.model, compiled.metrics
+        self._model = compiled.model
+        self._metrics = compiled.metrics
         with Conditions().held(0):
             self._forward = Forward(compiled, True, None, summed)
         self._calls: list[tuple[keras.Loss, Any, Any]] = []  # of compiled losses, on all the rows
@@ -85,7 +86,9 @@ class CompiledLoss(_ModelRows):
         tensors = [tf.convert_to_tensor(array) for array in rows]
         if len(cuts) == 1:
             self._record_loss_calls(tensors, conditions, seed)
-        key, parts, sums = tf.constant([seed, 0], tf.int64), [], []
+        key = tf.constant([seed, 0], tf.int64)
+        parts = []
+        sums = []
         for cut in cuts:
             share = len(rows[0][cut]) / len(rows[0])
             with conditions.held(seed):
@@ -118,7 +121,8 @@ class CompiledLoss(_ModelRows):
         self, tensors: list[tf.Tensor], conditions: Conditions, seed: int
     ) -> None:
         """A pass that finds each term's count, and what each compiled loss is given."""
-        call, terms = keras.Loss.__call__, keras_private.loss_terms(self._model)
+        call = keras.Loss.__call__
+        terms = keras_private.loss_terms(self._model)
         compiled = {id(term.loss) for term in terms}
         self._calls = []
 
@@ -179,7 +183,9 @@ class TrainStep(_ModelRows):
     def measure(
         self, rows: list[Array], cuts: Sequence[slice], conditions: Conditions, seed: int
     ) -> Measurement:
-        key, parts, sums = tf.constant([seed, 0], tf.int64), [], []
+        key = tf.constant([seed, 0], tf.int64)
+        parts = []
+        sums = []
         for cut in cuts:
             share = len(rows[0][cut]) / len(rows[0])
             with conditions.held(seed), _watching_tapes() as from_tapes:
@@ -209,7 +215,8 @@ def of_step(step: CompiledModel | TracedStep, rows: Columns) -> CompiledLoss | T
 @contextmanager
 def _watching_tapes() -> Iterator[list[Any]]:
     """Collect the gradients that tapes give."""
-    usual, found = tf.GradientTape.gradient, []
+    usual = tf.GradientTape.gradient
+    found = []
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
         gradients = usual(*args, **kwargs)

@@ -59,7 +59,8 @@ def skipped_by_orch(model: keras.Model, runs_preprocessor: bool) -> list[str]:
 
 def unmasked(bound: BoundModel) -> list[str]:
     """Warn of padding that the model can't tell from values."""
-    encoding, taken = bound.binding.encoding, bound.binding.inputs
+    encoding = bound.binding.encoding
+    taken = bound.binding.inputs
     if any(
         getattr(x, "mask_zero", False) or hasattr(x, "mask_value")
         for x in keras_private.all_layers(bound.model)

@@ -55,7 +55,9 @@ class CompiledProgram(Program[Sequence[Batch]]):
             raise JobError(
                 "this rewires the traced step, so not with run_eagerly.", "train.recompute"
             )
-        self._model, self._spec, self._dtype = model, spec, dtype_of(model)
+        self._model = model
+        self._spec = spec
+        self._dtype = dtype_of(model)
         self._compiler = compiler
         self.is_scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
         self._last_total: Partial | None = None
@@ -152,7 +154,8 @@ class CompiledProgram(Program[Sequence[Batch]]):
 
     def _differentiate(self, done: Pass) -> Tensors:
         self._draws_in_loop = done.scope.drew_in_loop
-        weights, dtype = self._model.trainable_weights, self._dtype
+        weights = self._model.trainable_weights
+        dtype = self._dtype
         recomputes = self._spec.train.recompute and not tf.executing_eagerly()
         forward_ops = len(done.loss.graph.get_operations()) if recomputes else 0
         found = done.tape.gradient(done.loss, [weight.value for weight in weights])
@@ -162,7 +165,8 @@ class CompiledProgram(Program[Sequence[Batch]]):
         sums = done.sums(dtype)
         if not hasattr(self, "layout"):
             self.layout = self._lay_out(done, sums, gradients)
-        shard, share = split.current(), tf.cast(done.row_share, dtype)
+        shard = split.current()
+        share = tf.cast(done.row_share, dtype)
         changes = [shard.change(done.scope, variable, share) for variable in self.layout.changed]
         return self.layout.pack(sums, changes, gradients)
 

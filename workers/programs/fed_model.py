@@ -66,8 +66,11 @@ class BoundModel:
         self, model: keras.Model, binding: Binding, rows: int, shards: int, threads: ShardThreads
     ) -> None:
         """`rows` is the usual number of rows in a batch."""
-        self.model, self.binding = model, binding
-        self._rows, self._shards, self._threads = rows, shards, threads
+        self.model = model
+        self.binding = binding
+        self._rows = rows
+        self._shards = shards
+        self._threads = threads
 
     def for_whole_batches(self) -> Self:
         """The same model, for batches that are not cut into shards."""
@@ -94,7 +97,9 @@ class CompiledModel:
 
     def __init__(self, bound: FedModel) -> None:
         self.model = model = bound.model
-        self.binding, self.example, self.function = bound.binding, bound.example, bound.function
+        self.binding = bound.binding
+        self.example = bound.example
+        self.function = bound.function
 
         x, y, weight = self.binding.pack(self.example)
         predicted = first_pass(model, x, y, weight)

@@ -69,7 +69,9 @@ class Forward:
         self._sees_all_rows = bool(plan and plan.sees_all_rows)
         self._is_on_gpu = is_on_gpu
         self._noise = weight_noise
-        self._compiled, self._model, self._training = compiled, compiled.model, training
+        self._compiled = compiled
+        self._model = compiled.model
+        self._training = training
         self.is_eager = self._model.run_eagerly
         self.loss_terms = number_of_terms(self._model)
         self._ones = np.ones(1 + self.loss_terms)
@@ -117,7 +119,9 @@ class Forward:
 
     def run(self, key: tf.Tensor, shares: tf.Tensor, *arrays: Any) -> Pass:
         """`shares` is this shard's share of the rows, then each term's count over all shards."""
-        model, binding, shard = self._model, self._compiled.binding, split.current()
+        model = self._model
+        binding = self._compiled.binding
+        shard = split.current()
         if self._sees_all_rows:
             terms = LossTerms(model, tf.ones((), tf.float64), None)
         else:
@@ -154,7 +158,8 @@ class Forward:
 
 class Scoring:
     def __init__(self, compiled: CompiledModel) -> None:
-        self.size, self.results = compiled.metrics.size, compiled.metrics.results
+        self.size = compiled.metrics.size
+        self.results = compiled.metrics.results
         self._forward = Forward(compiled, False, None, summed)
 
     def score(self, batches: Sequence[Batch]) -> Iterable[Array]:

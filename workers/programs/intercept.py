@@ -137,7 +137,8 @@ def read_by(tensors: Sequence[tf.Tensor]) -> set[int]:
 
 @contextmanager
 def _intercepted(updates: list[Update], stays_sparse: StaysSparse) -> Iterator[None]:
-    graph, scope = tf.compat.v1.get_default_graph(), get_stateless_scope()
+    graph = tf.compat.v1.get_default_graph()
+    scope = get_stateless_scope()
 
     def apply(optimizer: keras.Optimizer, gradients: Any, trainable_variables: Any = None) -> None:
         if tf.compat.v1.get_default_graph() is not graph:

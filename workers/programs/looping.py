@@ -53,7 +53,9 @@ class Looping:
             return None
         rows = self._loop(stacked)
         if len(rows) < len(stacked[0]):  # a metric may be NaN at every step, so give up
-            self._loop, self._shapes, self.length = None, [], 1
+            self._loop = None
+            self._shapes = []
+            self.length = 1
         return rows
 
     @contextmanager
@@ -82,7 +84,8 @@ class Looping:
         `make_stage` gives the ordinary step on the same `inputs`.
         """
         assert self._trial
-        step_seconds, self._trial = float(np.median(self._trial)), None
+        step_seconds = float(np.median(self._trial))
+        self._trial = None
         before = self._variables.get()
         state_bytes = sum(array.nbytes for array in before.values())
         if step_seconds > _LONGEST_TURN or state_bytes > _MOST_STATE_BYTES:
@@ -102,7 +105,8 @@ class Looping:
             total = alone.reduce(stage.compute(stage.inputs, alone))
             stage.apply(total)
         if outcome(on_host(total.dense)) == outcome(loop.last_total(twice)):
-            self._loop, self._shapes = loop, _shapes_of(inputs)
+            self._loop = loop
+            self._shapes = _shapes_of(inputs)
             by_bytes = _MOST_TURN_BYTES // sum(each.nbytes for each in inputs)
             self.length = max(1, min(self._most_steps, by_bytes, int(_LONGEST_TURN / step_seconds)))
 

@@ -42,7 +42,9 @@ class LossTerms:
     """
 
     def __init__(self, model: keras.Model, row_share: tf.Tensor, totals: tf.Tensor | None) -> None:
-        self._model, self._row_share, self._totals = model, row_share, totals
+        self._model = model
+        self._row_share = row_share
+        self._totals = totals
         self.counts: list[tf.Tensor | None] = [None] * number_of_terms(model)  # None: by rows
         self.unreduced: list[LossTerm] = []
         self._values: dict[int, tf.Tensor] = {}

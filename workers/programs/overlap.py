@@ -102,7 +102,8 @@ class _Copy:
         self._edges: list[int] = []  # of the parts in the buffer
         self._definition = with_early_results(graph.definition(), self._receive)
         if self._definition:
-            name, types = self._definition.name, [each.dtype for each in outputs]
+            name = self._definition.name
+            types = [each.dtype for each in outputs]
             signature = [tf.TensorSpec(None, tf.convert_to_tensor(each).dtype) for each in inputs]
 
             def call(call_id: tf.Tensor, *tensors: tf.Tensor) -> Tensors:

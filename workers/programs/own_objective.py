@@ -133,7 +133,8 @@ class OwnObjective(Program[Sequence[Batch]]):
 
 class _Scoring:
     def __init__(self, own: Any, example: Columns) -> None:
-        self._own, self._names = own, list(example)
+        self._own = own
+        self._names = list(example)
         self._sums = _Sums("evaluate", own.evaluate(dict(example)))
         self.size = 1 + self._sums.size
 

@@ -45,6 +45,7 @@ class OwnStepProgram(Program[Sequence[Batch]]):
         self._buffers = self._stages.buffers
         self._totals: list[tf.Tensor] = []  # of the stages of the step under way
         self._before: Tensors = []  # the values of the `early_variables` as that step began
+
         self._computes: list[ShardMapper] = []
         self._applies: list[Graph] = []
         for stage, buffer in enumerate(self._buffers):
@@ -144,7 +145,8 @@ class OwnStepProgram(Program[Sequence[Batch]]):
 
     def _pack(self, stage: int, *inputs: tf.Tensor) -> Tensors:
         """This traces the whole step. TensorFlow prunes away what the stage doesn't need."""
-        done, buffer = self._stages.run_step(*inputs), self._buffers[stage]
+        done = self._stages.run_step(*inputs)
+        buffer = self._buffers[stage]
         parts = [
             *(done.parts[index] for index in buffer.leading),
             tf.zeros(buffer.padding),

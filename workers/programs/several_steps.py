@@ -57,7 +57,9 @@ class SeveralSteps(Program[Turn]):
         self, feed: RowFeed, program: CompiledProgram, variables: KerasWeights, spec: Spec
     ) -> None:
         assert isinstance(program.passes, Forward)
-        self._feed, self._program, self._forward = feed, program, program.passes
+        self._feed = feed
+        self._program = program
+        self._forward = program.passes
         self._variables = variables
         self._log_every = spec.train.log_every
         train = spec.train
@@ -80,7 +82,8 @@ class SeveralSteps(Program[Turn]):
 
     def _turns(self, steps: range, group: Communicator) -> Iterator[range]:
         """A turn ends where metrics are logged, and with an epoch, whose last batch differs."""
-        start, periods = steps.start, (self._log_every, self._feed.steps_per_epoch)
+        start = steps.start
+        periods = (self._log_every, self._feed.steps_per_epoch)
         while start < steps.stop:
             length = self._looping.length if group.size == 1 else 1
             stop = min(start + length, steps.stop, *((start // p + 1) * p for p in periods))
@@ -120,7 +123,8 @@ class SeveralSteps(Program[Turn]):
         return stage
 
     def _loop(self, shards: list[Batch], example: Inputs) -> StepLoop | None:
-        outputs, update = self._forward.outputs, self._program.update_graph
+        outputs = self._forward.outputs
+        update = self._program.update_graph
         assert isinstance(outputs, ShardFunction)
         if outputs.caveats() or not all(batch.rows for batch in shards):
             return None
@@ -131,5 +135,6 @@ class SeveralSteps(Program[Turn]):
             return None  # the check of the loop could not undo its steps
         if not all(is_repeatable(each.traced.graph.as_graph_def()) for each in {*graphs, update}):
             return None
-        calls, metric_count = [each.traced for each in graphs], self._program.layout.metrics
+        calls = [each.traced for each in graphs]
+        metric_count = self._program.layout.metrics
         return StepLoop(calls, update.traced, update.signature[0], metric_count, example)

@@ -32,8 +32,10 @@ class StepLoop:
         example: Sequence[Array],
     ) -> None:
         """The `example` has each input of each shard, stacked along a first axis of steps."""
-        self._shards, self._update = shards, update
-        self._total, self._metric_count = total, metric_count
+        self._shards = shards
+        self._update = update
+        self._total = total
+        self._metric_count = metric_count
         signature = [spec_of(each, (None, *each.shape[1:])) for each in example]
         # Each call already waits for the results that it needs. With TensorFlow's automatic order,
         # the shards would also wait for each other, since they take the same variables.
@@ -60,8 +62,10 @@ class StepLoop:
     # Traced
 
     def _steps(self, *stacked: tf.Tensor) -> Tensors:
-        count, arity = tf.shape(stacked[0])[0], len(stacked) // len(self._shards)
-        dtype, metric_count = self._total.dtype, self._metric_count
+        count = tf.shape(stacked[0])[0]
+        arity = len(stacked) // len(self._shards)
+        dtype = self._total.dtype
+        metric_count = self._metric_count
 
         def step(index: tf.Tensor, _: tf.Tensor, metrics: tf.Tensor, *__: Any) -> Tensors:
             inputs = (each[index] for each in stacked)  # unlike a gather, this needs no copy

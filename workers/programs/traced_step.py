@@ -62,7 +62,8 @@ class TracedStep:
         where Adam squares the slices of an id that is repeated before it adds them. `tf.random`
         draws from `seeds`, or else from Keras's global generator.
         """
-        self.bound, self._model = bound, bound.model
+        self.bound = bound
+        self._model = bound.model
         self._call = partial(call_step, getattr(bound.model, name), seeds=seeds)
         self.dtype = dtype_of(self._model)
         self.shared_lookups = SharedLookups()
@@ -110,7 +111,8 @@ class TracedStep:
         self, shadows: Shadows, key: tf.Tensor, share: tf.Tensor, arrays: Sequence[tf.Tensor]
     ) -> StepOutputs:
         """`share` is the shard's share of the batch's rows."""
-        dtype, shard = self.dtype, split.current()
+        dtype = self.dtype
+        shard = split.current()
         scope = ShadowScope(key, self.metrics.reset, shadows)
         with scope, shard.step(scope, arrays) as seen:
             logs = self._call(
@@ -184,7 +186,8 @@ class OwnStepScorer:
 
     def __init__(self, bound: FedModel) -> None:
         self._step = TracedStep(bound, "test_step")
-        self.size, self.results = self._step.size, self._step.results
+        self.size = self._step.size
+        self.results = self._step.results
         self._sums = bound.function(self._sums_of_shard)
 
     def score(self, batches: Sequence[Batch]) -> Iterable[Array]:

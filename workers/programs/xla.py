@@ -147,7 +147,8 @@ class _CompiledIfPossible(Graph):
         self._on_refusal = on_refusal
 
     def __call__(self, *arrays: Any) -> Tensors:
-        compiled, self._untried = self._untried, None
+        compiled = self._untried
+        self._untried = None
         if compiled:
             try:
                 outputs = compiled(*arrays)

@@ -119,7 +119,8 @@ class RemoteSteps:
         self._in_flight += zip(self._journal.append([*orders]), orders, strict=True)
 
     def _order(self, batch: WholeBatch, ahead: int) -> Step:
-        shards, start = [], 0
+        shards = []
+        start = 0
         for arrays in batch.split(self._run.shards, self._usual_rows):
             rows = len(arrays[0]) if arrays else 0
             graphs = self._shipper.graphs_for(arrays, batch.rows) if arrays else ()

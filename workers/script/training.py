@@ -81,7 +81,8 @@ class RemoteTraining:
 
     def take_step(self, iterator: Iterator[Any]) -> bool:
         """Returns False if the epoch has no batch left."""
-        began, read_before = time.perf_counter(), self._batches.seconds
+        began = time.perf_counter()
+        read_before = self._batches.seconds
         with self._watch.paused():
             sums = self.steps.take(iterator)
             if sums is None:
@@ -141,7 +142,8 @@ class RemoteTraining:
         return self._step.choose(run.spec, rows // shards)
 
     def _choose_shards(self, rows: int) -> SplitPlan | None:
-        run, choice = self._run, self._choose(rows)
+        run = self._run
+        choice = self._choose(rows)
         train = run.spec.train
         keeps_shards = choice.is_turned_off and train.shards is not None
         run.create(1 if choice.unresolved and not keeps_shards else rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -118,7 +118,8 @@ class ShippedProgram(Program[Turn]):
     # A step
 
     def _stages_of_steps(self, orders: list[Step], group: Communicator) -> Iterator[Stage]:
-        first, taken = orders[0], 0
+        first = orders[0]
+        taken = 0
         self.resources.assign(first.edits)  # a step that is taken again assigns the same
         stacked = self.looping.stack(map(self._inputs, orders) if group.size == 1 else ())
         if (rows := self.looping.take(stacked)) is not None:
@@ -205,7 +206,7 @@ class ShippedProgram(Program[Turn]):
         if self._step.has_collectives:
             shards = list(map(partial(self._shard_call, graph, order), order.shards, inputs))
             return iter(self._runner.run(shards, group))
-        calls = []
+        calls: list[Callable[[], Tensors]] = []
         for shard, its_inputs in zip(order.shards, inputs, strict=True):
             if shard.rows:
                 loaded = self._loaded(shard.graphs[graph])

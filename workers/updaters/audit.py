@@ -107,7 +107,8 @@ class AuditedUpdate:
         """By rank, the trace of that worker's shards, computed `distance` ranks further on."""
         rotated = RotatedGroup(self._workers, distance)
         group = GroupCommunicator(self._shards, rotated, counts=self._sharing.counts)
-        inputs, witness = rotated.hand_over(stage.inputs), _Witness(group)
+        inputs = rotated.hand_over(stage.inputs)
+        witness = _Witness(group)
         deque(witness.watching(stage.compute(inputs, witness)), maxlen=0)
         return group.all_gather_rows(witness.take_trace()[None])
 

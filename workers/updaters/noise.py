@@ -17,7 +17,8 @@ from workers.data.order import Stream, generator
 
 class GradientNoise:
     def __init__(self, spec: Spec, optimizer: keras.Optimizer | None) -> None:
-        self._deviation, self._seed = spec.train.gradient_noise, spec.seed
+        self._deviation = spec.train.gradient_noise
+        self._seed = spec.seed
         self._optimizer = optimizer
 
     def added(self, total: Partial, layout: Layout | None, step: int) -> Partial:

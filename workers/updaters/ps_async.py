@@ -27,7 +27,8 @@ class ClaimedBatches:
     """The feed: the batches that the first server hands to this worker."""
 
     def __init__(self, rows: RowFeed, tables: Tables) -> None:
-        self._rows, self._tables = rows, tables
+        self._rows = rows
+        self._tables = tables
         self.until = 0  # the step at which all the workers stop
         self.index: int | None = None  # of the batch in hand
 
@@ -55,8 +56,12 @@ class AsyncUpdate:
         metrics: Callable[[Array], Metrics],
         last_step: int,
     ) -> None:
-        self._feed, self._tables, self._dense, self._noise = feed, tables, dense, noise
-        self._metrics, self._last_step = metrics, last_step
+        self._feed = feed
+        self._tables = tables
+        self._dense = dense
+        self._noise = noise
+        self._metrics = metrics
+        self._last_step = last_step
         self._alone = LocalCommunicator(1)
         self._step = 0
         self._gradients: Gradients = {}
@@ -82,7 +87,8 @@ class AsyncUpdate:
 
         A request to stop goes to the first server, which then hands out no more batches.
         """
-        tables, no_sums = self._tables, np.zeros_like(result.sums)
+        tables = self._tables
+        no_sums = np.zeros_like(result.sums)
         span = range(self._step, self._feed.until)
         admission: Admission | None = tables.client.sequencer(
             "admit", tables.pulled_step, result.sums, span, self._last_step, result.interrupted

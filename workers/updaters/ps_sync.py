@@ -22,7 +22,8 @@ from workers.updaters.noise import GradientNoise
 
 class SyncUpdate:
     def __init__(self, tables: Tables, noise: GradientNoise) -> None:
-        self._tables, self._noise = tables, noise
+        self._tables = tables
+        self._noise = noise
         self._step = 0
         self._terms = tables.terms
 
@@ -34,10 +35,12 @@ class SyncUpdate:
     def reduce(
         self, stage: Stage, partials: Iterable[Partial], communicator: Communicator, interrupt: bool
     ) -> Partial:
-        tables, layout = self._tables, stage.layout
+        tables = self._tables
+        layout = stage.layout
         if layout is None:  # this stage of a model's own step reaches no table
             return communicator.reduce(partials, interrupt)
-        local_parts, by_shard = [], {}
+        local_parts = []
+        by_shard = {}
         for shard, partial in zip(communicator.held, partials, strict=True):
             local_part, by_shard[shard] = tables.split(layout, partial)
             local_parts.append(local_part)

@@ -68,7 +68,8 @@ class Regions:
     @contextmanager
     def _entered(self, region: int) -> Iterator[None]:
         self._mark()
-        outer, self._current = self._current, region
+        outer = self._current
+        self._current = region
         try:
             yield
         finally:

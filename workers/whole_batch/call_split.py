@@ -63,7 +63,9 @@ class CallSplit(NormSplit):
 
     @contextmanager
     def step(self, scope: ShardScope, arrays: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        self._scope, self._shard_key, self._arrays = scope, scope.key, arrays
+        self._scope = scope
+        self._shard_key = scope.key
+        self._arrays = arrays
         scope.key = self._position.gather(scope.key[None])[0]  # whole tensors get the same draws
         whole = [self._whole(array, self._position.static_step_rows) for array in arrays]
         replacements: list[tuple[type, str, Callable[..., Any]]] = [
@@ -118,7 +120,8 @@ class CallSplit(NormSplit):
     @contextmanager
     def _row_wise_call(self, layer: keras.Layer) -> Iterator[None]:
         scope = self._scope
-        step_key, scope.key = scope.key, self._shard_key
+        step_key = scope.key
+        scope.key = self._shard_key
         with self._regions.call_of(layer.name), self._in_phase(_Phase.ROW_WISE):
             yield
         scope.key = step_key
@@ -268,7 +271,8 @@ class CallSplit(NormSplit):
 
     @contextmanager
     def _in_phase(self, phase: _Phase) -> Iterator[None]:
-        before, self._phase = self._phase, phase
+        before = self._phase
+        self._phase = phase
         try:
             yield
         finally:

@@ -96,7 +96,8 @@ class _Stretch:
     """One graph, which calls some consecutive segments of every shard, and sums between them."""
 
     def __init__(self, graphs: Graphs, segments: range, is_alone: bool, live: list[Live]) -> None:
-        self._graphs, self._segments = graphs, segments
+        self._graphs = graphs
+        self._segments = segments
         self._sums = _add_in_graph if is_alone else self._add_in_group
         self._group = ALONE  # that of the current call
         self._error: Exception | None = None
@@ -119,7 +120,8 @@ class _Stretch:
         self._call = caller_of(self._trace, signature, orders_effects=False)
 
     def run(self, live: list[Live], group: Communicator) -> None:
-        self._group, self._error = group, None
+        self._group = group
+        self._error = None
         try:
             outputs = self._call(*(live[shard][number] for shard, number in self._inputs))
         except tf.errors.OpError:

@@ -50,20 +50,25 @@ class CEM(Agent):
         super().__init__(blueprint)
         inputs, features = blueprint.torso()
         network = Network(inputs, blueprint.head(features, blueprint.actions.size))
-        self.networks, self.policy, self.goals = {"policy": network}, network.model, {}
+        self.networks = {"policy": network}
+        self.policy = network.model
+        self.goals = {}
 
 
 class Generations(Program[list[Arrays]]):
     def __init__(self, agent: Agent, state: LearnerState, simulators: Simulators) -> None:
-        self._blueprint, self._hparams = agent.blueprint, agent.hparams
-        self._state, self._simulators = state, simulators
+        self._blueprint = agent.blueprint
+        self._hparams = agent.hparams
+        self._state = state
+        self._simulators = simulators
         self.pace = Pace(units=self._hparams.population * self._hparams.rollout_steps)
         self.metric_sums = MetricMeans(["return_mean", "elite_return", "std"])
         state.learned["policy.std"] = np.full_like(state.weights, self._hparams.std)
 
     def stream(self, steps: range, exchange: Communicator) -> Generator[list[Arrays], None, None]:
         """Yield each learner's scores and observations. All candidates play the same episodes."""
-        hparams, parts = self._hparams, self._blueprint.observations.parts
+        hparams = self._hparams
+        parts = self._blueprint.observations.parts
         candidates = share(hparams.population, exchange.rank, exchange.size)
         for step in steps:
             seeds = dict.fromkeys(
@@ -119,7 +124,9 @@ class Generations(Program[list[Arrays]]):
 
     def _candidate(self, index: int) -> Array:
         """Any learner can make any candidate, so only scores travel."""
-        hparams, generation, mean = self._hparams, self._state.experience.round, self._state.weights
+        hparams = self._hparams
+        generation = self._state.experience.round
+        mean = self._state.weights
         extra = annealed(hparams.extra_std, 0, self.pace.units_at(generation), hparams.anneal_steps)
         random = generator(self._blueprint.spec.seed, Stream.POPULATION, generation, index)
         std = widened(on_host(self._state.learned["policy.std"]), extra)

@@ -107,7 +107,8 @@ class RoundFeed:
         self, before: Experience, communicator: Communicator, exploration: Exploration | None = None
     ) -> Callable[[], Collected]:
         """Set the simulators going, and return a function that waits for them."""
-        every, weights = self._rl.weights_every, self._state.weights
+        every = self._rl.weights_every
+        weights = self._state.weights
         if every > 1:
             weights = before.acting if before.round % every else weights
             before = replace(before, acting=weights)

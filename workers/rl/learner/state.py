@@ -30,7 +30,8 @@ class Experience:
     waiting: tuple[Rollout, ...] = ()  # the last round's rollouts, if replay has yet to get them
 
     def after(self, rollouts: list[Rollout], history: int, gamma: float) -> Experience:
-        positions, running = list(self.positions), self.running.copy()
+        positions = list(self.positions)
+        running = self.running.copy()
         rows: dict[str, list[Array]] = {name: [] for name in self.scales.watched}
         for each in rollouts:
             positions[each.env] = each.end

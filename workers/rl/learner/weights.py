@@ -29,7 +29,8 @@ class _AllNetworks(keras.Model):
 
 class AgentWeights:
     def __init__(self, agent: Agent, state: LearnerState) -> None:
-        self._networks, self._state = agent.networks, state
+        self._networks = agent.networks
+        self._state = state
         self._all = _AllNetworks([network.model for network in agent.networks.values()])
         self.model = agent.policy
         self.model.optimizer = None
