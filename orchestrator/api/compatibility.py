@@ -129,7 +129,7 @@ def _changed(before: Spec, after: Spec) -> list[str]:
 def _check_files(folder: RunFolder, spec: Spec) -> None:
     """The workers check again, functions too. Checking here leaves a refused run as it was."""
     from orchestrator.formats import first_format
-    from orchestrator.formats.files import expand
+    from orchestrator.formats.discovery import expand
     from orchestrator.formats.row_groups import files as streamed
 
     def is_file(source: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from orchestrator.api.addresses import Location, find_joinable
 from orchestrator.errors import JobError
 from orchestrator.formats import columns, readers, texts, writers
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.references import absolute, is_uri
 from orchestrator.remote import inference as remote
 from orchestrator.remote.folder import RemoteFolder

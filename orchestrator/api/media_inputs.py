@@ -9,7 +9,8 @@ from pathlib import Path
 
 from orchestrator.errors import JobError
 from orchestrator.formats import audio, images, media, texts
-from orchestrator.formats.files import AUDIO_ENDINGS, IMAGE_ENDINGS, File, expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import AUDIO_ENDINGS, IMAGE_ENDINGS, File
 from orchestrator.references import absolute
 from orchestrator.spec.media import Frames, Patches
 from orchestrator.storage.store import DiskStore

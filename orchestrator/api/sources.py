@@ -56,7 +56,7 @@ def _headers(
     source: str, tables: Mapping[str, Any], data: Data, run_format: int, is_training: bool
 ) -> dict[str, Header]:
     from orchestrator.formats import readers
-    from orchestrator.formats.files import expand
+    from orchestrator.formats.discovery import expand
     from orchestrator.formats.row_groups.files import check_can_stream
     from orchestrator.formats.splits import check_one_split
 

@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from orchestrator.errors import JobError
 from orchestrator.formats import pipelines
-from orchestrator.formats.arrays import Array, ragged, to_arrow, to_table
+from orchestrator.formats.arrays import Array, ragged, to_arrow
+from orchestrator.formats.in_memory import to_table
 from orchestrator.formats.tfrecord import is_text
 
 _TABLE_ROWS = 256  # the size of a table, unless the Dataset has batches of its own

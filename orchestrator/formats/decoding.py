@@ -15,9 +15,7 @@ from orchestrator.text import encoding_of, is_utf8
 
 HEAD_BYTES = 1 << 20
 LONGEST_ROW = 64 << 20  # characters
-_NON_ASCII_WORD = re.compile(
-    rb"[A-Za-z]{0,15}[\x80-\xff][A-Za-z\x80-\xff]{0,15}"
-)  # a word with a non-ASCII byte
+_NON_ASCII_WORD = re.compile(rb"[A-Za-z]{0,15}[\x80-\xff][A-Za-z\x80-\xff]{0,15}")
 
 # A decoder works ahead of the line that is being read, so its errors can't name the line. Instead
 # it replaces a bad byte with a character that no valid text holds, and we raise on reaching that.

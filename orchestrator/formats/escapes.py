@@ -60,10 +60,9 @@ def uses_backslashes(file: File, delimiter: str) -> bool:
 
 def rewriting_helps(head: str, rewritten: str, delimiter: str) -> bool:
     """Like `uses_backslashes`, for the start of a file, which may end within a quoted cell."""
-    before, after = (io.StringIO(text, newline="") for text in (head, rewritten))
-    return _count_widths(after, delimiter, is_cut=True) < _count_widths(
-        before, delimiter, is_cut=True
-    )
+    before = _count_widths(io.StringIO(head, newline=""), delimiter, is_cut=True)
+    after = _count_widths(io.StringIO(rewritten, newline=""), delimiter, is_cut=True)
+    return after < before
 
 
 def is_standard(lines: Iterable[str], delimiter: str) -> bool:

@@ -11,7 +11,8 @@ import re
 from orchestrator.errors import JobError
 from orchestrator.formats import decoding
 from orchestrator.formats.delimited import Delimited
-from orchestrator.formats.files import File, expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import KINDS_SINCE_FORMAT_2, File
 from orchestrator.formats.readers import CHUNK_BYTES
 from orchestrator.formats.splits import check_one_split
 
@@ -36,6 +37,9 @@ def misreading(source: str, any_kind: bool) -> str | None:
 
 
 def _describe_difference(old_files: list[File], new_files: list[File]) -> str | None:
+    for file in new_files:
+        if file.kind in KINDS_SINCE_FORMAT_2:
+            return f"A new run would read {file.name} as {file.kind} data."
     if left_out := {file.name for file in old_files} - {file.name for file in new_files}:
         return f"A new run would leave out {min(left_out)}, which is not current data."
     first = new_files[0]

@@ -1,10 +1,10 @@
-"""Reading a folder of images as a table of paths, and decoding and writing images."""
+"""Images: which columns hold them, and decoding and encoding them."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array, single
-from orchestrator.formats.files import IMAGE_ENDINGS, File, ImageFolder
+from orchestrator.formats.files import IMAGE_ENDINGS, File
 from orchestrator.formats.plain import plain
 from orchestrator.references import is_uri
 from orchestrator.storage.store import cannot_write
@@ -23,32 +23,6 @@ if TYPE_CHECKING:
     from orchestrator.spec.media import ImageFormat
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_CHUNK_ROWS = 4096
-
-
-class FolderReader:
-    """Reads a folder as the columns `image`, a path, and `label`, the image's top subfolder."""
-
-    def __init__(self, folder: ImageFolder) -> None:
-        self._folder = folder
-
-    def names(self) -> list[str]:
-        return folder_columns(self._folder.members)
-
-    def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for start in range(0, len(self._folder.members), _CHUNK_ROWS):
-            names = self._folder.members[start : start + _CHUNK_ROWS]
-            yield pa.table({"image": names, "label": folder_labels(names)})
-
-
-def folder_columns(paths: Iterable[str]) -> list[str]:
-    return ["image", "label"] if any("/" in path for path in paths) else ["image"]
-
-
-def folder_labels(paths: Iterable[str]) -> pa.Array:
-    return pa.array(
-        [path.partition("/")[0] if "/" in path else None for path in paths], pa.string()
-    )
 
 
 def columns_of(table: pa.Table, image: Image) -> list[str]:

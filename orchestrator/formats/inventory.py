@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from orchestrator.formats import images, media, readers
 from orchestrator.formats.arrays import single
-from orchestrator.formats.files import File, Folder, expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import File, Folder
 from orchestrator.formats.plain import plain
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import IN_RUN, is_function, is_uri

@@ -15,6 +15,7 @@ import pyarrow.json
 from orchestrator.errors import JobError
 from orchestrator.formats import cells, decoding
 from orchestrator.formats.cells import Hints
+from orchestrator.formats.chunking import chunked
 from orchestrator.formats.files import File
 
 _HEAD_BYTES = 1 << 16
@@ -53,19 +54,10 @@ class JsonLines:
     def _line_blocks(self, size: int) -> Iterator[tuple[int, list[str]]]:
         """Yield blocks of just over `size` characters, as (first line number, lines)."""
         first = 1
-        length = 0
-        lines: list[str] = []
-        for line in decoding.lines(self._file):
-            lines.append(line)
-            length += len(line)
-            if length > size:
-                if any(map(str.strip, lines)):
-                    yield first, lines
-                first += len(lines)
-                length = 0
-                lines = []
-        if any(map(str.strip, lines)):
-            yield first, lines
+        for lines in chunked(decoding.lines(self._file), len, size):
+            if any(map(str.strip, lines)):
+                yield first, lines
+            first += len(lines)
 
     def _parse(self, lines: list[str], first: int) -> pa.Table:
         data = "".join(map(_without_nan, lines)).strip().encode()

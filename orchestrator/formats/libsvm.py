@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from orchestrator.errors import JobError
 from orchestrator.formats import decoding
 from orchestrator.formats.arrays import Array
+from orchestrator.formats.chunking import chunked
 from orchestrator.formats.files import File
 from orchestrator.formats.sparse import INDICES, VALUES
 
@@ -37,15 +38,7 @@ class LibsvmReader:
         return ["label", *queries, INDICES, VALUES]
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        lines: Lines = []
-        size = 0
-        for number, line in self._lines():
-            lines.append((number, line))
-            size += len(line)
-            if size > self._chunk_bytes:
-                yield self._parse(lines)
-                lines, size = [], 0
-        if lines:
+        for lines in chunked(self._lines(), lambda numbered: len(numbered[1]), self._chunk_bytes):
             yield self._parse(lines)
 
     @cached_property
@@ -54,8 +47,8 @@ class LibsvmReader:
         return "qid:" in first
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, without their comments."""
-        for number, line in enumerate(decoding.lines(self._file, decoding.LONGEST_ROW), 1):
+        """Yield each line that is not blank, with its number and without its comment."""
+        for number, line in enumerate(decoding.lines(self._file), 1):
             if row := line.partition("#")[0].strip().strip("\x1a\ufeff"):
                 yield number, row
 
@@ -65,9 +58,11 @@ class LibsvmReader:
             number, line = lines[pc.index(rows.is_null(), True).as_py()]
             raise self._error(number, _flaw(line))
         labels, queries, pairs = rows.flatten()
-        is_odd = np.asarray(pc.not_equal(queries, "")) != self._has_queries
-        if is_odd.any():
-            raise self._error(lines[is_odd.argmax()][0], "either every line has a qid, or none has")
+        is_unlike_first = np.asarray(pc.not_equal(queries, "")) != self._has_queries
+        if is_unlike_first.any():
+            raise self._error(
+                lines[is_unlike_first.argmax()][0], "either every line has a qid, or none has"
+            )
 
         counts = np.asarray(pc.count_substring(pairs, ":"))
         words = pc.ascii_split_whitespace(pc.replace_substring(pairs, ":", " ")).flatten()

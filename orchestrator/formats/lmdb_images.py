@@ -17,6 +17,7 @@ import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from orchestrator.errors import JobError
+from orchestrator.formats.chunking import chunked
 from orchestrator.formats.files import File
 from orchestrator.formats.webdataset import KEY
 from orchestrator.references import is_uri
@@ -49,16 +50,10 @@ class LmdbReader:
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         names = self.names()
-        rows, size = [], 0
-        for row in self._rows():
-            if list(row) != names:
-                raise self._error(row[KEY], "is not of the same kind as the first")
-            rows.append(row)
-            size += len(row["image"])
-            if size > self._chunk_bytes:
-                yield pa.Table.from_pylist(rows)
-                rows, size = [], 0
-        if rows:
+        for rows in chunked(self._rows(), lambda row: len(row["image"]), self._chunk_bytes):
+            for row in rows:
+                if list(row) != names:
+                    raise self._error(row[KEY], "is not of the same kind as the first")
             yield pa.Table.from_pylist(rows)
 
     def _rows(self) -> Generator[Row, None, None]:
@@ -98,9 +93,8 @@ class LmdbReader:
         if not (datum and datum.data):
             raise self._error(key, "is neither an image file nor a Caffe Datum of bytes")
         image = datum.data if datum.encoded else self._as_file(key, datum)
-        return {KEY: key, "image": image} | (
-            {"label": datum.label} if datum.HasField("label") else {}
-        )
+        label = {"label": datum.label} if datum.HasField("label") else {}
+        return {KEY: key, "image": image, **label}
 
     def _as_file(self, key: str, datum: Any) -> bytes:
         """Caffe stores raw pixels channel by channel, and colours in OpenCV's order: BGR."""
@@ -112,7 +106,8 @@ class LmdbReader:
             raise self._error(key, problem)
         planes = np.frombuffer(datum.data, np.uint8).reshape(shape)
         pixels = planes[0] if datum.channels == 1 else planes[::-1].transpose(1, 2, 0)
-        Pillow.fromarray(pixels).save(file := io.BytesIO(), "BMP")
+        file = io.BytesIO()
+        Pillow.fromarray(pixels).save(file, "BMP")
         return file.getvalue()
 
     def _error(self, key: str, problem: str) -> JobError:

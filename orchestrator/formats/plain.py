@@ -52,11 +52,9 @@ def taken(table: pa.Table, rows: Array) -> pa.Table:
 
     def plain_throughout(values: pa.Array) -> pa.Array:
         values = plain(values)
-        return (
-            map_leaves(values, plain_fields)
-            if pa.types.is_struct(leaf_type(values.type))
-            else values
-        )
+        if pa.types.is_struct(leaf_type(values.type)):
+            return map_leaves(values, plain_fields)
+        return values
 
     def plain_fields(structs: pa.Array) -> pa.Array:
         fields = map(plain_throughout, structs.flatten())

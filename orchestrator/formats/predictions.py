@@ -10,7 +10,7 @@ import pyarrow as pa
 from orchestrator.errors import JobError
 from orchestrator.formats import readers, writers
 from orchestrator.formats.arrays import Array, to_arrow
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 
 
 def write(

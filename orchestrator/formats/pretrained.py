@@ -6,7 +6,6 @@ that no process ever holds a whole table.
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import os
@@ -22,7 +21,7 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from orchestrator.errors import JobError, OrchError
-from orchestrator.formats import tensors
+from orchestrator.formats import keras_weights, tensors
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Files
 from orchestrator.references import child, is_uri, no_such_path
@@ -36,7 +35,6 @@ COLUMNS = "summary.json"  # in the summary of a run that learned from columns
 TABLE = "table"  # in `LAYERS`, it marks a variable that is on the parameter servers
 _UNIT_FILE = "data/init_from.unit-{:05}.safetensors"
 _NOT_KEPT = (LAYERS, "sample.arrow")  # of a run's summary; the second has rows of its data
-_ENDINGS = (".keras", ".h5", ".hdf5")
 _STATISTICS = ("scale.", "largest.")  # an RL run's normaliser, among the arrays of its state
 _CHUNK_BYTES = 64 << 20
 
@@ -109,7 +107,7 @@ def local_paths(run_folder: str) -> list[str]:
 def packed(rules: InitFrom, with_summary: bool = True) -> PackedFiles:
     source, checkpoint = rules.path, rules.checkpoint
     is_foreign = source.lower().endswith(tensors.ENDINGS)
-    is_file = is_foreign or source.lower().endswith(_ENDINGS)
+    is_file = is_foreign or source.lower().endswith(keras_weights.ENDINGS)
     if rules.transpose and not is_foreign:
         raise JobError("only a .safetensors or .npz file has axes to move.", "init_from.transpose")
     if checkpoint and is_file:
@@ -119,7 +117,7 @@ def packed(rules: InitFrom, with_summary: bool = True) -> PackedFiles:
         if is_foreign:
             found = Pretrained([], tensors=tensors.read(source, _bytes_of(source)))
         elif is_file:
-            found = Pretrained(list(_of_file(source)))
+            found = Pretrained(_of_keras_file(source))
         else:
             found, units = _of_earlier_run(source, checkpoint)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
@@ -195,7 +193,7 @@ def _read_unit(folder: RunFolder, table: _Table, unit: int) -> tuple[Array, Arra
 def _of_earlier_run(
     source: str, which: str | None
 ) -> tuple[Pretrained, dict[str, Callable[[], bytes]]]:
-    """Its weights, and a reader for each unit of its tables."""
+    """Return the run's weights, and a reader for each unit of its tables."""
     if named := re.fullmatch(r"(.*)/checkpoints/step-(\d+)/?", source):
         source, which = named[1], named[2]
     folder = _open_run(source)
@@ -213,7 +211,7 @@ def _of_earlier_run(
                 f"{source} was made by {maker}, whose checkpoints don't name their layers. "
                 "Let that run finish, and name it with no checkpoint: its model is then used."
             )
-        layers = list(_of_file(child(folder.location, MODEL)))
+        layers = _of_keras_file(child(folder.location, MODEL))
         return Pretrained(layers, True, kept, statistics), {}
 
     segments = dict(checkpoint.segments) if folder.spec().ps else {}
@@ -224,7 +222,7 @@ def _of_earlier_run(
             return _Table(location[1], shapes[location[1]], len(segments))
         name, dtype, *place = location
         if not place:
-            return _widened(state[name], dtype)
+            return keras_weights.widened(state[name], dtype)
         start, shape = place  # within one of an agent's flat vectors
         return np.asarray(state[name][start : start + math.prod(shape)].reshape(shape))
 
@@ -260,7 +258,7 @@ def _open_run(source: str) -> RunFolder:
 
 
 def _table_shapes(segment: bytes) -> list[tuple[int, int]]:
-    """Of the embeddings, which come first in the catalog that every segment has."""
+    """Return the embeddings' shapes. They come first in the catalog, which every segment has."""
     catalog = json.loads(safetensors.load(segment)["catalog"].tobytes())
     return [(table["rows"], table["width"]) for table in catalog if table["is_embedding"]]
 
@@ -274,47 +272,5 @@ def _bytes_of(source: str) -> bytes:
         return bytes(file.read())
 
 
-def _of_file(source: str) -> Iterator[Layer]:
-    import h5py
-
-    data = io.BytesIO(_bytes_of(source))
-    if source.lower().endswith(".keras"):
-        data = io.BytesIO(zipfile.ZipFile(data).read("model.weights.h5"))
-    with h5py.File(data) as root:
-        older = root.get("model_weights", root)
-        yield from (
-            _of_keras_2(older) if "layer_names" in older.attrs else _of_keras_3(root, [], [], True)
-        )
-
-
-def _of_keras_3(
-    group: Any, path: list[str], models: list[str], is_root: bool = False
-) -> Iterator[Layer]:
-    """A group with `vars` is a layer; any other only holds layers."""
-    if "vars" in group:
-        if not is_root:
-            path = [*path, str(group["vars"].attrs.get("name", group.name.rpartition("/")[2]))]
-            models = [*models, path[-1]] if "layers" in group else models
-        own = sorted(group["vars"].items(), key=lambda item: (len(item[0]), item[0]))
-        arrays = [_widened(each[()], each.attrs.get("dtype")) for _, each in own]
-        if arrays and all(array.dtype.kind in "biuf" for array in arrays):
-            yield Layer(path, models, arrays)
-    for key, inner in group.items():
-        if key != "vars" and "optimizer" not in key and hasattr(inner, "items"):
-            yield from _of_keras_3(inner, path, models)
-
-
-def _of_keras_2(root: Any) -> Iterator[Layer]:
-    def text(name: str | bytes) -> str:
-        return name.decode() if isinstance(name, bytes) else name
-
-    for name in map(text, root.attrs["layer_names"]):
-        if arrays := [root[name][text(each)][()] for each in root[name].attrs["weight_names"]]:
-            yield Layer([name], [], arrays)
-
-
-def _widened(array: Any, dtype: str | None) -> Array:
-    """NumPy has no bfloat16, which is the upper half of a float32."""
-    if dtype != "bfloat16":
-        return np.asarray(array)
-    return np.asarray((array.view(np.uint16).astype(np.uint32) << 16).view(np.float32))
+def _of_keras_file(source: str) -> list[Layer]:
+    return [Layer(*saved) for saved in keras_weights.read(source, _bytes_of(source))]

@@ -10,7 +10,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from orchestrator.errors import JobError
-from orchestrator.formats import decoding, images
+from orchestrator.formats import decoding, image_folder
 from orchestrator.formats.files import AUDIO_ENDINGS, AudioFolder, File
 from orchestrator.references import child
 
@@ -31,12 +31,12 @@ class SpeechReader:
 
     def names(self) -> list[str]:
         found = [name for name in _COLUMNS if any(self._has(name, path) for path in self._sounds)]
-        return ["audio", *(found or images.folder_columns(self._sounds)[1:])]
+        return ["audio", *(found or image_folder.label_columns(self._sounds))]
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         for start in range(0, len(self._sounds), _CHUNK_ROWS):
             paths = self._sounds[start : start + _CHUNK_ROWS]
-            found = {"audio": paths, "label": images.folder_labels(paths)}
+            found = {"audio": paths, "label": image_folder.folder_labels(paths)}
             for name in _COLUMNS.keys() & columns:
                 found[name] = [self._transcript(name, path) for path in paths]
             yield pa.table(found)
@@ -83,7 +83,7 @@ class SpeechReader:
         folder = self._folder
         copy = folder.local_copy and child(folder.local_copy, path)
         file = File(child(folder.name, path), encoding=folder.encoding, local_copy=copy)
-        lines = [line.strip() for line in decoding.lines(file, decoding.LONGEST_ROW)]
+        lines = [line.strip() for line in decoding.lines(file)]
         if any("\0" in line for line in lines):
             raise JobError(f"{file.name} is not text. Save it as UTF-8.")
         return lines

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from orchestrator.errors import JobError, listed
 from orchestrator.formats import columns, decoding, readers
-from orchestrator.formats.files import File, expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import File
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.spec.problems import Problem
 

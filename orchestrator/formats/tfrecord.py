@@ -16,6 +16,7 @@ import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from orchestrator.errors import JobError
+from orchestrator.formats.chunking import chunked
 from orchestrator.formats.files import File
 
 HEAD_BYTES = 12  # of a record: its length, and the checksum of that
@@ -107,15 +108,8 @@ def examples(stream: IO[bytes], origin: str, offset: int = 0) -> Iterator[Exampl
 
 
 def batched(found: Iterable[Example], size: int) -> Iterator[list[Example]]:
-    """Runs of examples that each have about that many bytes of data."""
-    run: list[Example] = []
-    for example in found:
-        run.append(example)
-        if example.stop - run[0].start - _FRAME_BYTES * len(run) >= size:
-            yield run
-            run = []
-    if run:
-        yield run
+    """Group the examples. A group ends once it has at least that many bytes of data."""
+    return chunked(found, lambda example: example.stop - example.start - _FRAME_BYTES, size - 1)
 
 
 def names_in(found: Iterable[Example], origin: str) -> list[str]:

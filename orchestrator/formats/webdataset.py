@@ -17,8 +17,8 @@ from typing import IO, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.formats.arrays import to_table
 from orchestrator.formats.files import IMAGE_ENDINGS, File
+from orchestrator.formats.in_memory import to_table
 
 KEY = "__key__"
 END = bytes(2 * tarfile.BLOCKSIZE)  # what follows an archive's last file

@@ -15,7 +15,7 @@ from typing import TypeVar
 from orchestrator.errors import JobError, listed
 from orchestrator.formats import columns, libsvm, readers, webdataset
 from orchestrator.formats.columns import Header
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.protocols import Setup
 from orchestrator.references import is_function
 from workers.data.summary import Summary

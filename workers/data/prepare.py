@@ -19,8 +19,9 @@ from orchestrator.formats import images, readers
 from orchestrator.formats.columns import respelled
 from orchestrator.formats.datasets import tables_of, unused_weights
 from orchestrator.formats.decoding import EncodingGuesses
+from orchestrator.formats.discovery import expand
 from orchestrator.formats.downloads import downloaded
-from orchestrator.formats.files import File, Folder, expand
+from orchestrator.formats.files import File, Folder
 from orchestrator.formats.inventory import path_columns, paths_named
 from orchestrator.formats.splits import check_one_split
 from orchestrator.protocols import RUN_FORMAT

@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.formats import sparse
-from orchestrator.formats.arrays import to_numpy, to_table
+from orchestrator.formats.arrays import to_numpy
+from orchestrator.formats.in_memory import to_table
 from orchestrator.protocols import RUN_FORMAT, Files
 from workers.data.blocks import Blocks, Columns, joined, row_bytes, rows_of
 from workers.data.order import Stream, generator

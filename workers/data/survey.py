@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.bundle.code import Code
 from orchestrator.formats import coco, columns
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.protocols import Setup
 from orchestrator.references import is_function
 from orchestrator.spec.job import Spec

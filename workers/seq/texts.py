@@ -15,10 +15,11 @@ import pyarrow as pa
 
 from orchestrator.errors import JobError
 from orchestrator.formats import readers, texts
-from orchestrator.formats.arrays import Array, to_table
+from orchestrator.formats.arrays import Array
 from orchestrator.formats.columns import respelled
 from orchestrator.formats.decoding import EncodingGuesses
 from orchestrator.formats.files import File, Folder
+from orchestrator.formats.in_memory import to_table
 from orchestrator.formats.inventory import text_columns
 from orchestrator.formats.media import vectors_of
 from orchestrator.formats.plain import plain

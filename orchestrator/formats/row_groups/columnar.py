@@ -60,7 +60,8 @@ class ParquetGroups(RowGroupReader):
         tail = file.read_at(size - length, length)
         if not tail.endswith(b"PAR1"):
             raise ValueError("it doesn't end as a Parquet file does. It may be cut short")
-        self.layout["footer"] = length = min(size, int.from_bytes(tail[-8:-4], "little") + 8)
+        length = min(size, int.from_bytes(tail[-8:-4], "little") + 8)
+        self.layout["footer"] = length
         if length > len(tail):
             tail = file.read_at(size - length, length - len(tail)) + tail
         return parquet.read_metadata(pa.BufferReader(tail))
@@ -139,10 +140,14 @@ class ArrowStreamGroups(RowGroupReader):
         rows = size = stop = 0
         for batch in reader:
             batches.append(batch.select(columns))
-            rows, size, stop = rows + len(batch), size + batch.nbytes, source.tell()
+            rows += len(batch)
+            size += batch.nbytes
+            stop = source.tell()
             if size >= GROUP_BYTES and is_divisible:
                 yield RowGroup(start, stop, rows, size), partial(pa.Table.from_batches, batches)
-                batches, rows, size, start = [], 0, 0, stop
+                batches = []
+                rows = size = 0
+                start = stop
         if batches:
             yield RowGroup(start, stop, rows, size), partial(pa.Table.from_batches, batches)
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from orchestrator.formats import images
+from orchestrator.formats import image_folder
 from orchestrator.formats.row_groups.reader import (
     REQUEST_BYTES,
     RowGroup,
@@ -35,7 +35,7 @@ class FolderGroups(RowGroupReader):
         self._members = members
 
     def names(self) -> list[str]:
-        return images.folder_columns(path for path, _, _ in self._members)
+        return image_folder.folder_columns(path for path, _, _ in self._members)
 
     def scan(self, columns: Sequence[str]) -> Iterator[ScannedGroup]:
         for start in range(0, len(self._members), _GROUP_IMAGES):
@@ -47,7 +47,7 @@ class FolderGroups(RowGroupReader):
     def read(self, group: RowGroup, columns: Sequence[str]) -> pa.Table:
         members = json.loads(group.members)
         paths = [path for path, _, _ in members]
-        found = {"label": images.folder_labels(paths)}
+        found = {"label": image_folder.folder_labels(paths)}
         if "image" in columns:
             with ThreadPoolExecutor(_REQUESTS, "stream") as threads:
                 contents = pa.array(threads.map(self._content, members), pa.large_binary())

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orchestrator.errors import JobError
 from orchestrator.formats import audio, media, readers
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.spec.data import Data
 from orchestrator.spec.media import AudioFormat, Frames, Patches
 from tests.support.media import tone, write_wav

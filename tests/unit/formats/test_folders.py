@@ -13,7 +13,7 @@ from pyarrow import dataset, feather, parquet
 
 from orchestrator.errors import JobError, OrchError
 from orchestrator.formats import first_format, readers, texts, tfrecord
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.references import child
 from orchestrator.storage import cache
 from orchestrator.storage.store import open_store
@@ -301,6 +301,14 @@ def test_an_archive_that_cannot_be_read_is_not_skipped_unless_it_was_unpacked(tm
     with pytest.raises(JobError, match=f"{name} is compressed in a way"):
         values_of(put(tmp_path, {name: ""}))
     assert values_of(tmp_path, run_format=1) == values_of(tmp_path / "*.csv") == [1]
+
+
+@pytest.mark.parametrize("name", ["model.svm", "notes.mdb"])
+def test_a_run_of_format_1_still_passes_over_endings_that_it_did_not_know(tmp_path, name):
+    put(tmp_path, {"rows/a.csv": "x\n1\n", f"rows/{name}": "", "png/0.png": "", f"png/{name}": ""})
+    assert values_of(tmp_path / "rows", run_format=1) == [1]
+    assert [file.kind for file in expand([str(tmp_path / "png")], run_format=1)] == ["images"]
+    assert f"{name} as" in first_format.misreading(str(tmp_path / "rows"), any_kind=False)
 
 
 def test_json_beside_other_data_is_not_data(tmp_path):

@@ -13,7 +13,7 @@ from PIL import Image
 
 from orchestrator.errors import JobError
 from orchestrator.formats import readers
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 
 COCO = {
     "info": {"year": 2017},

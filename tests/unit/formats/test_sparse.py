@@ -11,16 +11,16 @@ from scipy import sparse
 
 from orchestrator.errors import JobError
 from orchestrator.formats import readers
-from orchestrator.formats.arrays import to_table
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.in_memory import to_table
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
 ROWS = st.lists(st.tuples(NUMBERS, st.dictionaries(st.integers(0, 10**9 - 1), NUMBERS)), min_size=1)
 MATRIX = np.array([[0, 2.5, 0, 1], [0, 0, 0, 0], [7, 0, 0, 0]])
 
 
-def rows_of(path):
-    (file,) = expand([str(path)])
+def rows_of(path, **options):
+    (file,) = expand([str(path)], **options)
     return pa.concat_tables(readers.read(file, readers.column_names(file))).to_pydict()
 
 
@@ -72,3 +72,11 @@ def test_a_matrix_is_the_same_in_a_dict_and_in_its_file(tmp_path, kind):
     assert table.to_pydict() == {f"x_{k}": v for k, v in wanted.items()} | {"y": [0, 1, 0]}
     np.savez(tmp_path / "xy.npz", **np.load(tmp_path / "x.npz"), y=[0, 1, 0])
     assert rows_of(tmp_path / "xy.npz") == wanted | {"y": [0, 1, 0]}
+
+
+def test_columns_that_are_named_like_a_matrix_s_arrays_stay_columns(tmp_path):
+    columns = {"format": [1], "shape": [2], "data": [3], "label": [4]}
+    np.savez(tmp_path / "a.npz", **columns)
+    assert rows_of(tmp_path / "a.npz") == columns
+    np.savez(tmp_path / "b.npz", **columns, row=[5])
+    assert rows_of(tmp_path / "b.npz", run_format=1) == columns | {"row": [5]}

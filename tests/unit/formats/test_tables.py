@@ -14,8 +14,9 @@ from pyarrow import feather, parquet
 
 from orchestrator.errors import JobError
 from orchestrator.formats import images, predictions, readers
-from orchestrator.formats.arrays import to_table
-from orchestrator.formats.files import File, expand
+from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import File
+from orchestrator.formats.in_memory import to_table
 from orchestrator.spec.data import Image
 from tests.unit.workers.data.test_data import prepare
 

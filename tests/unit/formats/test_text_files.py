@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import orchestrator as orch
 from orchestrator.errors import JobError
 from orchestrator.formats import cells, decoding, escapes, readers, texts
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.spec import jobfile
 from tests.support.batches import taking, task_of, warnings_of
 from workers.data.prepare import Preparer

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.errors import JobError
 from orchestrator.formats import readers
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from tests.support.streams import picture, write_tar
 
 

@@ -23,7 +23,7 @@ import orchestrator as orch
 from orchestrator.api.dry_run import drive_inline, run_inline
 from orchestrator.cli import main
 from orchestrator.errors import JobError, OrchError
-from orchestrator.formats.files import expand
+from orchestrator.formats.discovery import expand
 from orchestrator.references import child
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.events import EVENTS, Tail
