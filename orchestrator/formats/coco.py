@@ -27,7 +27,7 @@ Record = dict[str, Any]
 
 class CocoReader:
     def __init__(self, file: File) -> None:
-        self._table = _table_of(file, tuple(file.version()))
+        self._table, self.class_names = _parse(file, tuple(file.version()))
 
     def names(self) -> list[str]:
         return list(self._table.column_names)
@@ -38,12 +38,14 @@ class CocoReader:
 
 
 @lru_cache(1)  # a job opens a file several times, and COCO's take many seconds to parse
-def _table_of(file: File, version: tuple[int, ...]) -> pa.Table:
+def _parse(file: File, version: tuple[int, ...]) -> tuple[pa.Table, list[str]]:
+    """Return the rows, and the name of each category. `version` is only for the cache's key."""
     with file.stream() as stream:
         data = stream.read()
     text = data.decode(decoding.encoding(file, data[: decoding.HEAD_BYTES])).lstrip("\ufeff")
     try:
-        return _Annotations(file.name, json.loads(text, object_hook=_slimmed)).table()
+        annotations = _Annotations(file.name, json.loads(text, object_hook=_slimmed))
+        return annotations.table(), list(annotations.class_names.values())
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its records don't have COCO's types ({error})") from None
 
@@ -58,7 +60,8 @@ class _Annotations:
     def __init__(self, name: str, whole: Record) -> None:
         self._name = name
         self._images = self._by_id(whole.get("images") or [], "image", "file_name")
-        self._categories = self._by_id(whole.get("categories") or [], "category", "name")
+        categories = self._by_id(whole.get("categories") or [], "category", "name")
+        self.class_names = {key: str(each["name"]).strip() for key, each in categories.items()}
         self._objects: dict[Any, list[Record]] = defaultdict(list)  # by their images' ids
         self._captions: dict[Any, list[str]] = defaultdict(list)
         for number, annotation in enumerate(whole.get("annotations") or [], 1):
@@ -118,12 +121,12 @@ class _Annotations:
                 return
         self._require(annotation, place, "bbox", "category_id")
         category = annotation["category_id"]
-        if category not in self._categories:
+        if category not in self.class_names:
             raise self._error(place, f'has the category {category!r}, which is not in "categories"')
         self._objects[image_id].append(
             {
                 "boxes": self._corners(annotation["bbox"], self._images[image_id], place),
-                CLASSES: str(self._categories[category]["name"]).strip(),
+                CLASSES: self.class_names[category],
                 "category_ids": int(category),
                 "crowds": int(annotation.get("iscrowd") or 0),
             }

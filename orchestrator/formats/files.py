@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 from pyarrow import fs
@@ -35,6 +35,11 @@ AUDIO_ENDINGS = (".wav", ".flac", ".sph")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
+class Status(NamedTuple):
+    version: list[int]
+    size: int  # bytes
+
+
 @dataclass(frozen=True)
 class File:
     """One data file, on a disk or in an object store, with the settings for reading it."""
@@ -46,6 +51,7 @@ class File:
     partitions: tuple[Partition, ...] = ()
     found_kind: str | None = None  # the detected format, if the name's ending doesn't give one
     local_copy: str | None = None  # the path of a download, which is read in its place
+    known_status: Status | None = field(default=None, compare=False)  # see `with_status`
 
     @property
     def kind(self) -> str | None:
@@ -70,17 +76,16 @@ class File:
         system, path = filesystem(self.name)
         return bool(system.get_file_info(path).is_file)
 
+    def with_status(self) -> Self:
+        """Return a copy that remembers its version and size, which cost a request in a bucket."""
+        return replace(self, known_status=self._look_up_status())
+
     def version(self) -> list[int]:
         """Return a cheap fingerprint that changes whenever the file does."""
-        if not is_uri(self.name):
-            status = os.stat(self.name)
-            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        system, path = filesystem(self.name)
-        info = system.get_file_info(path)
-        return [info.size, info.mtime_ns]
+        return (self.known_status or self._look_up_status()).version
 
     def size(self) -> int:
-        return self.version()[0]
+        return (self.known_status or self._look_up_status()).size
 
     def described(self) -> list[Any]:
         """Return everything that decides which rows the file gives, as JSON for a cache key."""
@@ -96,6 +101,14 @@ class File:
         self._update_digest(digest)
         return {"version": version, "sha256": digest.hexdigest()}
 
+    def _look_up_status(self) -> Status:
+        if not is_uri(self.name):
+            stat = os.stat(self.name)
+            return Status([stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], stat.st_size)
+        system, path = filesystem(self.name)
+        info = system.get_file_info(path)
+        return Status([info.size, info.mtime_ns], info.size)
+
     def _update_digest(self, digest: Any) -> None:
         with self.open() as file:
             while chunk := file.read(1 << 22):
@@ -108,17 +121,17 @@ class Folder(File):
 
     members: tuple[str, ...] = ()  # paths relative to the folder, in order
 
-    def version(self) -> list[int]:
-        versions = list(zip(self.members, self._member_versions(), strict=True))
-        return [len(versions), int.from_bytes(hashlib.sha256(repr(versions).encode()).digest()[:6])]
+    def _look_up_status(self) -> Status:
+        versions = self._member_versions()
+        named = list(zip(self.members, versions, strict=True))
+        digest = hashlib.sha256(repr(named).encode()).digest()
+        size = sum(version[0] for version in versions)
+        return Status([len(versions), int.from_bytes(digest[:6])], size)
 
     def _update_digest(self, digest: Any) -> None:
         for name in self.members:
             digest.update(name.encode())
             File(child(self.local_copy or self.name, name))._update_digest(digest)
-
-    def size(self) -> int:
-        return sum(version[0] for version in self._member_versions())
 
     def _member_versions(self) -> list[list[int]]:
         if not is_uri(self.name):

@@ -93,19 +93,38 @@ def test_a_wide_model_is_the_softmax_regression_of_the_dense_matrix(train, tmp_p
     assert not events_of(run, "warning")
 
 
-def test_a_binary_loss_gets_libsvm_s_signs_as_classes_and_a_qid_is_no_feature(tmp_path):
-    def build():
-        inputs = {name: keras.Input((None,), name=name) for name in ("indices", "values")}
-        model = keras.Model(inputs, keras.ops.sum(inputs["values"] * inputs["indices"], 1))
-        model.compile("sgd", "binary_crossentropy")
-        return model
+def sparse_product():
+    inputs = {name: keras.Input((None,), name=name) for name in ("indices", "values")}
+    model = keras.Model(inputs, keras.ops.sum(inputs["values"] * inputs["indices"], 1))
+    model.compile("sgd", "binary_crossentropy")
+    return model
 
+
+def test_a_binary_loss_gets_libsvm_s_signs_as_classes_and_a_qid_is_no_feature(tmp_path):
     (path := tmp_path / "a.svm").write_text("-1 qid:5 1:1\n+1 qid:5 1:1 2:1\n")
-    task = task_of(build, path, label="label")
+    task = task_of(sparse_product, path, label="label")
     assert given(task)[1].tolist() == [0, 1]
+    assert "the binary loss gets each -1 as 0" in "".join(task._data.warnings())
     assert "qid" not in task._data.summary.sample
     with pytest.raises(orch.JobError, match="of a fixed shape"):
-        task_of(build, path, label="label", normalize=True)
+        task_of(sparse_product, path, label="label", normalize=True)
+
+
+def test_a_run_of_format_1_keeps_its_signs_beside_lists_that_look_sparse():
+    rows = {"indices": [[1], [1, 2]], "values": [[1.0], [1.0, 1.0]], "y": [-1, 1]}
+    task = task_of(sparse_product, rows, label="y", setup={"run_format": 1})
+    assert given(task)[1].tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_built_in_model_names_an_evaluation_label_that_is_none_of_its_classes(
+    train, tmp_path, label
+):
+    (tmp_path / "train.csv").write_text("x,y\n1,0\n2,1\n3,2\n")
+    (tmp_path / "eval.csv").write_text(f"x,y\n1,0\n2,{label}\n")
+    data = {"train": tmp_path / "train.csv", "eval": tmp_path / "eval.csv"}
+    with pytest.raises(orch.JobError, match=f"eval.csv, row 2, holds {label}.* from 0 to 2"):
+        train("mlp", data).wait()
 
 
 def test_a_wide_model_refuses_a_stream_whose_largest_index_it_cannot_know(train, tmp_path):
@@ -130,10 +149,11 @@ def test_audio_reaches_a_model_padded_and_masked_and_a_cut_file_is_named(tmp_pat
 def test_coco_s_boxes_are_padded_even_where_a_shard_has_none_and_stats_count_classes(tmp_path):
     for name in "nine.jpg", "four.jpg":
         Image.new("RGB", (4, 4)).save(tmp_path / name)
-    (path := tmp_path / "_annotations.coco.json").write_text(json.dumps(COCO))
+    whole = COCO | {"categories": [*COCO["categories"], {"id": 2, "name": "cat"}]}
+    (path := tmp_path / "_annotations.coco.json").write_text(json.dumps(whole))
     build = taking(image=("float32", (2, 2, 3)), boxes=("float32", (None, 4)))
     inputs, _, _ = given(task_of(build, path, batch_size=2, shards=2, image={"size": 2}))
     assert inputs["boxes"].tolist() == [[[0.25, 0.25, 0.75, 0.75], [0, 0, 1, 0.125]], [[0] * 4] * 2]
     data = {"train": path, "features": "image", "label": "boxes"}
     stats = orch.Job(model="mlp", data=data, train={"steps": 1}).stats()
-    assert stats["train"]["columns"]["classes"]["classes"] == {"dog": 1, "person": 1}
+    assert stats["train"]["columns"]["classes"]["classes"] == {"cat": 0, "dog": 1, "person": 1}

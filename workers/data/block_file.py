@@ -7,7 +7,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, dropwhile
 from pathlib import Path
 from typing import IO, Any, Self
@@ -18,9 +18,11 @@ import pyarrow as pa
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import RUN_FORMAT
 from workers.data import cutting, mixing
+from workers.data.batching import Batching
 from workers.data.block_types import BlockTypes, to_block
-from workers.data.blocks import Blocks, Columns, Stamps, length_of, rows_of
+from workers.data.blocks import Blocks, Columns, Reader, Stamps, length_of, rows_of
 from workers.data.mixing import ROW_NUMBER
+from workers.data.windows import WindowReader
 
 
 class BlockFile(Blocks):
@@ -77,6 +79,15 @@ class BlockFile(Blocks):
             tables.append(self._read(block, self._mapped).take(within))
         return rows_of(self._types.arrays(tables, list(self.dtypes)), np.argsort(order))
 
+    def reader(
+        self,
+        batching: Batching,
+        seed: int | None,
+        encode: Callable[[Columns], Columns],
+        epochs: int,
+    ) -> Reader:
+        return WindowReader(self, batching, seed, encode)
+
     def _cells(self, block: int, name: str) -> list[Any]:
         return list(self._read(block, self._file)[name].to_pylist())
 
@@ -100,9 +111,8 @@ class BlockFile(Blocks):
     def _read(self, block: int, file: pa.NativeFile) -> pa.Table:
         """A whole block, whatever the subset."""
         start, stop = self._index["offsets"][block : block + 2]
-        return pa.ipc.open_stream(
-            file.get_stream(start, stop - start).read_buffer(stop - start)
-        ).read_all()
+        data = file.get_stream(start, stop - start).read_buffer(stop - start)
+        return pa.ipc.open_stream(data).read_all()
 
 
 def write(

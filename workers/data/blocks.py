@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array, is_ragged, items_of, ragged
 from orchestrator.formats.integers import EXACT_IN_FLOAT32, Extent, concatenated
+from workers.data.batching import Batching
 from workers.data.order import Stream, generator
 
 BLOCK_BYTES = 2 << 20
@@ -21,6 +22,19 @@ WINDOW_BLOCKS = 64
 
 Columns = dict[str, Array]
 Stamps = dict[str, Any]  # by source: what identifies its content, and notes from reading it
+
+
+class Reader(Protocol):
+    """Finds a step's rows, and keeps in memory those that the next steps need."""
+
+    def hold(self, shards: range) -> None:
+        """Let go of the rows of all other shards."""
+
+    def take(self, epoch: int, index: int, shards: range) -> list[Columns | None]:
+        """Each shard's rows of an epoch's batch, or None if it has none."""
+
+    def places(self, epoch: int, index: int, shard: int) -> list[str]:
+        """The file and row that each of a shard's rows came from."""
 
 
 class Blocks:
@@ -59,6 +73,19 @@ class Blocks:
 
     def take(self, rows: Array) -> Columns:
         """The rows with those indices."""
+        raise NotImplementedError
+
+    def reader(
+        self,
+        batching: Batching,
+        seed: int | None,
+        encode: Callable[[Columns], Columns],
+        epochs: int,
+    ) -> Reader:
+        """A reader of encoded batches. With no seed, the rows keep their order.
+
+        It fetches nothing in advance for an epoch past `epochs`.
+        """
         raise NotImplementedError
 
     def split(self, fraction: float, seed: int) -> tuple[Self, Self]:

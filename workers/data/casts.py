@@ -32,9 +32,8 @@ class Cast:
     column: str
     dtype: str
     is_ids: bool = False  # only lookup layers read the input, so even floats must be exact
-    truncates: bool = (
-        False  # fractions came from a fill or a transform: cut them off, as `fit` does
-    )
+    truncates: bool = False  # a fill or a transform made its fractions: cut them off as `fit` does
+    classes: range | None = None  # if it is a label of class ids, those that the model has
 
     def check(self, array: Array) -> None:
         misfits = self.misfits(array)
@@ -42,16 +41,12 @@ class Cast:
             raise DoesNotFit(self, array[misfits][0].item())
 
     def misfits(self, array: Array) -> Array | None:
-        """A mask of the values that would wrap, overflow or be truncated. None if none can."""
-        if array.dtype.kind not in "iuf" or array.dtype == self.dtype:
-            return None
-        if "int" in self.dtype:
-            return self._not_integers(array)
-        if self.dtype not in _FLOATS:
-            return None
-        with np.errstate(over="ignore"):
-            overflows: Array = np.isinf(array.astype(self.dtype)) & np.isfinite(array)
-        return (overflows | self.rounded(array)) if self.is_ids else overflows
+        """A mask of the values that the cast changes, or that are no class. None if none can be."""
+        changed = self._changed(array)
+        if self.classes is None or array.dtype.kind not in "iuf":
+            return changed
+        is_unknown = self._is_unknown_class(array)
+        return np.asarray(is_unknown if changed is None else is_unknown | changed)
 
     def rounded(self, array: Array) -> Array:
         """A mask of the whole numbers that this float dtype can't hold exactly."""
@@ -76,6 +71,11 @@ class Cast:
     def advice(self, value: Any) -> str:
         if value != value:
             return f"Set data.missing: {{{self.column}: zero}}, or another whole number."
+        if self.classes and self._is_unknown_class(value):
+            return (
+                f"The training rows gave the model only the classes from {self.classes[0]} to "
+                f"{self.classes[-1]}. Fix or drop the row."
+            )
         if "int" not in self.dtype:
             if self.is_ids and abs(value) < 2**64:
                 return "That id would be rounded. Give the model's input dtype='int64'."
@@ -91,6 +91,22 @@ class Cast:
             )
         low, high = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         return f"Its range is {low:,} to {high:,}. Fix the row, or give the input a wider dtype."
+
+    def _is_unknown_class(self, values: Any) -> Any:
+        assert self.classes
+        return (values < self.classes.start) | (values >= self.classes.stop)
+
+    def _changed(self, array: Array) -> Array | None:
+        """A mask of the values that would wrap, overflow or be truncated. None if none can."""
+        if array.dtype.kind not in "iuf" or array.dtype == self.dtype:
+            return None
+        if "int" in self.dtype:
+            return self._not_integers(array)
+        if self.dtype not in _FLOATS:
+            return None
+        with np.errstate(over="ignore"):
+            overflows: Array = np.isinf(array.astype(self.dtype)) & np.isfinite(array)
+        return (overflows | self.rounded(array)) if self.is_ids else overflows
 
     def _not_integers(self, array: Array) -> Array | None:
         if np.can_cast(array.dtype, self.dtype):

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from workers.comm.communicator import Communicator
 from workers.data.batching import Batching
 from workers.data.blocks import Blocks, Columns, length_of
 from workers.data.order import Stream, generator, layer_key
-from workers.data.stream.blocks import StreamedBlocks
-from workers.data.stream.reader import StreamReader
-from workers.data.windows import WindowReader
 
 PREFETCH = 2  # steps
 
@@ -44,19 +41,6 @@ class Batch:
     start: int = field(default=0, kw_only=True)  # the index of its first row in the step's batch
 
 
-class Reader(Protocol):
-    """It finds a step's rows, and keeps in memory those that the next steps need."""
-
-    def hold(self, shards: range) -> None:
-        """Let go of the rows of all other shards."""
-
-    def take(self, epoch: int, index: int, shards: range) -> list[Columns | None]:
-        """Each shard's rows of an epoch's batch, or None if it has none."""
-
-    def places(self, epoch: int, index: int, shard: int) -> list[str]:
-        """The file and row that each of a shard's rows came from."""
-
-
 class RowFeed:
     """`batch` and `batches` are pure functions of their arguments."""
 
@@ -74,17 +58,19 @@ class RowFeed:
 
         With `is_whole`, a batch is not cut into shards.
         """
-        self.rows, self._draw = data.rows, draw
+        self.rows = data.rows
+        self._draw = draw
         # In async mode a worker takes whole batches, so the shards only limit their number.
         is_async = training and spec.ps and spec.ps.mode == "async"
         self.shards = 1 if is_whole or is_async else spec.train.shards or 1
         self.steps_per_epoch = steps_per_epoch(self.rows, spec, training)
-        self._spec, self._training = spec, training
-        self._transform, self._encode = transform, encode
+        self._spec = spec
+        self._training = training
+        self._transform = transform
+        self._encode = encode
         size = spec.train.batch_size
-        self._batching = Batching(
-            self.steps_per_epoch * size if draw else self.rows, size, self.shards
-        )
+        epoch_rows = self.steps_per_epoch * size if draw else self.rows
+        self._batching = Batching(epoch_rows, size, self.shards)
         self.seconds = 0.0  # that it has spent on making batches
         self.copy_to_device: Callable[[Array], Any] | None = None
         self.use(data)
@@ -96,14 +82,8 @@ class RowFeed:
         seed = spec.seed if self._training and spec.data.shuffle else None
         # With no transform, a whole window is encoded at once, which is faster.
         encode = (lambda columns: columns) if self._transform else self._encode
-        self._reader: Reader
-        if isinstance(data, StreamedBlocks):
-            epochs = -(-spec.length(self.steps_per_epoch) // self.steps_per_epoch)
-            self._reader = StreamReader(
-                data, self._batching, seed, encode, epochs if self._training else 1
-            )
-        else:
-            self._reader = WindowReader(data, self._batching, seed, encode)
+        epochs = -(-spec.length(self.steps_per_epoch) // self.steps_per_epoch)
+        self._reader = data.reader(self._batching, seed, encode, epochs if self._training else 1)
 
     def examples(self) -> RowFeed:
         """A feed whose batches are like this one's, but need nothing from a stream's store."""

@@ -53,7 +53,10 @@ class Preparer:
     variant: Any = None  # for the cache key: all that decides which rows `read` takes
 
     def prepare(self, sources: list[str], selection: Selection) -> Blocks:
-        parts = self._parts(sources, selection)
+        parts = [
+            part.with_status() if isinstance(part, File) else part
+            for part in self._parts(sources, selection)
+        ]
         reading = [
             self._files_cache_key([part for part in parts if isinstance(part, File)], selection),
             selection.complete,

@@ -76,6 +76,8 @@ class Summary:
     def __post_init__(self) -> None:
         for key in "classes", "vocabularies":
             object.__setattr__(self, key, Listed(getattr(self, key)))
+        if self.run_format == 1:  # such a run took sparse rows for any other lists
+            object.__setattr__(self, "sparse_sizes", {})
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:

@@ -9,8 +9,10 @@ from typing import Any
 from orchestrator.bundle.code import Code
 from orchestrator.formats import coco, columns
 from orchestrator.formats.discovery import expand
+from orchestrator.formats.files import File
 from orchestrator.protocols import Setup
 from orchestrator.references import is_function
+from orchestrator.spec.data import Data
 from orchestrator.spec.job import Spec
 from workers.data import masks
 from workers.data.defaults import DefaultColumns
@@ -31,7 +33,8 @@ def survey(spec: Spec, code: Code, call: Callable[..., Any]) -> dict[str, Any]:
             lambda function: call(spec, load, function), "", lambda _: None, code.folder
         )
         data = masks.by_content(preparer, data, code)
-        counted = _counted_anyway(data.train)
+        # COCO's classes are counted even if they are no label, since a transform takes them.
+        counted = [coco.CLASSES] if _coco_files(data.train[:1], data) else []
 
         def choose(available: Sequence[str], origin: str) -> list[str]:
             chosen = columns.columns_to_read(data, code, available, origin)
@@ -45,13 +48,21 @@ def survey(spec: Spec, code: Code, call: Callable[..., Any]) -> dict[str, Any]:
                 chunks = (chunk for _, chunk in named)
                 statistics = gathered(chunks, [*(data.label or []), *counted])
                 described = {name: each.described() for name, each in statistics.items()}
+                if counted and coco.CLASSES in described:
+                    _add_empty_classes(described[coco.CLASSES], _coco_files(sources, data))
                 found[key] = {"rows": next(iter(statistics.values())).rows, "columns": described}
                 if notes:
                     found[key]["notes"] = notes
     return found
 
 
-def _counted_anyway(sources: list[str]) -> list[str]:
-    """The columns whose classes are counted even if they are no label. A transform takes COCO's."""
-    is_coco = not is_function(sources[0]) and expand(sources[:1])[0].kind == "coco"
-    return [coco.CLASSES] if is_coco else []
+def _coco_files(sources: list[str], data: Data) -> list[File]:
+    paths = [source for source in sources if not is_function(source)]
+    return [file for file in expand(paths, encoding=data.encoding) if file.kind == "coco"]
+
+
+def _add_empty_classes(column: dict[str, Any], files: list[File]) -> None:
+    """Give a count of 0 to each category that the files list, but that has no object."""
+    counts = {name: 0 for file in files for name in coco.CocoReader(file).class_names}
+    counts |= column.get("classes", {})
+    column["classes"] = dict(sorted(counts.items()))

@@ -16,7 +16,7 @@ from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.formats import columns
 from orchestrator.spec.job import Spec
-from orchestrator.spec.models import builder
+from orchestrator.spec.models import MODELS, builder
 from orchestrator.spec.sections import Values
 from workers.backend import keras_private, optimizers
 from workers.backend.keras_private import global_seed_generator
@@ -49,13 +49,13 @@ def call_with_hparams(function: Callable[..., Any], hparams: Values, **named: An
 
 def seeded_call(spec: Spec, load: Load, function: str) -> Any:
     """Call a function that gives rows, with the job's seed."""
-    generator = keras_private.has_global_seed_generator() and global_seed_generator()
+    seed_generator = keras_private.has_global_seed_generator() and global_seed_generator()
     keras.utils.set_random_seed(spec.seed)  # this drops Keras's generator, which a model may use
     try:
         return call_with_hparams(load(function), spec.hparams)
     finally:
-        if generator:
-            keras_private.set_global_seed_generator(generator)
+        if seed_generator:
+            keras_private.set_global_seed_generator(seed_generator)
 
 
 def example_rows(spec: Spec, load: Load, encoding: Encoding, count: int = EXAMPLE_ROWS) -> Columns:
@@ -102,6 +102,8 @@ def bound_model(
     example = partial(example_rows, fed, load_fed, count=rows)
     model, binding = bind(build, Encoding(fed.data, summary), example)
     binding.preprocessing = preprocessing
+    if spec.model in MODELS and summary.run_format > 1:  # a user's loss may ignore some labels
+        binding.refuse_unknown_classes()
     return model, binding
 
 
@@ -116,11 +118,10 @@ def built(spec: Spec, load: Load, hparams: Values, data: Any) -> keras.Model:
     global_seed_generator()  # made now: inside a shard's scope it would have no value
     if spec.problems and isinstance(model, keras.Model) and not model.compiled:
         model.compile("adam")  # orch supplies the loss, so the user need not compile it
-    if problem := _problem(model, spec):
-        raise JobError(problem, "model")
-    if precision and all(
-        x.dtype_policy.name != precision for x in keras_private.all_layers(model) if x is not model
-    ):
+    if reason := _why_not_trainable(model, spec):
+        raise JobError(reason, "model")
+    policies = {x.dtype_policy.name for x in keras_private.all_layers(model) if x is not model}
+    if precision and precision not in policies:
         raise JobError(
             "the model's layers set their own precision, or were loaded with it.", "train.precision"
         )
@@ -131,7 +132,7 @@ def built(spec: Spec, load: Load, hparams: Values, data: Any) -> keras.Model:
     return model
 
 
-def _problem(model: Any, spec: Spec) -> str | None:
+def _why_not_trainable(model: Any, spec: Spec) -> str | None:
     if not isinstance(model, keras.Model):
         return f"the function must return a compiled keras.Model, but it returned {model!r:.60}."
     if spec.problems and (
@@ -156,9 +157,8 @@ def _problem(model: Any, spec: Spec) -> str | None:
         return "the model is not compiled. Call model.compile(optimizer=..., loss=...) on it."
     if not (has_own_update or overrides(model, "call")):
         return f"{type(model).__name__} has no method call."
-    if stateful := [
-        x.name for x in keras_private.all_layers(model) if getattr(x, "stateful", False)
-    ]:
+    stateful = [x.name for x in keras_private.all_layers(model) if getattr(x, "stateful", False)]
+    if stateful:
         return (
             f"layer {stateful[0]!r} carries state from batch to batch, which shards can't share. "
             "Set stateful=False, and put whole sequences in the rows."

@@ -22,7 +22,7 @@ from workers.ps.client import Client
 from workers.ps.dense import DenseTables
 from workers.ps.describe import TableOptimizer, initializer_of
 from workers.ps.optimizers import UpdateRule
-from workers.ps.partition import merged
+from workers.ps.partition import Sparse, merged
 from workers.ps.remote_embedding import RemoteEmbedding, remote_layers
 from workers.ps.server import Gradients
 from workers.services import Services
@@ -36,7 +36,9 @@ class Tables:
         spec = setup.spec
         self._trains = setup.purpose == "train"
         assert spec.ps
-        self.spec, self._ps, self._services = spec, spec.ps, services
+        self.spec = spec
+        self._ps = spec.ps
+        self._services = services
         self.layers = remote_layers(model)
         self._check_names(model)
         self.optimizer = TableOptimizer(optimizer, spec.ps.optimizer)
@@ -44,8 +46,8 @@ class Tables:
         self.pulled_step = 0  # the step of the rows that were last pulled
         self._dense: DenseTables | None = None
         self._step: int | None = None  # None until `synchronize`; every row then reads as 0
-        self._pulled: tuple[list[Array], list[Array]] | None = None
-        self._held: dict[int, dict[int, Array]] = {}  # by table and id: what `rows` has pulled
+        # For each table, sorted ids and their rows. None until this step's first pull.
+        self._cached: list[Sparse] | None = None
         self._stored: dict[int, StoredRows] = {}  # by table: where `init_from` has its rows
         self._set_catalog(list(map(self._table, self.layers)))
 
@@ -78,39 +80,36 @@ class Tables:
         return step
 
     def set_step(self, step: int) -> None:
-        self._step, self._pulled = step, None
-        self._held = {}
+        self._step = step
+        self._cached = None
 
     def catch_up(self) -> None:
         """The servers apply a step at the next one's first pull, so pull if nothing has yet."""
-        if self._pulled is None:
+        if self._cached is None:
             self.pull(self._no_ids())
 
-    def rows(self, table: int, ids: Array) -> Array:
-        """The rows of one table. In a step each is pulled once, however many shards use it."""
-        held = self._held.setdefault(table, {})
-        if missing := sorted(set(ids.tolist()) - held.keys()):
-            wanted = self._no_ids()
-            wanted[table] = np.array(missing, np.int64)
-            held |= zip(missing, self.pull(wanted)[table], strict=True)
-        width = self.layers[table].output_dim
-        return np.array([held[each] for each in ids.tolist()], np.float32).reshape(-1, width)
-
     def pull(self, ids: list[Array]) -> list[Array]:
-        """The rows of those ids. They are cached, since a step with masks asks for them twice."""
-        if self._step is None:
-            return [
-                np.zeros((len(i), x.output_dim), np.float32)
-                for i, x in zip(ids, self.layers, strict=True)
-            ]
-        if self._pulled is None or not all(map(np.array_equal, ids, self._pulled[0])):
-            if self._dense:
-                self.pulled_step, rows = self.client.pull(ids + self._dense.ids)
-                self._dense.assign(*rows[len(ids) :])
-            else:
-                self.pulled_step, rows = self.client.pull(ids, self._step, self.terms)
-            self._pulled = ids, rows[: len(ids)]
-        return self._pulled[1]
+        """The rows of each table's sorted ids, which replace those in the cache.
+
+        A step with masks asks for the same ids twice.
+        """
+        cached = self._cached
+        if cached is None or not all(map(np.array_equal, ids, (known for known, _ in cached))):
+            cached = self._cached = self._fetch(ids)
+        return [rows for _, rows in cached]
+
+    def rows(self, table: int, ids: Array) -> Array:
+        """The rows of one table, which join those in the cache, so a step pulls each only once."""
+        cached = self._cached or self._zeros(self._no_ids())
+        known, rows = cached[table]
+        if len(missing := np.setdiff1d(ids, known)):
+            wanted = self._no_ids()
+            wanted[table] = missing
+            _, new_rows = self._fetch(wanted)[table]
+            known, rows = merged(np.concatenate([known, missing]), np.concatenate([rows, new_rows]))
+            cached[table] = known, rows
+            self._cached = cached
+        return rows[known.searchsorted(ids)]
 
     def split(self, layout: Layout, partial: Partial) -> tuple[Partial, Gradients]:
         """Return the partial without the tables' gradients, and those gradients."""
@@ -141,6 +140,22 @@ class Tables:
                 sparse += [np.zeros(1, np.int64), row]
         return replace(total, sparse=sparse)
 
+    def _fetch(self, ids: list[Array]) -> list[Sparse]:
+        if self._step is None:
+            return self._zeros(ids)
+        if self._dense:
+            self.pulled_step, rows = self.client.pull(ids + self._dense.ids)
+            self._dense.assign(*rows[len(ids) :])
+        else:
+            self.pulled_step, rows = self.client.pull(ids, self._step, self.terms)
+        return list(zip(ids, rows[: len(ids)], strict=True))
+
+    def _zeros(self, ids: list[Array]) -> list[Sparse]:
+        return [
+            (each, np.zeros((len(each), layer.output_dim), np.float32))
+            for each, layer in zip(ids, self.layers, strict=True)
+        ]
+
     def _no_ids(self) -> list[Array]:
         return [np.zeros(0, np.int64) for _ in self.layers]
 
@@ -163,12 +178,12 @@ class Tables:
         return [tables.get(id(variable)) for variable in layout.sparse]
 
     def _table(self, layer: RemoteEmbedding) -> Table:
-        rule = (
-            self.optimizer.rule(layer.stub, is_table=True) if layer.trainable else UpdateRule("add")
-        )
-        return Table(
-            layer.name, int(layer.input_dim), int(layer.output_dim), initializer_of(layer), rule
-        )
+        if layer.trainable:
+            rule = self.optimizer.rule(layer.stub, is_table=True)
+        else:
+            rule = UpdateRule("add")
+        rows, width = int(layer.input_dim), int(layer.output_dim)
+        return Table(layer.name, rows, width, initializer_of(layer), rule)
 
     def _set_catalog(self, tables: list[Table]) -> None:
         self.catalog = Catalog(tuple(tables))

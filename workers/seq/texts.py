@@ -133,7 +133,7 @@ class TextSources:
         for source in sources:
             files = texts.files([source], names, self._encoding, self._preparer.run_format)
             check_one_split(source, files)
-            found += files
+            found += [file.with_status() for file in files]
         return found
 
     def _chunks(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -24,11 +25,8 @@ from workers.data.binding.fitting import (
     fit_list_lengths,
     untouched_columns,
 )
-from workers.data.binding.padded_labels import PaddedLabel
-from workers.data.binding.slots import (
-    NotNumbers,
-    Slot,
-    input_candidates,
+from workers.data.binding.inputs import input_candidates
+from workers.data.binding.outputs import (
     is_regression_loss,
     loss_name,
     losses_by_output,
@@ -36,6 +34,8 @@ from workers.data.binding.slots import (
     targets,
     targets_without_outputs,
 )
+from workers.data.binding.padded_labels import PaddedLabel
+from workers.data.binding.slots import NotNumbers, Slot
 from workers.data.blocks import Columns
 from workers.data.casts import Cast
 from workers.data.encoding import Encoding, mask_of
@@ -90,6 +90,16 @@ class Binding:
     @property
     def casts(self) -> list[Cast]:
         return [cast for casts in self._casts.values() for cast in casts]
+
+    def refuse_unknown_classes(self) -> None:
+        """Refuse labels that name no unit of the only output, if its loss takes class ids."""
+        (output,) = self.output_names
+        if not loss_name(self.losses[output]).startswith("sparse_categorical"):
+            return
+        (slot,) = keras.tree.flatten(self._y)
+        lowest = -1 if self.encoding.signed else 0
+        classes = range(lowest, self.output_shapes[output][-1])
+        self._casts[slot] = [replace(cast, classes=classes) for cast in self._casts.get(slot, [])]
 
     def encode(self, columns: Columns, training: bool = True) -> Columns:
         structure = [self._x, self._y, self._weight, list(self._label_masks.values())]
@@ -243,16 +253,27 @@ class Binding:
             classes = encoding.class_names(label) or []
             if classes and loss_name(loss).startswith("categorical"):
                 one_hot.append(label)
-            is_signed = encoding.summary.classes.get(label) == [-1, 1]
-            # In sparse rows, as in libsvm's, -1 is a class. Any other -1 reaches a binary loss as
-            # it does in `fit`.
-            is_binary = loss_name(loss).startswith("binary") and encoding.summary.sparse_sizes
-            if is_signed and (is_binary or loss_name(loss).startswith("sparse_categorical")):
+            if self._takes_signs_as_classes(label, loss):
                 signed.append(label)
             is_declared = label in (encoding.data.dtypes or {})
             if len(classes) > 2 and is_regression_loss(loss) and not is_declared:
                 raise NotNumbers(label)  # likely numbers with a currency sign, and not classes
         self.encoding = encoding.fitted(one_hot=one_hot, signed=signed)
+
+    def _takes_signs_as_classes(self, label: str, loss: Any) -> bool:
+        """Whether a label of -1 and 1 becomes 0 and 1. Warns where that differs from `fit`."""
+        summary = self.encoding.summary
+        if summary.classes.get(label) != [-1, 1] or summary.run_format == 1:
+            return False
+        # In sparse rows, as in libsvm's, -1 is a class. Any other -1 reaches a binary loss as it
+        # does in `fit`.
+        if loss_name(loss).startswith("binary") and summary.sparse_sizes:
+            self.warnings.append(
+                f"the rows are sparse and column {label!r} holds only -1 and 1, so the binary loss "
+                "gets each -1 as 0. To choose the classes yourself, store them as 0 and 1."
+            )
+            return True
+        return loss_name(loss).startswith("sparse_categorical")
 
     def _fill_slots(self, structure: Any, columns: Columns) -> Columns:
         casts = self._casts if self.encoding.summary.run_format > 1 else {}

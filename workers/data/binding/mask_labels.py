@@ -7,7 +7,7 @@ import numpy as np
 from orchestrator.bundle.code import Code
 from orchestrator.errors import JobError
 from workers.data.binding.binding import Binding
-from workers.data.binding.slots import is_regression_loss, loss_name
+from workers.data.binding.outputs import is_regression_loss, loss_name
 from workers.data.masks import first_rows, is_image, look_like_masks, with_masks
 from workers.data.prepare import Preparer
 

@@ -1,8 +1,7 @@
-"""Which columns go to which of a model's inputs, labels and sample weights."""
+"""A slot: one array of a model's inputs, labels or sample weights, and the columns that fill it."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -13,15 +12,9 @@ import numpy as np
 
 from orchestrator.errors import JobError, listed, nearest
 from orchestrator.formats.arrays import Array
-from orchestrator.formats.columns import no_such_column, spellings
-from orchestrator.spec.data import Data
-from workers.backend import keras_private
-from workers.data.binding import id_inputs
+from orchestrator.formats.columns import no_such_column
 from workers.data.blocks import Columns
 from workers.data.casts import Cast, DoesNotFit
-from workers.data.encoding import mask_of
-
-_REGRESSION_LOSSES = ("mean", "mse", "mae", "mape", "msle", "huber", "log_cosh", "logcosh")
 
 
 class NotNumbers(JobError):
@@ -143,189 +136,19 @@ def _fits(shape: Sequence[int | None], wanted: Sequence[int | None]) -> bool:
     return len(shape) == len(wanted) and all(theirs in (None, ours) for ours, theirs in pairs)
 
 
-def input_candidates(
-    model: keras.Model, data: Data, features: list[str], example: Columns
-) -> list[Any]:
-    """The structures of slots that the model might take as its input, the likeliest first."""
-    if (inputs := keras_private.input_structure(model)) is not None:
-        return [_declared_input_slots(inputs, features, data, example)]
-
-    def slot(names: list[str], as_column: bool) -> Slot:
-        first = example.get(names[0], np.zeros(0))
-        is_text = len(names) == 1 and first.dtype.kind in "OUS" and _has_text_layer(model)
-        shape = (1,) if as_column and len(names) == 1 and first.ndim == 1 else None
-        return Slot(tuple(names), "data.features", shape, "string" if is_text else None)
-
-    if data.inputs:
-        return [
-            {key: slot(names, axis) for key, names in data.inputs.items()} for axis in (False, True)
-        ]
-    # A subclassed model declares no inputs. Try each column as it is, and then with an axis added.
-    joined = list(dict.fromkeys(slot(features, axis) for axis in (False, True)))
-    dicts = [{name: slot([name], axis) for name in features} for axis in (False, True)]
-    tuples = [tuple(each.values()) for each in dicts if len(features) > 1]
-    if isinstance(model, keras.Sequential):
-        return [*joined]
-    # If the code of `call` has a feature's name as a constant, it probably indexes a dict with it.
-    code = getattr(type(model).call, "__code__", None)
-    constants = getattr(code, "co_consts", ())
-    if any(name in constants for name in features):
-        return [*dicts, *joined]
-    return [*joined, *dicts, *tuples]
+def names_of(structure: Any, otherwise: list[str]) -> list[str]:
+    """The keys of a dict, which are better names than those of its layers; or else `otherwise`."""
+    if not isinstance(structure, dict):
+        return otherwise
+    return ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
 
 
-def targets(model: keras.Model, outputs: Any, data: Data) -> tuple[Any, Any]:
-    """The slots of the labels and of the weights, in the structure of the outputs."""
-    names = output_names(model, outputs)
-    labels = data.label or []
-    weights = data.weight or []
-    weight = Slot(tuple(weights), "data.weight") if weights else None
-    if len(weights) > 1 and (len(names) == 1 or len(weights) != len(labels)):
-        raise JobError("name one column, or one for each output's label.", "data.weight")
-    if not labels:
-        return None, weight
-    if data.outputs:
-        _check_names(data.outputs, names, "output", needed=_outputs_with_loss(model, names))
-    if len(names) == 1:
-        return keras.tree.pack_sequence_as(outputs, [Slot(tuple(labels), "data.label")]), weight
-
-    chosen = data.outputs
-    if not chosen:
-        needing_labels = names if len(labels) == len(names) else _outputs_with_loss(model, names)
-        places = _match_labels(needing_labels, labels, ordered=not isinstance(outputs, dict))
-        chosen = {name: [labels[place]] for name, place in places.items()}
-
-    def pack_slots(columns: dict[str, list[str]], key: str) -> Any:
-        slots = [Slot(tuple(columns[name]), key) if name in columns else None for name in names]
-        return keras.tree.pack_sequence_as(outputs, slots)
-
-    if len(weights) > 1:
-        by_output = {name: [weights[labels.index(own[0])]] for name, own in chosen.items()}
-        weight = pack_slots(by_output, "data.weight")
-    return pack_slots(chosen, "data.label"), weight
-
-
-def targets_without_outputs(data: Data) -> tuple[Any, Any]:
-    """The slots of the labels and of the weights, for a model whose outputs are not known."""
-    weight = Slot(tuple(data.weight), "data.weight") if data.weight else None
-    if data.outputs:
-        return {name: Slot(tuple(own), "data.label") for name, own in data.outputs.items()}, weight
-    label = Slot(tuple(data.label), "data.label") if data.label else None
-    return label, weight
-
-
-def _check_names(
+def check_names(
     given: Collection[str], names: list[str], what: str, needed: list[str] | None = None
 ) -> None:
+    """Check that the job names only inputs or outputs that exist, and all that are `needed`."""
     key = "data.inputs" if what == "input" else "data.label"
     if unknown := [name for name in given if name not in names]:
         raise JobError(f"the model has no {what} {unknown[0]!r}. {nearest(unknown[0], names)}", key)
     if left := [name for name in needed or names if name not in given]:
         raise JobError(f"the {what} {left[0]!r} needs its columns too.", key)
-
-
-def _match_labels(outputs: list[str], labels: list[str], ordered: bool) -> dict[str, int]:
-    """The index of each output's label: the only label, the one of its name, or the next unused."""
-    if len(labels) == 1:
-        return dict.fromkeys(outputs, 0)
-    named = {name: labels.index(name) for name in outputs if name in labels}
-    unnamed = [name for name in outputs if name not in named]
-    left = [index for index in range(len(labels)) if index not in named.values()]
-    if len(unnamed) != len(left):
-        raise JobError(f"name one column for each of the outputs: {listed(outputs)}.", "data.label")
-    if len(unnamed) > 1 and not ordered:
-        message = (
-            f"a dict has no order, so give each output its label: {{{unnamed[0]}: COLUMN, ...}}."
-        )
-        raise JobError(message, "data.label")
-    return named | dict(zip(unnamed, left, strict=True))
-
-
-def losses_by_output(model: keras.Model, names: list[str]) -> dict[str, Any]:
-    """The loss that each output was compiled with, or None."""
-    loss = getattr(model, "loss", None)
-    if isinstance(loss, dict):
-        return {name: loss.get(name) for name in names}
-    if isinstance(loss, list | tuple) and len(loss) == len(names):
-        return dict(zip(names, loss, strict=True))
-    return dict.fromkeys(names, loss)
-
-
-def loss_name(loss: Any) -> str:
-    return str(getattr(loss, "name", getattr(loss, "__name__", loss))).lower()
-
-
-def is_regression_loss(loss: Any) -> bool:
-    return loss_name(loss).startswith(_REGRESSION_LOSSES)
-
-
-def _outputs_with_loss(model: keras.Model, names: list[str]) -> list[str]:
-    return [
-        name for name, loss in losses_by_output(model, names).items() if loss is not None
-    ] or names
-
-
-def _declared_input_slots(inputs: Any, features: list[str], data: Data, example: Columns) -> Any:
-    """The slots of a model that declares its inputs, as a functional model does."""
-    key = "data.features"
-    tensors = keras.tree.flatten(inputs)
-    names = _names(inputs, [tensor.name for tensor in tensors])
-    masks = [mask for mask in map(mask_of, data.features or []) if mask in example]
-    offered = dict.fromkeys([*data.features, *masks]) if data.features else example
-    # A label is never matched loosely: `Price` as the label must not feed an input `price`.
-    known = [n for n in offered if n in names or n not in data.targets]
-    matched = spellings(names, known)
-    if data.inputs:
-        _check_names(data.inputs, names, "input")
-        chosen = [tuple(data.inputs[name]) for name in names]
-        key = "data.inputs"
-    elif len(tensors) == 1 and (
-        data.features or not _is_named_after_column(names[0], tensors[0], features, example)
-    ):
-        chosen = [tuple(features)]
-    elif unmatched := [name for name in names if name not in matched]:
-        raise JobError(
-            f"the model has several inputs, so each takes the column of its name, but there is no "
-            f"feature {unmatched[0]!r}. {nearest(unmatched[0], features)} Say which columns "
-            f"each takes: data.inputs: {{{unmatched[0]}: [...], ...}}.",
-            key,
-        )
-    else:
-        chosen = [(matched[name],) for name in names]
-    slots = [
-        Slot(own, key, x.shape[1:], x.dtype, id_inputs.is_ids(x), id_inputs.table_size(x))
-        for own, x in zip(chosen, tensors, strict=True)
-    ]
-    return keras.tree.pack_sequence_as(inputs, slots)
-
-
-def _is_named_after_column(name: str, tensor: Any, features: list[str], example: Columns) -> bool:
-    """Whether a model's only input should get just the column of its name, and not all features.
-
-    A name that matches only loosely counts if all the features together don't fit the input.
-    """
-    if name in features:
-        return True
-    if not spellings([name], features):
-        return False
-    arrays = [example[each] for each in features]
-    width = sum(array[0].size if array.ndim > 1 else 1 for array in arrays)
-    return None not in tensor.shape[1:] and math.prod(tensor.shape[1:]) != width
-
-
-def _has_text_layer(model: keras.Model) -> bool:
-    kinds = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
-    return any(isinstance(layer, kinds) for layer in keras_private.all_layers(model))
-
-
-def output_names(model: keras.Model, outputs: Any) -> list[str]:
-    numbered = [f"output_{i}" for i in range(len(keras.tree.flatten(outputs)))]
-    stated = getattr(model, "output_names", None) or []
-    return _names(outputs, stated if len(set(stated)) == len(numbered) else numbered)
-
-
-def _names(structure: Any, otherwise: list[str]) -> list[str]:
-    """The keys of a dict, which are better names than those of its layers; or else `otherwise`."""
-    if not isinstance(structure, dict):
-        return otherwise
-    return ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]

@@ -15,13 +15,15 @@ from orchestrator.formats.integers import EXACT_IN_FLOAT64, Extent, converted
 from orchestrator.formats.plain import taken
 from orchestrator.formats.row_groups.files import stamp
 from workers.data import pictures
+from workers.data.batching import Batching
 from workers.data.block_file import BlockFile
-from workers.data.blocks import Blocks, Columns, joined_columns, shares_of
+from workers.data.blocks import Blocks, Columns, Reader, joined_columns, shares_of
 from workers.data.convert import Converter, common_units
 from workers.data.selection import Selection
 from workers.data.stream.background import Background
 from workers.data.stream.fetching import Fetcher
 from workers.data.stream.index import Scan
+from workers.data.stream.reader import StreamReader
 
 _LEAST_HELD_OUT_GROUPS = 64
 _RECENT_GROUPS = 1024
@@ -88,6 +90,15 @@ class StreamedBlocks(Blocks):
         parts = [self._columns(block, names or self.index.columns, None) for block in blocks]
         return pictures.decoded(joined_columns(parts), self.image)
 
+    def reader(
+        self,
+        batching: Batching,
+        seed: int | None,
+        encode: Callable[[Columns], Columns],
+        epochs: int,
+    ) -> Reader:
+        return StreamReader(self, batching, seed, encode, epochs)
+
     def _columns(self, block: int, names: Sequence[str], rows: Array | None) -> Columns:
         if self._mask:
             ours = np.flatnonzero(self._mask(block))
@@ -103,7 +114,8 @@ class StreamedBlocks(Blocks):
 
     def _converted_sample(self, scan: Scan) -> Iterator[tuple[str, Columns]]:
         for (block, rows), table in zip(self.index.sampled.items(), scan.sample, strict=True):
-            origin, converter = self._fetcher.origin(block), self._converter(block, None)
+            origin = self._fetcher.origin(block)
+            converter = self._converter(block, None)
             columns = converter.undecoded(table, self._row_numbers(block, np.array(rows)))
             self._image_columns |= {n for n in columns if pictures.holds_pictures(columns[n])}
             if converter.units:
@@ -130,7 +142,9 @@ class StreamedBlocks(Blocks):
         """Give a column the form that it has in the sample, as far as that loses nothing."""
         if pictures.holds_pictures(array):
             return array
-        origin, example, dtype = self._fetcher.origin(block), self._example[name], self.dtypes[name]
+        origin = self._fetcher.origin(block)
+        example = self._example[name]
+        dtype = self.dtypes[name]
         if self._may_vary(name) and (is_ragged(array) or array.ndim > 1):
             return ragged(_widened(row, dtype) for row in array)
         if is_ragged(array) or array.shape[1:] != example.shape[1:]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import cached_property
 
@@ -29,7 +28,7 @@ DEFAULT_CACHE_LIMIT = 10 * 10**9
 
 
 class Streams:
-    """It takes a `Preparer`'s place. Other rows than those for training are prepared if need be."""
+    """Stands in for a `Preparer`. Rows not for training are prepared if they can't be streamed."""
 
     def __init__(self, setup: Setup, preparer: Preparer) -> None:
         self.scans = index.unpacked(setup.scan) if setup.scan else {}
@@ -38,21 +37,14 @@ class Streams:
         self._preparer = preparer
 
     def prepare(self, sources: list[str], selection: Selection) -> Blocks:
-        scan = self.scan(sources, selection)
-        if scan is None:
-            return self._preparer.prepare(sources, selection)
-        return self._blocks(scan, selection)
+        if scan := self.scans.get(_key_of(selection)):
+            return self._blocks(Scan(scan.index.at(sources), scan.sample), selection)
+        return self._scan_and_open(sources, selection) or self._preparer.prepare(sources, selection)
 
-    def scan(self, sources: list[str], selection: Selection) -> Scan | None:
-        """None if these rows can't be streamed."""
-        key = "train" if selection.is_training else "rows" if selection.is_inference else "eval"
-        if key not in self.scans:
-            files = self._files(sources, selection)
-            if files is None:
-                return None
-            self.scans[key] = self._scan(sources, files, selection)
-        scan = self.scans[key]
-        return Scan(scan.index.at(sources), scan.sample)
+    def scan(self, sources: list[str], selection: Selection) -> None:
+        """Add these rows to `scans`, unless they are there already or can't be streamed."""
+        if _key_of(selection) not in self.scans:
+            self._scan_and_open(sources, selection)
 
     def _files(self, sources: list[str], selection: Selection) -> list[list[File]] | None:
         in_run = child(self._setup.folder, "data/").partition("?")[0]  # of rows given as objects
@@ -64,21 +56,30 @@ class Streams:
             check_can_stream([file for files in found for file in files])
         return found if all(map(can_stream, found)) else None
 
-    def _scan(self, sources: list[str], files: Sequence[list[File]], selection: Selection) -> Scan:
+    def _scan_and_open(self, sources: list[str], selection: Selection) -> StreamedBlocks | None:
+        """Return None if these rows can't be streamed."""
+        files = self._files(sources, selection)
+        if files is None:
+            return None
         found = self._index(sources, with_versions(files, selection.shuffles), selection)
         self._preparer.note(f"sampling {sources[0]}")
         scan = sampling.sampled(found, self._fetcher(found, selection), selection)
-        sample = self._blocks(scan, selection).whole_sample
-        names = sorted_columns(sample, list(map(len, scan.sample)), selection.data.label or [])
-        return Scan(replace(scan.index, sorted_by=names), scan.sample)
+        rows = self._blocks(scan, selection)
+        group_rows = [len(table) for table in scan.sample]
+        names = sorted_columns(rows.whole_sample, group_rows, selection.data.label or [])
+        rows.index = replace(scan.index, sorted_by=names)
+        self.scans[_key_of(selection)] = Scan(rows.index, scan.sample)
+        return rows
 
     def _blocks(self, scan: Scan, selection: Selection) -> StreamedBlocks:
-        fetcher, keeps_structs = self._fetcher(scan.index, selection), self._preparer.keeps_structs
+        fetcher = self._fetcher(scan.index, selection)
+        keeps_structs = self._preparer.keeps_structs
         return StreamedBlocks(scan, selection, fetcher, self.background, keeps_structs)
 
     def _index(self, sources: list[str], files: list[ListedFile], selection: Selection) -> Index:
         """The node's cache keeps it, since for some formats it takes a pass over all the data."""
-        first, keeps_structs = files[0].file, self._preparer.keeps_structs
+        first = files[0].file
+        keeps_structs = self._preparer.keeps_structs
         columns = selection.columns_in(readers.header(first), first.name)
         key = [
             index.FORMAT,
@@ -102,3 +103,10 @@ class Streams:
     def _cache(self) -> StreamCache:
         limit = self._setup.spec.data.cache_limit
         return StreamCache(DEFAULT_CACHE_LIMIT if limit is None else limit)
+
+
+def _key_of(selection: Selection) -> str:
+    """The name under which the run stores the scan of those rows."""
+    if selection.is_training:
+        return "train"
+    return "rows" if selection.is_inference else "eval"

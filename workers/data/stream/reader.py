@@ -6,18 +6,32 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from orchestrator.formats.arrays import Array
+from orchestrator.spec.data import Image
 from workers.data import pictures
 from workers.data.batching import Batching
 from workers.data.blocks import Columns, joined_columns, length_of, rows_of
 from workers.data.order import Stream, generator
 from workers.data.stream import order
-from workers.data.stream.blocks import StreamedBlocks
+from workers.data.stream.background import Background
 from workers.data.stream.order import Lane, Portion
+
+
+class RowGroups(Protocol):
+    """What the reader needs of `StreamedBlocks`, which makes it."""
+
+    counts: list[int]  # of each group's rows
+    sizes: list[int]  # of each group, in bytes
+    image: Image | None
+    background: Background
+
+    def undecoded(self, block: int, rows: Array | None = None) -> Columns: ...
+
+    def places(self, blocks: Array, rows: Array) -> list[str]: ...
 
 
 class _WindowKey(NamedTuple):
@@ -37,7 +51,7 @@ class _Window:
 class StreamReader:
     def __init__(
         self,
-        data: StreamedBlocks,
+        data: RowGroups,
         batching: Batching,
         seed: int | None,
         encode: Callable[[Columns], Columns],

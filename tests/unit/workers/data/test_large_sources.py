@@ -9,6 +9,7 @@ import pytest
 from pyarrow import csv, parquet
 
 from orchestrator.errors import JobError
+from orchestrator.formats.files import File
 from orchestrator.storage.object_store import ObjectStore
 from tests.support.streams import (
     column_of,
@@ -154,6 +155,13 @@ def test_a_file_in_a_bucket_is_downloaded_once(tmp_path, s3, form, monkeypatch):
     image = {"size": 2} if form == "images" else None
     assert sources_of(prepared(source, image=image)).train.rows == (20 if image else 600_000)
     assert 1 <= s3.sent / sum(path.stat().st_size for path in folder.iterdir()) < 1.2
+
+
+def test_preparing_asks_for_each_file_s_version_once(tmp_path, monkeypatch):
+    asked, look_up = [], File._look_up_status
+    monkeypatch.setattr(File, "_look_up_status", lambda file: asked.append(file) or look_up(file))
+    assert sources_of(prepared(write(tmp_path / "rows", rows()))).train.rows == 360
+    assert len(asked) == len(set(asked)) == 3
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
