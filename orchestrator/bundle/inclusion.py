@@ -20,8 +20,8 @@ _NEVER_SHIPPED = (".env", ".env.*", "*.env", ".git", "runs", "__pycache__")
 _NOT_CODE_MARKERS = ("pyvenv.cfg", "conda-meta", "run.json", "remote.json")
 
 
-def included(folder: Path, patterns: Sequence[str], spared: Sequence[str]) -> Iterator[Path]:
-    """Yield the files that match `patterns` but not `spared`, without a folder's hidden files."""
+def included(folder: Path, patterns: Sequence[str], excluded: Sequence[str]) -> Iterator[Path]:
+    """Yield the files that match `patterns` but not `excluded`, without a folder's hidden files."""
     for index, pattern in enumerate(patterns):
         key = f"code.include.{index}"
         full_path = absolute(pattern, folder)
@@ -46,7 +46,7 @@ def included(folder: Path, patterns: Sequence[str], spared: Sequence[str]) -> It
                 each for each in path.parents if each != folder and each.is_relative_to(folder)
             ]
             if not any(map(_is_environment_or_run, above)):
-                yield from _walk(path, folder, [*spared, *_NEVER_SHIPPED])
+                yield from _walk(path, folder, [*excluded, *_NEVER_SHIPPED])
 
 
 def is_excluded(path: Path, folder: Path, patterns: Iterable[str]) -> bool:
@@ -98,15 +98,15 @@ def read(paths: Iterable[Path]) -> dict[Path, bytes]:
     return files
 
 
-def _walk(path: Path, folder: Path, spared: Sequence[str]) -> Iterator[Path]:
-    if is_excluded(path, folder, spared):
+def _walk(path: Path, folder: Path, excluded: Sequence[str]) -> Iterator[Path]:
+    if is_excluded(path, folder, excluded):
         return
     if path.is_file():
         yield path
     elif path.is_dir() and (path == folder or not _is_environment_or_run(path)):
         for inner in sorted(path.iterdir()):
             if not inner.name.startswith(".") and not (inner.is_symlink() and inner.is_dir()):
-                yield from _walk(inner, folder, spared)
+                yield from _walk(inner, folder, excluded)
 
 
 def _is_environment_or_run(folder: Path) -> bool:

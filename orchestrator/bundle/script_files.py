@@ -12,7 +12,6 @@ import tarfile
 from pathlib import Path
 
 from orchestrator.bundle import inclusion, shipment
-from orchestrator.errors import JobError
 from orchestrator.storage.store import Store
 
 FOLDER = "files"  # within the script's run
@@ -31,14 +30,7 @@ def to_send(script: Path, include: list[str], exclude: list[str]) -> tuple[Path,
 
 
 def pack(root: Path, paths: list[Path]) -> bytes:
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for path in paths:
-            try:
-                shipment.add(tar, str(path.relative_to(root)), path.read_bytes())
-            except OSError as error:
-                raise JobError(f"can't read {path}: {error.strerror}.") from None
-    return archive.getvalue()
+    return shipment.tar_of((str(path.relative_to(root)), path) for path in paths)
 
 
 def unpack(archive: bytes, store: Store) -> None:

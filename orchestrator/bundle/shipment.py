@@ -27,14 +27,19 @@ def pack(paths: Iterable[str], texts: Mapping[str, bytes]) -> bytes:
 
     Equal files give an equal archive.
     """
+    names = sorted({*paths, *texts})
+    return tar_of((name.lstrip("/"), texts.get(name, Path(name))) for name in names)
+
+
+def tar_of(members: Iterable[tuple[str, bytes | Path]]) -> bytes:
+    """Build a tar, given each member's name, and its bytes or the file that has them."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for path in sorted({*paths, *texts}):
+        for name, content in members:
             try:
-                data = texts[path] if path in texts else Path(path).read_bytes()
-                add(tar, path.lstrip("/"), data)
+                add(tar, name, content.read_bytes() if isinstance(content, Path) else content)
             except OSError as error:
-                raise JobError(f"can't read {path}: {error.strerror}.") from None
+                raise JobError(f"can't read {content!s}: {error.strerror}.") from None
     return archive.getvalue()
 
 

@@ -156,9 +156,9 @@ class ObjectStore:
             reached = offset + len(data)
             if reached >= end:
                 continue
-            piece = (
-                self.read(_segment_name(name, start), reached - start) if start <= reached else None
-            )
+            piece = None
+            if start <= reached:
+                piece = self.read(_segment_name(name, start), reached - start)
             if piece is None:  # the segment has been joined since the listing
                 return bytes(data + (self.read(name, reached) or b""))
             data += piece

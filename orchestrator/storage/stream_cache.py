@@ -21,7 +21,7 @@ _PAGE = 4096  # a file takes up whole pages
 
 
 class StreamCache:
-    """It is only an aid: a stream gives the same rows with any limit, or if the folder is deleted.
+    """The cache is only an aid: a stream gives the same rows with any limit, or with no folder.
 
     An epoch reads everything once, in a random order. Replacing one of its entries by another
     would gain nothing, so a full cache stays as it is. Only entries that have gone unused since it

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -64,21 +63,18 @@ class Balance:
     def _choose_rows(self, step: int) -> Array:
         span, index = divmod(step, _SPAN_STEPS)
         while len(self._taken_before_span) <= span:
-            self._taken_before_span.append(
-                self._taken_before_span[-1]
-                + self._span_counts(len(self._taken_before_span) - 1).sum(0)
-            )
+            last = len(self._taken_before_span) - 1
+            taken = self._taken_before_span[last] + self._span_counts(last).sum(0)
+            self._taken_before_span.append(taken)
         counts = self._span_counts(span)
         starts = self._taken_before_span[span] + counts[:index].sum(0)
         rows = []
         for label_class in np.flatnonzero(counts[index]).tolist():
             size = len(self._members[label_class])
-            rows += [
-                self._order(label_class, p // size)[p % size]
-                for p in range(
-                    starts[label_class], starts[label_class] + counts[index, label_class]
-                )
-            ]
+            start = starts[label_class]
+            for position in range(start, start + counts[index, label_class]):
+                lap, place = divmod(position, size)
+                rows.append(self._order(label_class, lap)[place])
         return np.asarray(generator(self._seed, Stream.ROWS, step).permutation(rows))
 
     def _draw_counts(self, span: int) -> Array:
@@ -96,7 +92,7 @@ class Balance:
         reached = np.floor(self._size * (edges / edges[:, -1:]) + offsets).clip(0, self._size)
         return np.asarray(np.diff(reached, prepend=0), np.int64)
 
-    def _order(self, label_class: int, lap: int) -> Any:
+    def _order(self, label_class: int, lap: int) -> Array:
         if label_class not in self._orders or self._orders[label_class][0] != lap:
             random = generator(self._seed, Stream.LAPS, label_class, lap)
             self._orders[label_class] = lap, random.permutation(self._members[label_class])

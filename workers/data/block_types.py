@@ -28,9 +28,7 @@ class BlockTypes:
         Refuses a column whose kind of value changes between chunks.
         """
         kinds: dict[str, str] = {}
-        lengths: dict[str, set[int]] = defaultdict(
-            set
-        )  # of each column's shortest and longest list
+        lengths: dict[str, set[int]] = defaultdict(set)  # each column's least and greatest
         rows: dict[str, int] = defaultdict(int)  # so far, by source
         for origin, columns in chunks:
             for name, array in columns.items():
@@ -46,11 +44,7 @@ class BlockTypes:
                 items = max(lists, key=len) if found and len(lists) else array
                 if not len(items) and name in kinds:
                     continue
-                kind = "numbers" if items.dtype.kind in "biuf" else "text"
-                if len(lists):
-                    kind = f"lists of {kind} of shape {items.shape[1:]}".removesuffix(
-                        " of shape ()"
-                    )
+                kind = _kind_of(items, is_list=len(lists) > 0)
                 if kinds.setdefault(name, kind) != kind:
                     raise JobError(
                         f"{origin}: from row {rows[origin] + 1}, column {name!r} holds {kind}, but "
@@ -111,6 +105,14 @@ class BlockTypes:
         array = converted(array, self.dtypes[name])
         has_gaps = array.dtype.kind in "iu" and self.extents.get(name, Extent()).has_gaps
         return np.ma.asarray(array) if has_gaps else array
+
+
+def _kind_of(items: Array, is_list: bool) -> str:
+    """Describe a column's values, given one of its lists or else all its rows."""
+    kind = "numbers" if items.dtype.kind in "biuf" else "text"
+    if not is_list:
+        return kind
+    return f"lists of {kind} of shape {items.shape[1:]}" if items.ndim > 1 else f"lists of {kind}"
 
 
 def to_block(columns: Columns) -> pa.Table:

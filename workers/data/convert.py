@@ -137,11 +137,16 @@ class Converter:
             return
         self._image_columns, self._audio_columns = media.columns_of(table, self._data)
         if self._data.image and not self._image_columns:
-            message = f"{self._origin} has no column of images, or of their paths."
-            raise JobError(f"{message} Name it in data.image.columns.", "data.image")
+            raise self._no_media("images", "image")
         if self._data.audio and not self._audio_columns:
-            message = f"{self._origin} has no column of WAV or FLAC files, or of their paths."
-            raise JobError(f"{message} Name it in data.audio.columns.", "data.audio")
+            raise self._no_media("WAV or FLAC files", "audio")
+
+    def _no_media(self, files: str, section: str) -> JobError:
+        return JobError(
+            f"{self._origin} has no column of {files}, or of their paths. Name it in "
+            f"data.{section}.columns.",
+            f"data.{section}",
+        )
 
     def _rows_at_once(self, table: pa.Table) -> int:
         image = self._data.image
@@ -233,13 +238,11 @@ class Converter:
             return as_floats
         if kind == "int":
             return as_exact_integers if self._run_format > 1 else as_integers
-        if self._run_format > 1 and pa.types.is_decimal(leaf):
+        if self._run_format == 1:
+            return None
+        if pa.types.is_decimal(leaf):
             return from_decimals
-        if (
-            self._run_format > 1
-            and pa.types.is_boolean(leaf)
-            and not self._transform_sees_gaps(name)
-        ):
+        if pa.types.is_boolean(leaf) and not self._transform_sees_gaps(name):
             return lambda items: items.cast(pa.float32()) if items.null_count else items
         return None
 

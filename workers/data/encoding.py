@@ -82,13 +82,10 @@ class Encoding:
         found = dict(columns)
         for name, array in columns.items():
             is_label = name in (self.data.label or [])
-            if name in self.numbers and array.dtype.kind in "OU":
+            is_text = array.dtype.kind in "OU"
+            if is_text and name in self.numbers:
                 found[name] = self._parse_numbers(name, array, columns.get(mask_of(name)))
-            elif (
-                (is_label or name in self.ids)
-                and array.dtype.kind in "OU"
-                and self._is_categories(name)
-            ):
+            elif is_text and (is_label or name in self.ids) and self._is_categories(name):
                 array = self._to_ids(name, array, one_hot=False)
                 found[name] = array
             if name in self.signed:
@@ -242,7 +239,8 @@ class Encoding:
             raise JobError(
                 f"{message} Give the model a string input, with a Hashing layer.", "data"
             )
-        places, is_label = self._class_indices[name], name in (self.data.label or [])
+        places = self._class_indices[name]
+        is_label = name in (self.data.label or [])
         flat_ids = [places.get(value, -1) for value in array.ravel().tolist()]
         ids = np.array(flat_ids, np.int64).reshape(array.shape)
         if is_label:

@@ -33,7 +33,7 @@ class MediaFile:
     described: str = "holds bytes that are"  # it follows the column's name in an error
 
     def loaded(self, folders: Sequence[str]) -> Self:
-        """The same, with its bytes. A path is looked for in each of the `folders`."""
+        """A copy that holds the file's bytes. A path is looked for in each of the `folders`."""
         if isinstance(self.content, bytes):
             return self
         file = images.located(self.content, folders)
@@ -85,6 +85,6 @@ def on_threads(function: Callable[[Any], T], cells: Array) -> list[T]:
 
 @cache
 def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
-    """One for each process, since a forked one has none of its parent's threads; and its size."""
+    """A pool and its size. Each process has its own, since a fork copies no threads."""
     threads = min(machine.cores(), _MOST_THREADS)
     return ThreadPoolExecutor(threads, "decode"), threads

@@ -98,8 +98,10 @@ class Reading:
         self._small_bytes += size
 
     def _convert_small(self) -> Chunks:
-        """They come as chunks of the first file. The stamps' `rows` tell where each starts."""
-        small, self._small, self._small_bytes = self._small, [], 0
+        """Convert the waiting files as if they were the first. Stamps count each one's `rows`."""
+        small = self._small
+        self._small = []
+        self._small_bytes = 0
         if not small:
             return
         origin = small[0][0].origin

@@ -27,7 +27,7 @@ class _Loaded:
 
 
 class WindowReader:
-    """It holds only those of a window's rows that go to the shards which it is asked for."""
+    """Keeps one window in memory: only the rows that go to the shards that it is asked for."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from workers.protocols import Arrays, SavedArrays
 
 
 class KfacOptimizer:
-    """It hands the blocks' natural gradients to the model's own optimizer, which is Keras's SGD.
+    """Hands the blocks' natural gradients to the model's own optimizer, which is Keras's SGD.
 
     So schedules and callbacks find the learning rate where they expect it, and `model.keras` loads
     without orch. A second Keras optimizer updates the weights that are in no block.
@@ -114,7 +114,7 @@ class KfacOptimizer:
         return tf.cast(tf.convert_to_tensor(gradients[id(weight)]), self._dtype)
 
     def _optimizer_of_others(self) -> keras.Optimizer:
-        """Its rate keeps its ratio to K-FAC's, whatever moves that."""
+        """The optimizer of the weights in no block. Its rate follows K-FAC's, at a fixed ratio."""
         given, key = self._settings.others, f"{KEY}.others"
         if isinstance(given.get("learning_rate"), dict):
             raise JobError(

@@ -38,14 +38,14 @@ class TwoPasses:
         self._layers = layers
         self._pull = pull
         self._blame = blame
-        self._first = traced(self._ids)
-        self._second = traced(self._outputs)
+        self._id_pass = traced(self._ids)
+        self._row_pass = traced(self._outputs)
         self._tables: list[int] = []  # the table that each lookup reads, in the order of lookups
 
     def map(
         self, batches: Sequence[Batch], extras: Extras, group: Communicator = ALONE
     ) -> Iterator[Tensors | None]:
-        first_pass = self._first.map(batches, extras, group)
+        first_pass = self._id_pass.map(batches, extras, group)
         found = [[on_host(ids) for ids in each or []] for each in first_pass]
         by_table = [[np.zeros(0, np.int64)] for _ in self._layers]
         for batch, lookups in zip(batches, found, strict=True):
@@ -61,11 +61,11 @@ class TwoPasses:
             ]
             return replace(batch, looked_up=looked_up)
 
-        outputs = self._second.map(list(map(with_rows, batches, found)), extras, group)
+        outputs = self._row_pass.map(list(map(with_rows, batches, found)), extras, group)
         return map(self._confirmed, outputs, found)
 
     def caveats(self) -> list[str]:
-        return self._second.caveats()
+        return self._row_pass.caveats()
 
     def _ids(self, *inputs: tf.Tensor) -> Tensors:
         with Lookups() as lookups:

@@ -170,11 +170,13 @@ def remote_embeddings(names: list[str] | None) -> Iterator[None]:
         layer.__class__ = RemoteEmbedding
         stub.__class__ = _Stub
 
-    Embedding.build, _Stub.locked = build, True
+    Embedding.build = build
+    _Stub.locked = True
     try:
         yield
     finally:
-        Embedding.build, _Stub.locked = original_build, False
+        Embedding.build = original_build
+        _Stub.locked = False
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Admission:
 
 
 class UpdateSequencer:
-    """It rejects an update that is too stale, and the worker computes that batch again.
+    """Rejects an update that is too stale, and the worker computes that batch again.
 
     So the bound on staleness holds, and no worker ever waits for another.
     """
@@ -80,6 +80,8 @@ class UpdateSequencer:
                 "recomputed": self._rejected,
             }
             self._windows.append(Window(self.step, time.time(), np.asarray(self._sums), metrics))
-            self._sums, self._staleness, self._rejected = 0.0, [], 0
+            self._sums = 0.0
+            self._staleness = []
+            self._rejected = 0
         windows = [window for window in self._windows if window.step > span.start]
         return Admission(self.step, self.claim(span.stop, stop), windows)

@@ -114,9 +114,8 @@ class ParameterServer(BaseStatefulActor):
         self._check_generation(generation)
         if when:
             self._move_to(*when)
-        return self.step, [
-            rows.weights(each) for rows, each in zip(self._partitions, ids, strict=True)
-        ]
+        weights = [rows.weights(each) for rows, each in zip(self._partitions, ids, strict=True)]
+        return self.step, weights
 
     @reports_errors
     def chunks_taken(self, generation: int, chunks: set[Chunk]) -> set[Chunk]:
@@ -183,10 +182,7 @@ class ParameterServer(BaseStatefulActor):
         for shard in sorted(self._staged):
             for index, gradient in self._staged[shard].items():
                 parts.setdefault(index, []).append(gradient)
-        return {
-            index: merged(*map(np.concatenate, zip(*each, strict=True))) if each[1:] else each[0]
-            for index, each in parts.items()
-        }
+        return {index: _summed(gradients) for index, gradients in parts.items()}
 
     def _apply(self, gradients: Gradients, terms: Terms) -> None:
         self.step += 1
@@ -222,3 +218,10 @@ class ParameterServer(BaseStatefulActor):
         self._catalog = catalog
         self._partitions = [TablePartition(table, units, with_slots) for table in catalog.tables]
         return self._partitions
+
+
+def _summed(gradients: list[Sparse]) -> Sparse:
+    if len(gradients) == 1:  # the worker has merged it already
+        return gradients[0]
+    ids, rows = zip(*gradients, strict=True)
+    return merged(np.concatenate(ids), np.concatenate(rows))

@@ -129,12 +129,10 @@ class TokenFeed:
 
     def commit(self, feedback: Array) -> None:
         """The feedback is the step's metric sums, which are the same on every worker."""
-        problem_stats, losses = self._problem_stats, self._losses_in(feedback)
-        problem_stats.taken[self._chosen] += 1
-        for problem, loss in losses.items():
-            problem_stats.losses[problem] += (1 - LOSS_DECAY) * (
-                loss - problem_stats.losses[problem]
-            )
+        self._problem_stats.taken[self._chosen] += 1
+        averages = self._problem_stats.losses
+        for problem, loss in self._losses_in(feedback).items():
+            averages[problem] += (1 - LOSS_DECAY) * (loss - averages[problem])
 
     def _choose(self, step: int) -> list[int]:
         if self._is_distributed:

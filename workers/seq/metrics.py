@@ -37,20 +37,18 @@ class TokenMetrics:
         return metrics
 
     def _means(self, sums: Array) -> Metrics:
-        return _means(dict(zip(self._names, sums.tolist(), strict=True)))
+        totals = dict(zip(self._names, sums.tolist(), strict=True))
 
+        def ratio(part: str, whole: str) -> float:
+            return float(totals[part] / totals[whole]) if totals[whole] else math.nan
 
-def _means(totals: dict[str, float]) -> Metrics:
-    def ratio(part: str, whole: str) -> float:
-        return float(totals[part] / totals[whole]) if totals[whole] else math.nan
-
-    of_experts = {"balance_loss": ratio("balance", "tokens")} if "balance" in totals else {}
-    return {
-        "loss": ratio("loss", "tokens"),
-        "accuracy": ratio("right", "tokens"),
-        "top5_accuracy": ratio("top5", "tokens"),
-        "sequence_accuracy": ratio("right_rows", "rows"),
-        "perplexity": math.exp(min(ratio("surprise", "tokens"), 700)),
-        "padding": ratio("padding", "places"),
-        **of_experts,
-    }
+        of_experts = {"balance_loss": ratio("balance", "tokens")} if "balance" in totals else {}
+        return {
+            "loss": ratio("loss", "tokens"),
+            "accuracy": ratio("right", "tokens"),
+            "top5_accuracy": ratio("top5", "tokens"),
+            "sequence_accuracy": ratio("right_rows", "rows"),
+            "perplexity": math.exp(min(ratio("surprise", "tokens"), 700)),
+            "padding": ratio("padding", "places"),
+            **of_experts,
+        }

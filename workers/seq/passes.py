@@ -62,7 +62,8 @@ class TokenPasses:
         self._model = model
         self._smoothing = hparams.get("label_smoothing", 0)
         self._balance_weight = hparams.get("balance_weight", BALANCE_WEIGHT)
-        self._training, self._noise = training, weight_noise
+        self._training = training
+        self._noise = weight_noise
 
         def function(*inputs: tf.Tensor) -> Tensors:
             return finish(self._run(*inputs))
@@ -97,7 +98,8 @@ class TokenPasses:
         labels: tf.Tensor,
         *vectors: tf.Tensor,
     ) -> Pass:
-        model, counted = self._model.keras, tf.not_equal(labels, PAD)
+        model = self._model.keras
+        counted = tf.not_equal(labels, PAD)
         with (
             ShardScope(key, []) as scope,
             tf.GradientTape(watch_accessed_variables=self._training) as tape,

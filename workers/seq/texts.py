@@ -157,10 +157,8 @@ class TextSources:
             for chunk in chunks:
                 if chunk[0]:
                     rows += len(chunk[0])
-                    yield (
-                        origin,
-                        {s: np.array(cells, object) for s, cells in zip(sides, chunk, strict=True)},
-                    )
+                    arrays = (np.array(cells, object) for cells in chunk)
+                    yield origin, dict(zip(sides, arrays, strict=True))
             for file in part:
                 if isinstance(file, File) and (warnings := guesses.warnings(file)):
                     stamps[file.name] |= {"warnings": warnings}
@@ -198,7 +196,8 @@ class TextSources:
             texts.check(part, names)
             tables = readers.read(part, names, as_text=names, is_prose=True)
         template = MediaFile(b"", origin, 0, source, is_audio)
-        digest, done = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        done = 0
         for rows in (each for table in tables for each in table.to_batches(_FILES_AT_ONCE)):
             numbers = done + 1 + np.arange(len(rows))
             done += len(rows)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -59,7 +59,7 @@ class Vocabulary:
     @classmethod
     def learned(
         cls, views: list[ProblemView], sources: TextSources, note: Callable[[str], None]
-    ) -> Self:
+    ) -> Vocabulary:
         """Learn a vocabulary from the training rows of every problem, or load it from the cache."""
         uses: dict[str, dict[Any, tuple[Texts, Any]]] = {}
         sizes: dict[str, int] = {}
@@ -77,13 +77,14 @@ class Vocabulary:
             for name, data in _learn([view.name for view in views], sides, sizes).items():
                 (folder / name).write_bytes(data)
 
+        def read(folder: Path) -> Vocabulary:
+            return cls({path.name: path.read_bytes() for path in folder.iterdir()})
+
         rows = {
             kind: [[t.identity, side] for t, side in each.values()] for kind, each in uses.items()
         }
         cache_key = [FORMAT, sentencepiece.__version__, [view.name for view in views], rows, sizes]
-        return cached(
-            cache_key, write, lambda f: cls({p.name: p.read_bytes() for p in f.iterdir()})
-        )
+        return cached(cache_key, write, read)
 
     @property
     def tag_ids(self) -> range:

@@ -59,12 +59,12 @@ def scales(slots: list[Slot], encoding: Encoding, example: Columns) -> list[Scal
 
 
 def with_scaling(
-    model: keras.Model, structure: Any, example: list[Array], found: list[Scale | None]
+    model: keras.Model, structure: Any, example: list[Array], by_input: list[Scale | None]
 ) -> keras.Model:
     """Wrap the model in stock Keras layers that normalise raw values. They add no weights."""
     stated = keras_private.flat_inputs(model)
     inputs, scaled = [], []
-    for index, (array, scale) in enumerate(zip(example, found, strict=False)):
+    for index, (array, scale) in enumerate(zip(example, by_input, strict=False)):
         own = stated[index] if stated else None
         dtype = "string" if array.dtype == object else array.dtype.name
         x = keras.Input(

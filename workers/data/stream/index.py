@@ -106,7 +106,8 @@ def unpacked(data: bytes) -> dict[str, Scan]:
 
 
 def to_bytes(table: pa.Table) -> memoryview:
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return memoryview(sink.getvalue()).cast("B")
 

@@ -47,7 +47,8 @@ class Lane:
         if round_ != self._last_round or self._last_bytes + size > most_bytes:
             self.windows.append([])
             self.ends.append(self.rows)
-            self._last_bytes, self._last_round = 0, round_
+            self._last_bytes = 0
+            self._last_round = round_
         self.windows[-1].append(portion)
         self.ends[-1] += len(portion.rows)
         self._last_bytes += size

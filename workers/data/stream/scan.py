@@ -98,7 +98,7 @@ class Scanner:
         return Index(sources, self._columns, self._text, headers, files, tallies)
 
     def _first_rows(self) -> dict[str, Array]:
-        """Their columns, but for the images."""
+        """The first rows of the first file that has any, without the columns of images."""
         for file in (each.file for each in self._files):
             if (table := next(readers.read(file, self._columns), None)) is None:
                 continue
@@ -113,7 +113,8 @@ class Scanner:
         return {}
 
     def _is_counted(self, name: str, array: Array) -> bool:
-        data, is_training = self._selection.data, self._selection.is_training
+        data = self._selection.data
+        is_training = self._selection.is_training
         is_label = name in (data.label or [])
         items = items_of(array) if is_ragged(array) else array
         if name in self._text:
