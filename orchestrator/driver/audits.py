@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from concurrent.futures import Future
 
 from orchestrator.driver.pool import Member
 from orchestrator.driver.provisioner import Provisioner
 from orchestrator.driver.recorder import Recorder
 from orchestrator.errors import JobError, OrchError, RunFailed, listed
 from orchestrator.protocols import Dispute, Report
+from orchestrator.runs.checkpoints import Checkpoints
 from orchestrator.spec.job import Cluster as Settings
 
 _STRIKES = 2  # corrupt workers on one node, after which its others are left out too
@@ -25,6 +27,7 @@ class Audits:
         self._settings = settings
         self._provisioner = provisioner
         self._recorder = recorder
+        self._discarding: Future[None] | None = None
         self._has_started = False
         self._diverged_at = 0  # every step up to this one is audited
         self._suspects: list[Member] = []  # of a dispute that no third worker could decide
@@ -57,6 +60,18 @@ class Audits:
             self.has_failed = True
             self._doubt_steps_to(diverged[0] + 1)
         return self.has_failed
+
+    def discard_spoiled(self, checkpoints: Checkpoints) -> None:
+        """Call this at each tick while `has_failed`, before anything else can stop the run."""
+        if self._discarding is None:
+            self._discarding = self._recorder.link.fetch(checkpoints.discard_after, self.cleared)
+        if not self._discarding.done():
+            return
+        self._discarding.result()
+        self._discarding = None
+        self.has_failed = False
+        if self.error:
+            raise self.error
 
     def _doubt_steps_to(self, step: int) -> None:
         """Once the weights are NaN, all workers agree. So only earlier steps can show a fault."""

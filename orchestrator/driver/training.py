@@ -96,7 +96,6 @@ class Training:
         self._progress = Progress()
         self._written = self._progress  # of the newest checkpoint that is in the store
         self._save_times = SaveTimes(spec, clock)
-        self._discarding: Future[None] | None = None
         self._reading: Future[tuple[Checkpoint | None, list[Damaged]]] | None = None
         self._wanted = UserRequests()
         self._pending_error: OrchError | None = None  # fails the run once the state is saved
@@ -125,7 +124,8 @@ class Training:
 
     def start_next(self) -> None:
         if self._audits.has_failed:
-            self._discard_spoiled_checkpoints()
+            if not self._saver.busy:
+                self._audits.discard_spoiled(self._folder.checkpoints)
             return
         decision = policy.decide(self._view())
         if isinstance(decision, policy.Restore | policy.Train | policy.EndEpoch):
@@ -279,20 +279,6 @@ class Training:
         for worker in self.driver.workers.members:
             worker.has_state = False
         return True
-
-    def _discard_spoiled_checkpoints(self) -> None:
-        """Called at each tick until it is done, and before anything else can stop the run."""
-        if self._saver.busy:
-            return
-        if self._discarding is None:
-            discard = self._folder.checkpoints.discard_after
-            self._discarding = self.recorder.link.fetch(discard, self._audits.cleared)
-        if self._discarding.done():
-            self._discarding.result()
-            self._discarding = None
-            self._audits.has_failed = False
-            if self._audits.error:
-                raise self._audits.error
 
     def _end_epoch(self, decision: policy.EndEpoch) -> None:
         def on_done(reports: dict[Member, Report]) -> None:

@@ -163,7 +163,7 @@ _METHODS: dict[str, Callable[..., None]] = {
     "submit": submit,
     "script": script,
     "resume": resume,
-    "errand": infer,  # released clients send this name
+    wire.INFER: infer,
     "converse": converse,
     wire.SEND_PIECES: send_pieces,
 }

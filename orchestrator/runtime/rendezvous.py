@@ -2,7 +2,7 @@
 
 Each worker makes one request, a line with the name of its group and its own address. The answer is
 a line with the address of the worker that came just before it, which is empty for the first. The
-workers learn the other addresses from each other (`workers/comm/group.py`). So no request waits for
+workers learn the other addresses from each other (`workers/comm/mesh.py`). So no request waits for
 another, and neither a request nor its answer grows with the group.
 """
 

@@ -42,7 +42,9 @@ def served(path, *inputs, **named):
 def test_a_model_with_named_inputs_serves_any_number_of_rows(train, tmp_path):
     def build():
         x, word = keras.Input((3,), name="x"), keras.Input((), dtype="int32", name="word")
-        hidden = layers.Concatenate()([layers.BatchNormalization()(x), layers.Embedding(5, 2)(word)])
+        hidden = layers.Concatenate()(
+            [layers.BatchNormalization()(x), layers.Embedding(5, 2)(word)]
+        )
         model = keras.Model({"x": x, "word": word}, layers.Dense(1)(layers.Dropout(0.5)(hidden)))
         model.compile("adam", "mse")
         return model
@@ -97,10 +99,24 @@ def test_common_layers_convert(tmp_path, shape, middle):
     np.testing.assert_allclose(served(tmp_path / "model.onnx", x)[0], model(x), atol=1e-5)
 
 
+def test_a_lookup_of_text_and_a_normalization_are_part_of_the_file(tmp_path):
+    island, mass = keras.Input((1,), dtype="string", name="island"), keras.Input((1,), name="mass")
+    one_hot = layers.StringLookup(vocabulary=["Biscoe", "Dream"], output_mode="one_hot")(island)
+    features = [keras.ops.cast(one_hot, "float32"), layers.Normalization(-1, 4000.0, 1e6)(mass)]
+    model = keras.Model([island, mass], layers.Dense(1)(layers.Concatenate()(features)))
+    onnx_export.write(model, tmp_path / "model.onnx")
+    names = np.array([["Dream"], ["Biscoe"], ["Torgersen"]], object)
+    masses = np.array([[3000], [4000], [6000]], "float32")
+    (found,) = served(tmp_path / "model.onnx", island=names, mass=masses)
+    np.testing.assert_allclose(found, model([tf.constant(names), tf.constant(masses)]), atol=1e-5)
+
+
 def test_a_file_that_would_be_wrong_is_refused(tmp_path, monkeypatch):
     with pytest.raises(JobError, match="operations that ONNX lacks: Digamma"):
         onnx_export.write(linear(layers.Lambda(tf.math.digamma)), tmp_path / "model.onnx")
     run = onnx_export._run
-    monkeypatch.setattr(onnx_export, "_run", lambda *given: {k: v * 1.01 for k, v in run(*given).items()})
+    monkeypatch.setattr(
+        onnx_export, "_run", lambda *given: {k: v * 1.01 for k, v in run(*given).items()}
+    )
     with pytest.raises(JobError, match="other values for output_0 than Keras"):
         onnx_export.write(linear(), tmp_path / "model.onnx")

@@ -84,7 +84,9 @@ def test_a_callback_goes_on_lowering_the_new_rate(train):
 
 def test_a_refused_change_leaves_the_run_as_it_was(train):
     def decaying():
-        return linear(optimizer=keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)))
+        return linear(
+            optimizer=keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9))
+        )
 
     run = train(decaying)
     with pytest.raises(JobError, match="has taken all its steps"):

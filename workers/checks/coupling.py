@@ -82,8 +82,8 @@ def find(
 ) -> Coupling:
     """What couples the objective's rows. `sample` gives that many rows, at most `batch_rows`."""
     if fails_on_few_rows:
-        return needing_whole_batch(model)
-    count = larger_sample(model, objective.rows, batch_rows)
+        return _needing_whole_batch(model)
+    count = _larger_sample(model, objective.rows, batch_rows)
     return probe(objective, model, lambda: sample(count) if count else None)
 
 
@@ -114,7 +114,7 @@ def probe(
     return found
 
 
-def larger_sample(model: keras.Model, example: Sequence[Array], batch_rows: int) -> int:
+def _larger_sample(model: keras.Model, example: Sequence[Array], batch_rows: int) -> int:
     """How many rows the probe's last round gets. It is 0 if they would take too long."""
     values = max(1, sum(math.prod(array.shape[1:]) for array in example))
     parameters = max(1, sum(math.prod(weight.shape) for weight in model.weights))
@@ -122,7 +122,7 @@ def larger_sample(model: keras.Model, example: Sequence[Array], batch_rows: int)
     return rows if rows > len(example[0]) else 0
 
 
-def needing_whole_batch(model: keras.Model) -> Coupling:
+def _needing_whole_batch(model: keras.Model) -> Coupling:
     """For a step that can't be probed, since it counts on the size of its batch."""
     return Coupling("the step fails on fewer rows than a whole batch", [], batch_norms_of(model))
 

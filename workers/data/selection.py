@@ -24,6 +24,7 @@ class Selection:
     # The files were given to `eval` or `predict`, so the current format's rules list them.
     is_inference: bool = False
     is_training: bool = False
+    eval_set: str = ""  # the name of the evaluation set, if it has one
 
     @property
     def shuffles(self) -> bool:

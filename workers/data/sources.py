@@ -142,6 +142,7 @@ class Sources:
             known_text=text_in(summary.sample),
             known_lists=list(summary.longest),
             is_inference=bool(self._setup.rows),
+            eval_set=set_name,
         )
 
     def _for_predicting(self, summary: Summary) -> Selection:

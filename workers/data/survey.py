@@ -41,18 +41,17 @@ def survey(spec: Spec, code: Code, call: Callable[..., Any]) -> dict[str, Any]:
             return [*chosen, *(n for n in counted if n in available and n not in chosen)]
 
         selection = Selection(choose, [], data, hide=defaults.hide)
-        for key in "train", "eval":
-            if sources := getattr(data, key):
-                notes = defaults.warnings() if key == "train" else []
-                named = preparer.chunks(sources, selection, None, notes.append)
-                chunks = (chunk for _, chunk in named)
-                statistics = gathered(chunks, [*(data.label or []), *counted])
-                described = {name: each.described() for name, each in statistics.items()}
-                if counted and coco.CLASSES in described:
-                    _add_empty_classes(described[coco.CLASSES], _coco_files(sources, data))
-                found[key] = {"rows": next(iter(statistics.values())).rows, "columns": described}
-                if notes:
-                    found[key]["notes"] = notes
+        for key, sources in data.sources().items():
+            notes = defaults.warnings() if key == "train" else []
+            named = preparer.chunks(sources, selection, None, notes.append)
+            chunks = (chunk for _, chunk in named)
+            statistics = gathered(chunks, [*(data.label or []), *counted])
+            described = {name: each.described() for name, each in statistics.items()}
+            if counted and coco.CLASSES in described:
+                _add_empty_classes(described[coco.CLASSES], _coco_files(sources, data))
+            found[key] = {"rows": next(iter(statistics.values())).rows, "columns": described}
+            if notes:
+                found[key]["notes"] = notes
     return found
 
 

@@ -435,40 +435,33 @@ class SupervisedTask(Task):
         return self._example_rows != EXAMPLE_ROWS
 
     def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
-        rows = self._probed_rows()
-        step: objectives.TrainStep | objectives.CompiledLoss
-        if self._own_step:
-            step = objectives.TrainStep(self._own_step, self._binding, rows)
-        else:
-            step = objectives.CompiledLoss(self._compiled, rows)
-        if self._fails_on_few_rows:
-            return coupling.needing_whole_batch(self._model), step
-        return coupling.probe(step, self._model, partial(self._more_rows, step.rows)), step
+        step = objectives.of_step(self._own_step or self._compiled, self._probed_rows())
+        return self._coupling_of(step), step
 
     def _probe_objective(self) -> coupling.Coupling:
         assert self._objective
-        if self._fails_on_few_rows:
-            return coupling.needing_whole_batch(self._model)
         # No scope keeps an objective's `compute` from moving the model's seeds.
         before = self._variables.get() | self._objective.get()
-        sums = objectives.ObjectiveSums(
-            self._objective, self._probed_rows(), self._spec.data.targets
+        targets = self._spec.data.targets
+        found = self._coupling_of(
+            objectives.ObjectiveSums(self._objective, self._probed_rows(), targets)
         )
-        found = coupling.probe(sums, self._model, partial(self._more_rows, sums.rows))
         self._variables.set(before)
         self._objective.set(before)
         return found
+
+    def _coupling_of(self, objective: coupling.ProbedObjective) -> coupling.Coupling:
+        def sample(count: int) -> list[Array]:
+            return list(self._probed_rows(count).values())
+
+        batch_rows = min(self._spec.train.batch_size, self._data.summary.rows)
+        return coupling.find(objective, self._model, sample, batch_rows, self._fails_on_few_rows)
 
     def _probed_rows(self, count: int = EXAMPLE_ROWS) -> Columns:
         if self._fails_on_few_rows:
             return self._encode(self._binding.example, training=True)
         with self._data.locating():
             return self._encode(self._data.varied(self._binding.encoding, count), training=True)
-
-    def _more_rows(self, example: list[Array]) -> list[Array] | None:
-        batch_rows = min(self._spec.train.batch_size, self._data.summary.rows)
-        count = coupling.larger_sample(self._model, example, batch_rows)
-        return list(self._probed_rows(count).values()) if count else None
 
     @property
     def _scores_whole_batches(self) -> bool:

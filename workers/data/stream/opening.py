@@ -11,6 +11,7 @@ from orchestrator.formats.files import File
 from orchestrator.formats.row_groups.files import can_stream, check_can_stream
 from orchestrator.protocols import Setup
 from orchestrator.references import child, is_function
+from orchestrator.spec.data import eval_key
 from orchestrator.storage.stream_cache import StreamCache
 from workers.data.blocks import Blocks
 from workers.data.convert import hints_of
@@ -109,4 +110,4 @@ def _key_of(selection: Selection) -> str:
     """The name under which the run stores the scan of those rows."""
     if selection.is_training:
         return "train"
-    return "rows" if selection.is_inference else "eval"
+    return "rows" if selection.is_inference else eval_key(selection.eval_set)
