@@ -104,6 +104,19 @@ def _backwards(text: bytes, stretch: Span, kind: bytes) -> Iterator[tuple[int, E
 
 
 def _timings(text: bytes, stretch: Span) -> list[Event]:
-    fields = _TIMING.findall(text, *stretch)
-    joined = b",".join(b'{"time": 0, "event": "timing", ' + each for each in fields)
-    return list(json.loads(b"[%s]" % joined))
+    """One event that stands for all of the stretch's timings, if it has any."""
+    lines = _TIMING.findall(text, *stretch)
+    if not lines:
+        return []
+    joined = b"".join(lines)
+
+    def column(name: str) -> list[bytes]:
+        return re.findall(b'"%s": ([^,}]++)' % name.encode(), joined)
+
+    parts = json.loads(b"{" + lines[-1])["seconds"]
+    total = {
+        "steps": sum(map(int, column("steps"))),
+        "seconds": {part: sum(map(float, column(part))) for part in parts},
+        **{key: max(map(int, set(column(key)))) for key in ("peak_memory", "peak_gpu_memory")},
+    }
+    return [{"time": 0, "event": "timing", **total}]

@@ -20,6 +20,7 @@ LONGEST_LINE = 2000  # characters
 _BURST = 2000  # lines that an actor may print at once
 _LINES_PER_SECOND = 20  # that it may print in the long run
 _REMEMBERED = 100_000  # lines, by the driver
+_RAYS_OWN = (":actor_name:", ":task_name:", ":job_id:", ":task_attempt_")  # for its log monitor
 TOO_MANY = "orch: some lines come too fast to be shown here. `orch logs` has them all."
 
 
@@ -110,7 +111,8 @@ class _Tee:
             *lines, rest = (getattr(self._threads, "unfinished", "") + text).split("\n")
             self._threads.unfinished = rest[-10 * LONGEST_LINE :]
             for line in lines:
-                self._on_line(_as_shown(line))
+                if not line.startswith(_RAYS_OWN):
+                    self._on_line(_as_shown(line))
         return written
 
     def writelines(self, lines: Iterable[str]) -> None:

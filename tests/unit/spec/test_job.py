@@ -237,3 +237,11 @@ def test_an_override_keeps_what_a_shorthand_said():
         {"source": "subwords", "target": "words"},
         {"target": "subwords"},
     ]
+
+
+def test_the_axes_of_a_transpose_stay_numbers_where_names_stay_text():
+    text = "init_from: {path: 007, transpose: {w: [1, 0]}}"
+    assert jobfile.parse(text, "job").values["init_from"] == {
+        "path": "007",
+        "transpose": {"w": [1, 0]},
+    }
