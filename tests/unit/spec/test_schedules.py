@@ -92,7 +92,7 @@ def test_a_setting_that_can_t_work_is_refused(train, key, message):
 
 
 def test_every_optimizer_that_a_job_may_name_is_keras_s():
-    assert all(issubclass(getattr(keras.optimizers, n), keras.Optimizer) for n in job._OPTIMIZERS)
+    assert all(issubclass(getattr(keras.optimizers, n), keras.Optimizer) for n in job.OPTIMIZERS)
 
 
 @pytest.mark.parametrize(
