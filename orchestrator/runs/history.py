@@ -54,7 +54,8 @@ class History:
     evaluated: int = 0  # the step of the last `eval` event
     ran: float = 0.0  # seconds in the state `running`
     attempts: int = 0
-    recoveries: int = 0
+    faults: int = 0
+    recoveries: int = 0  # the faults that it has survived
     workers: int = 0
     plan: Event = field(default_factory=dict)
     metrics: dict[str, Metrics] = field(default_factory=lambda: {"train": {}, "eval": {}})
@@ -69,6 +70,8 @@ class History:
     _timed_steps: int = 0
     _last_event_time: float = 0.0
     _pending_faults: int = 0  # faults that the run has not yet recovered from
+    _fault_step: int = 0  # the step of the latest fault
+    _faults_at_step: int = 0  # faults whose step the run has not yet got past
     _exported_sha256: str | None = None
     _trails: dict[str, ValueHistory] = field(
         default_factory=lambda: defaultdict(ValueHistory), compare=False
@@ -105,6 +108,8 @@ class History:
             raise TypeError("metrics have names")
         if event["event"] in ("step", "eval", "regroup", "checkpoint"):
             self.step = max(self.step, event["step"])
+        if event["event"] in ("step", "eval", "checkpoint") and event["step"] > self._fault_step:
+            self._faults_at_step = 0
         if self.state == "running" and event["event"] != "attempt" and not event.get("submitted"):
             self.ran += max(0, event["time"] - self._last_event_time)
         self._last_event_time = max(self._last_event_time, event["time"])
@@ -147,11 +152,26 @@ class History:
                 self.actors[event["role"], event["index"]] = actor
             case "straggler":
                 self._add_straggler(event)
-            case "fault" | "retire":
+            case "fault":
+                self._add_fault(event)
                 self._remove_actor(event)
-        if self.state in ("running", "succeeded"):
+            case "retire":
+                self._remove_actor(event)
+        # A fault is recorded before the change of state that it causes.
+        if self.state in ("running", "succeeded") and event["event"] != "fault":
             self.recoveries += self._pending_faults
             self._pending_faults = 0
+
+    def _add_fault(self, event: Event) -> None:
+        step = event.get("step")
+        if step is None:  # older runs have none
+            step = self.step
+        elif step > self._fault_step:
+            self._faults_at_step = 0
+        self._fault_step = step
+        self._faults_at_step += 1
+        self._pending_faults += 1
+        self.faults += 1
 
     def _add_straggler(self, event: Event) -> None:
         self.stragglers.pop(event["index"], None)
@@ -160,8 +180,6 @@ class History:
             self.stragglers[event["index"]] = fields
 
     def _remove_actor(self, event: Event) -> None:
-        if event["event"] == "fault":
-            self._pending_faults += 1
         if event.get("is_replaced"):  # the event is about an earlier actor with that index
             return
         self.actors.pop((event["role"], event["index"]), None)
@@ -207,4 +225,9 @@ class History:
         # A driver may have died between writing a checkpoint and recording it.
         self.step = max(self.step, event.get("step", 0))
         if self.state == "failed":
+            # A run that regrouped, only to fail at the same step, did not survive those faults.
+            self.recoveries -= max(0, self._faults_at_step - self._pending_faults)
+            self._faults_at_step = 0
             self._pending_faults = 0
+        elif self.state == "succeeded":
+            self._faults_at_step = 0
