@@ -19,8 +19,10 @@ from orchestrator.dashboard import files
 from orchestrator.dashboard.catalog import RunCatalog
 from orchestrator.dashboard.guard import Guard
 from orchestrator.dashboard.reader import RunReader
+from orchestrator.dashboard.series import Zoom
 from orchestrator.errors import OrchError
 from orchestrator.runs.events import finite
+from orchestrator.runs.history import Trial
 
 STATIC = Path(__file__).with_name("static")
 
@@ -34,13 +36,16 @@ def create(catalog: RunCatalog, token: str | None) -> Starlette:
 
     def run(request: Request) -> Response:
         cursor = _parameter(request, "cursor", r"\w+(\.\d{1,18})*")
-        first, _, last = _parameter(request, "steps", r"\d{1,18}-\d{1,18}").partition("-")
-        step_range = (int(first), int(last)) if last else None
+        zoom = Zoom(_range(request, "steps"), _range(request, "seconds"))
         reader = find(request)
         catalog.refresh(reader)
-        updates = reader.updates(cursor, step_range)
+        updates = reader.updates(cursor, zoom)
         if "script" in reader.about:
             updates["run"]["fits"] = [each.summary() for each in catalog.fits_of(reader)]
+        if reader.script_id:
+            updates["run"]["script"] = catalog.name_of(reader.script_id)
+        if updates["run"].get("sweep"):
+            updates["run"]["trials"] = _with_progress(catalog, reader, updates["run"])
         return _json(updates)
 
     def job(request: Request) -> Response:
@@ -69,6 +74,22 @@ def create(catalog: RunCatalog, token: str | None) -> Starlette:
         middleware=[Middleware(Guard, token)],
         exception_handlers={OrchError: lambda _, error: PlainTextResponse(str(error), 502)},
     )
+
+
+def _with_progress(catalog: RunCatalog, sweep: RunReader, run: dict[str, Any]) -> list[Trial]:
+    """A sweep records a trial only when it starts and ends. In between, its own run knows more."""
+    unfinished = [each["trial"] for each in run["trials"] if each["state"] in ("running", "paused")]
+    progress = {
+        number: {"run": reader.summary(), "scores": reader.evaluations(run["sweep"])}
+        for number, reader in catalog.trials_of(sweep, unfinished).items()
+    }
+    return [trial | progress.get(trial["trial"], {}) for trial in run["trials"]]
+
+
+def _range(request: Request, name: str) -> tuple[float, float] | None:
+    number = r"\d{1,18}(\.\d{1,18})?"
+    first, _, last = _parameter(request, name, f"{number}-{number}").partition("-")
+    return (float(first), float(last)) if last else None
 
 
 def _parameter(request: Request, name: str, pattern: str) -> str:

@@ -26,6 +26,11 @@ class Refresher:
     def has_answered(self) -> bool:
         return self._ended > -math.inf
 
+    @property
+    def busy_seconds(self) -> float:
+        """How long the call that is under way has taken so far."""
+        return 0 if self._idle.is_set() else time.monotonic() - self._began
+
     def start(self, max_age: float) -> None:
         """Start a call, unless one is under way or ended less than `max_age` seconds ago."""
         with self._lock:

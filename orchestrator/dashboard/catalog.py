@@ -37,10 +37,7 @@ class RunCatalog:
     def all(self) -> list[RunReader]:
         _refresh_and_wait(self._listing, self._root.store.pace)
         readers = list(self._runs.values())
-        for reader in readers:
-            reader.refresher.start(_SLOW_REFRESH if reader.has_ended else reader.folder.store.pace)
-        for reader in readers:
-            reader.refresher.wait(_SHORT_WAIT)
+        _refresh_together(readers)
         return readers
 
     def find(self, name: str) -> RunReader | None:
@@ -53,10 +50,20 @@ class RunCatalog:
             return reader
         return self._trial(reader, int(number)) if re.fullmatch(r"[0-9]{1,9}", number) else None
 
+    def name_of(self, run_id: str) -> str | None:
+        return next((name for name, each in self._runs.items() if each.about["id"] == run_id), None)
+
     def fits_of(self, script: RunReader) -> list[RunReader]:
-        prefix = f"{script.about['id']}-fit-"
-        fits = [each for each in self.all() if each.about["id"].startswith(prefix)]
-        return sorted(fits, key=lambda each: each.about.get("fit", 0))
+        _refresh_and_wait(self._listing, self._root.store.pace)
+        readers = [each for each in self._runs.values() if each.script_id == script.about["id"]]
+        _refresh_together(readers)
+        return sorted(readers, key=lambda each: each.about["fit"])
+
+    def trials_of(self, sweep: RunReader, numbers: list[int]) -> dict[int, RunReader]:
+        """Return those of the trials that have a folder yet."""
+        trials = {number: reader for number in numbers if (reader := self._trial(sweep, number))}
+        _refresh_together(list(trials.values()))
+        return trials
 
     def refresh(self, reader: RunReader) -> None:
         _refresh_and_wait(reader.refresher, reader.folder.store.pace)
@@ -89,6 +96,13 @@ class RunCatalog:
                     f"{sweep.name}/{number}", folder, folder.about
                 )
         return self._trials.get((sweep, number))
+
+
+def _refresh_together(readers: list[RunReader]) -> None:
+    for reader in readers:
+        reader.refresher.start(_SLOW_REFRESH if reader.has_ended else reader.folder.store.pace)
+    for reader in readers:
+        reader.refresher.wait(_SHORT_WAIT)
 
 
 def _refresh_and_wait(refresher: Refresher, max_age: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ def job(folder: RunFolder) -> dict[str, Any]:
 
 
 def logs(store: Store) -> list[str]:
-    return store.names("logs")
+    """Return the logs' names, with worker 2 before worker 10."""
+    return sorted(store.names("logs"), key=_with_padded_numbers)
 
 
 def log(store: Store, name: str, offset: int) -> dict[str, Any] | None:
@@ -38,6 +40,10 @@ def log(store: Store, name: str, offset: int) -> dict[str, Any] | None:
     text = decoder.decode(data)
     unfinished, _ = decoder.getstate()  # the bytes of a split character, to be read again next time
     return {"text": text, "offset": end - len(unfinished), "skipped": skipped}
+
+
+def _with_padded_numbers(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

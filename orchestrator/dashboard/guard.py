@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import re
 import secrets
+from urllib.parse import quote, unquote
 
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
@@ -57,12 +58,16 @@ class Guard(BaseHTTPMiddleware):
 
     def _check_token(self, request: Request) -> Response | None:
         cookie = f"orch-{request.scope['server'][1]}"  # a host's ports all share their cookies
-        if self._is_token(given := request.query_params.get("token", "")):
+        given = request.query_params.get("token", "")
+        if self._is_token(given.encode()):
             response = RedirectResponse("./", 303)  # to get it out of the address bar
-            response.set_cookie(cookie, given, httponly=True, samesite="lax")
+            response.set_cookie(cookie, quote(given, safe=""), httponly=True, samesite="lax")
             return response
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if self._is_token(bearer) or self._is_token(request.cookies.get(cookie, "")):
+        remembered = unquote(request.cookies.get(cookie, ""))
+        # Starlette decodes headers as Latin-1. Clients encode them as that, or as UTF-8.
+        offered = bearer.encode("latin-1"), bearer.encode(), remembered.encode()
+        if any(map(self._is_token, offered)):
             return None
         return PlainTextResponse(
             "This dashboard needs its token. Open the whole URL that `orch dashboard` printed.",
@@ -70,5 +75,5 @@ class Guard(BaseHTTPMiddleware):
             {"WWW-Authenticate": "Bearer"},
         )
 
-    def _is_token(self, given: str) -> bool:
-        return secrets.compare_digest(given.encode(), str(self._token).encode())
+    def _is_token(self, given: bytes) -> bool:
+        return secrets.compare_digest(given, str(self._token).encode())

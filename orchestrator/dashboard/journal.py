@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.dashboard.clock import TrainingClock
 from orchestrator.dashboard.parsing import BULK, Points, parse
-from orchestrator.dashboard.series import Series
+from orchestrator.dashboard.series import Series, Zoom
 from orchestrator.runs.events import MALFORMED, Event, describe
-from orchestrator.runs.history import History
+from orchestrator.runs.history import ENDED, History
 
 _RATE_WINDOW = 30  # seconds over which the step rate is measured
 
@@ -22,6 +23,8 @@ class Journal:
         self.history = History()
         self.series = {kind: Series() for kind in BULK}
         self.updated: float | None = None  # the time of the latest event
+        self.state_changed = 0.0  # the time of the latest `state` event
+        self._clock = TrainingClock()
         self._events: list[Event] = []  # those whose kind is not in BULK
         self._generation = secrets.token_hex(4)  # changes at a rollback, to void cursors
         self._attempt_began = 0.0
@@ -41,8 +44,13 @@ class Journal:
             event["value"] = None if event["value"] is None else float(event["value"])
         if event.get("submitted") and self.updated:
             event["idle"] = event["time"] - self.updated
+        is_while_idle = event["event"] == "settings" and self.history.state in ENDED
         self.history.add(event)
-        self.updated = max(self.updated or 0, event["time"])
+        if not is_while_idle:
+            self.updated = max(self.updated or 0, event["time"])
+        self._clock.add(event["time"], self.history.ran)
+        if event["event"] == "state":
+            self.state_changed = event["time"]
         if event["event"] == "attempt":
             self._attempt_began = event["time"]
         if event["event"] == "rollback":
@@ -52,7 +60,8 @@ class Journal:
             # The history sees only the last evaluation of each block, so it can't roll back alone.
             self.history.metrics["eval"] = self.series["eval"].latest()
         if event["event"] not in BULK:
-            self._events.append(event | {"text": describe(event)})
+            position = {"last_step": self.history.step, "ran": self.history.ran}
+            self._events.append(event | position | {"text": describe(event)})
 
     @property
     def checkpoint_version(self) -> tuple[int, int]:
@@ -78,10 +87,10 @@ class Journal:
             return None
         return float((step[-1] - step[first]) / (time[-1] - time[first]))
 
-    def since(self, cursor: str, steps: tuple[float, float] | None = None) -> dict[str, Any]:
+    def since(self, cursor: str, zoom: Zoom) -> dict[str, Any]:
         """Return the events and points that were added since the answer that gave `cursor`.
 
-        If the cursor is empty or out of date, return everything, and set `whole`. `steps` limits
+        If the cursor is empty or out of date, return everything, and set `whole`. `zoom` limits
         the curves to a range, but not the checkpoints, which the timeline always needs.
         """
         generation, *counts = cursor.split(".")
@@ -93,7 +102,9 @@ class Journal:
             "whole": whole,
             "events": self._events[events:],
             "series": {
-                kind: series.downsampled(seen, None if kind == "checkpoint" else steps)
+                kind: series.downsampled(
+                    seen, Zoom() if kind == "checkpoint" else zoom, self._clock
+                )
                 for (kind, series), seen in zip(self.series.items(), points, strict=True)
             },
         }

@@ -26,10 +26,14 @@ Column = NDArray[np.float64]
 # The events that come in bulk, the commonest first, and the field that holds each one's values.
 BULK = {"step": "metrics", "eval": "metrics", "timing": "seconds", "checkpoint": None}
 
+# In a column, NaN means that the event lacks the value. This means that the event has it as `null`.
+NOT_FINITE = np.inf
+
 _CHUNK = 2 << 20  # bytes
 _USAGE = ("steps", "peak_memory", "peak_gpu_memory")
 _NULL = type(None)
 _ACTOR = {"role": str, "index": int}
+_DEPARTURE = _ACTOR | {"step": int | _NULL, "reason": str | _NULL}
 _FIELDS: dict[str, dict[str, Any]] = {  # the fields that the pages rely on, with their types
     "step": {"step": int, "metrics": dict},
     "eval": {"step": int, "metrics": dict},
@@ -39,12 +43,14 @@ _FIELDS: dict[str, dict[str, Any]] = {  # the fields that the pages rely on, wit
     "regroup": {"step": int, "workers": int},
     "state": {"state": str, "reason": str | _NULL},
     "plan": {"steps": int},
+    "settings": {"step": int, "changes": dict},
+    "rebalance": {"step": int, "shards": list, "members": list},
     "export": {"weights_sha256": str, "metrics": dict | _NULL},
     "trial": {"trial": int, "state": str, "params": dict, "scores": list},
     "irreproducible": {"reason": str},
     "actor": _ACTOR,
-    "fault": _ACTOR,
-    "retire": _ACTOR,
+    "fault": _DEPARTURE,
+    "retire": _DEPARTURE,
     "straggler": _ACTOR | {"node": str, "slowness": float | _NULL},
 }
 
@@ -143,7 +149,7 @@ def _parse_points(kind: str, lines: pa.Array, numbers: NDArray[np.intp]) -> list
     if not len(lines):
         return []
     try:
-        return [_to_points(kind, _read_table(lines), numbers)]
+        return [_to_points(kind, lines, numbers)]
     except (pa.ArrowException, KeyError, TypeError, ValueError):
         if not (half := len(lines) // 2):
             return []
@@ -158,7 +164,8 @@ def _read_table(lines: pa.Array) -> pa.Table:
     return pyarrow.json.read_json(pa.BufferReader(data[start:end]), options)
 
 
-def _to_points(kind: str, table: pa.Table, numbers: NDArray[np.intp]) -> Points:
+def _to_points(kind: str, lines: pa.Array, numbers: NDArray[np.intp]) -> Points:
+    table = _read_table(lines)
     step, time = _floats(table["step"]), _floats(table["time"])
     if len(table) != len(numbers) or not np.isfinite(step + time).all():
         raise ValueError("not one event a line, each with its step and time")
@@ -166,12 +173,21 @@ def _to_points(kind: str, table: pa.Table, numbers: NDArray[np.intp]) -> Points:
     usage = {}
     if field := BULK[kind]:
         for each, column in zip(table[field].type, table[field].flatten(), strict=True):
-            if pa.types.is_floating(each.type) or pa.types.is_integer(each.type):
-                values[each.name] = _floats(column)
+            if each.type in (pa.float64(), pa.int64(), pa.null()):
+                values[each.name] = _metric_column(each.name, column, lines)
     if kind == "timing":  # convert the totals to seconds per step
         usage = {name: np.nan_to_num(_floats(table[name])) for name in _USAGE}
         values = {part: seconds / np.maximum(1, usage["steps"]) for part, seconds in values.items()}
     return Points(kind, numbers, step, time, values, usage)
+
+
+def _metric_column(name: str, column: pa.ChunkedArray, lines: pa.Array) -> Column:
+    """Arrow reads a missing key and a `null` alike, so the lines' text tells them apart."""
+    values = _floats(column)
+    if not column.null_count:
+        return values
+    is_null = pc.match_substring(lines, f"{json.dumps(name)}: null").to_numpy(zero_copy_only=False)
+    return np.where(is_null & np.isnan(values), NOT_FINITE, values)
 
 
 def _floats(column: pa.ChunkedArray) -> Column:

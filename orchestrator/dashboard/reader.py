@@ -8,10 +8,15 @@ from typing import Any
 
 from orchestrator.dashboard.background import Refresher
 from orchestrator.dashboard.journal import Journal
+from orchestrator.dashboard.progress import ProgressWatch
+from orchestrator.dashboard.scores import scores
+from orchestrator.dashboard.series import Zoom
 from orchestrator.errors import OrchError
 from orchestrator.runs.events import EVENTS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.history import ENDED, KILLED
+
+_SLOW_READ = 10  # seconds after which a run that doesn't answer counts as unreachable
 
 
 class RunReader:
@@ -25,6 +30,7 @@ class RunReader:
         self.refresher = Refresher(self._refresh)
         self._lock = threading.Lock()  # guards the journal; never held during a read of the folder
         self._journal = Journal()
+        self._progress = ProgressWatch(self._journal)
         self._summary: dict[str, Any] = {"state": "loading"}
         self._details: dict[str, Any] = {}
         self._checkpoints: list[int] = []
@@ -37,22 +43,36 @@ class RunReader:
         return self.about, self.folder.location, type(self.folder.store)
 
     @property
+    def script_id(self) -> str | None:
+        """For a script's fit, the id of that script's run."""
+        return str(self.about["id"]).rpartition("-fit-")[0] if "fit" in self.about else None
+
+    @property
     def has_ended(self) -> bool:
         return self._summary["state"] in ENDED
 
     def summary(self) -> dict[str, Any]:
         """Return the run's row in the list, as of the last refresh. This never blocks."""
         known = {"name": self.name, "id": self.about["id"], "created": self.about["created"]}
+        known |= {"is_script": "script" in self.about, "script_id": self.script_id}
         problem = self.refresher.problem
-        unreachable = {"state": "unreachable", "reason": problem, "left": None} if problem else {}
-        return known | self._summary | unreachable
+        if self.refresher.has_answered and self.refresher.busy_seconds > _SLOW_READ:
+            problem = problem or "it is slow to answer."
+        if not problem:
+            return known | self._summary
+        unknown = dict.fromkeys(["left", "pace", "stalled"])
+        return known | self._summary | unknown | {"state": "unreachable", "reason": problem}
 
-    def updates(self, cursor: str, steps: tuple[float, float] | None) -> dict[str, Any]:
+    def updates(self, cursor: str, zoom: Zoom) -> dict[str, Any]:
         """Return the run's details, and the events and points that are new since `cursor`."""
         with self._lock:
             run = self.summary() | self._details
             run["until"] = max(run.get("until") or 0, self._journal.updated or 0)
-            return {"run": run} | self._journal.since(cursor, steps)
+            return {"run": run} | self._journal.since(cursor, zoom)
+
+    def evaluations(self, metric: str) -> list[float]:
+        with self._lock:
+            return self._journal.series["eval"].column(metric)
 
     def has_trial(self, number: int) -> bool:
         return number in self._journal.history.trials
@@ -85,16 +105,17 @@ class RunReader:
     def _build_summary(self, state: str, reason: str | None, step: int) -> dict[str, Any]:
         """Return the fields that the list of runs shows."""
         history = self._journal.history
-        pace = self._journal.pace
-        steps = history.plan.get("steps")
+        now = time.time()
         return {
             "state": state,
             "reason": reason,
             "step": step,
-            "steps": steps,
-            "left": max(0, steps - step) / pace if state == "running" and steps and pace else None,
-            "ran": history.ran,
+            "steps": history.plan.get("steps"),
+            **self._progress.measure(state, step, now),
+            "read_at": now,
             "metrics": self._journal.metrics,
+            "scores": scores(self._journal),
+            "faults": history.faults,
             "recoveries": history.recoveries,
             "sweep": history.plan.get("metric"),
         }
@@ -110,7 +131,6 @@ class RunReader:
         return {
             "output": self.folder.location.partition("?")[0],  # a URI's options may be private
             "until": time.time() if is_live else None,
-            "pace": self._journal.pace,
             "workers": history.workers,
             "stragglers": list(history.stragglers.values()) if is_live else [],
             "best": history.best,

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from orchestrator.dashboard.buckets import Buckets
+from orchestrator.dashboard.clock import TrainingClock
 from orchestrator.dashboard.parsing import Column, Points
 
 BUCKETS = 600  # about one for each pixel across a chart
+
+
+@dataclass(frozen=True)
+class Zoom:
+    """The part of a run that the charts show, as ranges that include both ends."""
+
+    steps: tuple[float, float] | None = None
+    seconds: tuple[float, float] | None = None  # of training time
 
 
 class Series:
@@ -59,31 +69,59 @@ class Series:
             return None, {}
         return float(self._time[row]), self._row(row)
 
-    def downsampled(
-        self, skip: int = 0, steps: tuple[float, float] | None = None
-    ) -> dict[str, Any]:
-        """Return the points after the first `skip` and within `steps`, in at most `BUCKETS`
-        buckets.
+    def column(self, name: str) -> list[float]:
+        return self._values[name][: self._size].tolist() if name in self._values else []
 
-        A bucket has the step and time of its last point. For each value it has the mean, the lowest
-        and the highest, so no spike is lost.
+    def last_points(self) -> dict[str, dict[str, Any]]:
+        """Return each name's last value and its step. The last event may not have every name."""
+        points = {}
+        for name, column in self._values.items():
+            if len(rows := np.flatnonzero(~np.isnan(column[: self._size]))):
+                points[name] = self._point(name, rows[-1])
+        return points
+
+    def extremes(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """Return each name's finite "min" and "max", with their steps."""
+        points = {}
+        for name, column in self._values.items():
+            if len(rows := np.flatnonzero(np.isfinite(column[: self._size]))):
+                points[name] = {
+                    "min": self._point(name, rows[column[rows].argmin()]),
+                    "max": self._point(name, rows[column[rows].argmax()]),
+                }
+        return points
+
+    def downsampled(self, skip: int, zoom: Zoom, clock: TrainingClock) -> dict[str, Any]:
+        """Return the points after the first `skip` and within `zoom`, in at most `BUCKETS` buckets.
+
+        A bucket's `step`, `time` and `seconds` are those of its last point.
         """
-        first, end = skip, self._size
-        if steps:
-            first = max(first, int(np.searchsorted(self.step, steps[0])))
-            end = int(np.searchsorted(self.step, steps[1], "right"))
-        count = max(0, end - first)
-        edges = np.linspace(0, count, min(count, BUCKETS) + 1).round().astype(np.intp)
-        starts = edges[:-1]
-        lasts = first + edges[1:] - 1
+        step = self.step[skip:]
+        seconds = clock.seconds_at(self.time[skip:])
+        first, end = 0, len(step)
+        for axis, limits in (step, zoom.steps), (seconds, zoom.seconds):
+            if limits:
+                first = max(first, int(np.searchsorted(axis, limits[0])))
+                end = min(end, int(np.searchsorted(axis, limits[1], "right")))
+        step = step[first:end]
+        seconds = seconds[first:end]
+        rows = slice(skip + first, skip + end)
+        buckets = Buckets(step, seconds, BUCKETS)
         return {
-            "step": self._step[lasts].tolist(),
-            "time": self._time[lasts].tolist(),
-            "values": {k: _buckets(v[first:end], starts) for k, v in self._values.items()},
+            "step": step[buckets.lasts].tolist(),
+            "time": self._time[rows][buckets.lasts].tolist(),
+            "seconds": seconds[buckets.lasts].tolist(),
+            "first_step": step[buckets.firsts].tolist(),
+            "size": buckets.sizes.tolist(),
+            "values": {name: buckets.summarize(each[rows]) for name, each in self._values.items()},
         }
 
+    def _point(self, name: str, row: int) -> dict[str, Any]:
+        return {"value": float(self._values[name][row]), "step": int(self._step[row])}
+
     def _row(self, row: int) -> dict[str, float]:
-        return {name: float(column[row]) for name, column in self._values.items()}
+        values = {name: float(column[row]) for name, column in self._values.items()}
+        return {name: value for name, value in values.items() if not np.isnan(value)}
 
     def _grow(self, capacity: int) -> None:
         def enlarged(column: Column) -> Column:
@@ -93,12 +131,3 @@ class Series:
 
         self._step, self._time = enlarged(self._step), enlarged(self._time)
         self._values = {name: enlarged(column) for name, column in self._values.items()}
-
-
-def _buckets(column: Column, starts: NDArray[np.intp]) -> dict[str, list[float]]:
-    known = ~np.isnan(column)
-    with np.errstate(all="ignore"):  # a bucket of only NaNs has the mean NaN
-        sums = np.add.reduceat(np.where(known, column, 0), starts)
-        mean = sums / np.add.reduceat(known, starts, dtype=np.intp)
-    low, high = np.fmin.reduceat(column, starts), np.fmax.reduceat(column, starts)
-    return {"mean": mean.tolist(), "low": low.tolist(), "high": high.tolist()}

@@ -47,7 +47,10 @@ class Server:
 
 def token_for(address: str) -> str | None:
     """Return the token that requests must carry. Only a loopback address may have none."""
-    return os.environ.get(TOKEN) or (None if is_loopback(address) else secrets.token_urlsafe(24))
+    token = os.environ.get(TOKEN, "")
+    if not token.isprintable():
+        raise JobError(f"{TOKEN} has a control character, or is not UTF-8. Choose another token.")
+    return token or (None if is_loopback(address) else secrets.token_urlsafe(24))
 
 
 def _listen(host: str, port: int) -> socket.socket:

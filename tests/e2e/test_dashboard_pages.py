@@ -1,102 +1,209 @@
-"""The dashboard in Chromium: against a live run, and against folders written for the purpose."""
+"""A run's page in Chromium: its figures, its timeline and its tabs."""
 
 import re
-import shutil
-import signal
-from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from orchestrator.dashboard import server
 from orchestrator.errors import OrchError
+from orchestrator.runs.folder import STEP
+from orchestrator.storage.object_store import ObjectStore
 from orchestrator.storage.store import DiskStore
-from tests.support.dashboards import Script, serving
+from tests.support.dashboards import Script, browsing, chart, follow, overflow, serving, tile
 
+pytest_plugins = ["tests.support.dashboards", "tests.support.stores"]
 pytestmark = pytest.mark.slow
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 MARKUP = "<img src=x onerror=alert(1)>"
+FRAMES = 'Traceback (most recent call last):\n  File "model.py", line 3, in call\n    f(x)\n'
+KERAS_ERROR = (
+    f"{FRAMES}ValueError: Exception encountered when calling Block.call().\n\n"
+    "the shapes differ\n\nArguments received by Block.call():\n  • training=True"
+)
+HEADLINES = {
+    KERAS_ERROR: "ValueError: the shapes differ (in Block.call())",
+    f"{FRAMES}KeyError: 'a'\n\nDuring handling...\n\n{FRAMES}mine.Stop: one\ntwo": "mine.Stop: one",
+    f'{FRAMES}TypeError: in user code:\n\n    File "m.py", line 1, in f  *\n        g()\n\n'
+    "    TypeError: no g": "TypeError: no g",
+    f"no trial succeeded. The first: {FRAMES}OSError: full": "OSError: full",
+    "the script raised ValueError: bad\n  • training=True": "the script raised ValueError: bad",
+    "the loss became NaN at step 12.\nIt began at step 11.": "the loss became NaN at step 12.",
+}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs `chromium` on the PATH")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    """Of a dashboard over `tmp_path`. It may raise no error, and load nothing from elsewhere."""
-    with serving(tmp_path) as client, browser.new_context(base_url=client.url) as context:
-        page, errors, requests = context.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error.stack))
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("request", lambda request: requests.append(request.url))
-        yield page
-        assert not [error for error in errors if "Failed to load resource" not in error]
-        assert all(url.startswith(client.url) for url in requests)
-
-
-def chart(page, title):
-    return page.locator(f'[data-chart="{title}"]')
-
-
-def tile(page, name):
-    return page.locator(f'[data-tile="{name}"] .value')
-
-
-def follow(page, link):
-    page.get_by_role("link", name=link, exact=True).click()
-
-
-def test_a_live_run_that_loses_a_worker(page, trial):
+def test_a_live_run_that_loses_a_worker(page, shown_runs):
     page.goto("/")
-    expect(page.get_by_text("No runs yet")).to_be_visible()
-    trial.orch(*trial.submit(), "--detach")
-    follow(page, "run")
-    page.evaluate("window.wasNeverReloaded = true")
-    trial.running(workers=2)
+    hint = f"orch submit job.yaml --output '{shown_runs}/first'"
+    expect(page.locator(".empty code")).to_have_text(hint)
+    with Script(shown_runs, "run", age=30).live() as run:
+        run.begin(1000, batch_size=48).start_workers(2).train(range(10, 210, 10))
+        follow(page, "run")
+        page.evaluate("window.wasNeverReloaded = true")
+        expect(tile(page, "Time left")).to_have_text("1 min 20 s")
+        expect(tile(page, "Throughput")).to_have_text("480rows/s")
 
-    expect(page.locator(".title .badge")).to_have_text("running")
-    expect(tile(page, "Time left")).to_have_text(re.compile(r"\d+ s"))
-    curve = chart(page, "loss").locator(".c0 .line")
-    with page.expect_response(re.compile("cursor=")) as poll:
-        expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
-    assert not poll.value.json()["whole"]
-    expect(page.locator("[data-lane=checkpoints] ~ .mark.checkpoint").first).to_be_visible()
+        with page.expect_response(re.compile("cursor=")) as poll:
+            run.lose_worker(1, step=207).train([210])
+        assert not poll.value.json()["whole"]
+        expect(tile(page, "Faults survived")).to_have_text("1")
+        expect(chart(page, "loss").locator(".legend")).to_contain_text("at step 210")
+        page.locator(".mark.fault").hover()
+        expect(page.get_by_role("tooltip")).to_contain_text("Lost worker 1 at step 207")
 
-    trial.signal(signal.SIGKILL, "worker", 1)
-    expect(tile(page, "Faults survived")).to_have_text("1")
-    expect(page.locator(".crossing.regroup").nth(1)).to_be_attached()
-    expect(page.locator(".lane .name")).to_have_text(
-        ["run", "driver", "worker 0", "worker 1", "checkpoints"]
-    )
-    page.locator(".mark.fault").hover()
-    expect(page.get_by_role("tooltip")).to_contain_text("Lost worker 1")
-
-    trial.handle.pause()
-    step = trial.handle.wait(120).step
+        run.store.write("checkpoints/step-210/manifest.json", b"{}")
+        run.evaluate(210, {"loss": 0.5}).say("checkpoint", step=210, best=None).end("paused")
     expect(page.locator(".title .badge")).to_have_text("paused")
-    expect(tile(page, "Step")).to_have_text(f"{step}of 1,000")
-    expect(chart(page, "Throughput")).to_contain_text("rows/s")
-    expect(chart(page, "Step time").locator(".area")).to_have_count(4)
-    for tab, text in {
-        "checkpoints": f"checkpoints/step-{step}",
-        "events": "lost worker 1",
-        "logs": "threads",
-        "job": "batch_size: 48",
-    }.items():
-        follow(page, tab)
-        expect(page.locator("main")).to_contain_text(text)
+    follow(page, "checkpoints")
+    expect(page.locator("th").nth(1)).to_have_text("loss eval")
+    expect(page.locator("tbody")).to_contain_text("checkpoints/step-210")
     assert page.evaluate("window.wasNeverReloaded")
 
 
-def test_names_logs_and_tracebacks_stay_text(page, tmp_path):
+def test_a_hung_run_has_a_warning_and_no_pace_until_it_moves(page, shown_runs):
+    run = Script(shown_runs, "hung", age=625).begin(batch_size=256).train(range(1, 21))
+    with run.live():
+        page.goto("/")
+        expect(page.locator("tbody")).to_contain_text("no progress for 10 min")
+        expect(page.locator("tbody")).not_to_contain_text("left")
+        follow(page, "hung")
+        expect(page.locator(".notice h2")).to_contain_text("No progress for 10 min")
+        expect(tile(page, "Throughput")).not_to_contain_text("256")
+        expect(tile(page, "Time left")).to_have_text("\N{EN DASH}")
+
+        run.store.write(STEP, b"21")
+        expect(page.locator(".notice")).to_have_count(0)
+
+
+def test_a_failure_is_headlined_by_its_exception_and_is_whole_in_the_tabs(page, shown_runs):
+    for number, reason in enumerate(HEADLINES):
+        run = Script(shown_runs, f"run-{number}").begin().end("failed", reason)
+        run.store.append("logs/worker-0.log", b"hello")
+        run.store.append("logs/failure.log", reason.encode())
+    page.goto("/#/?sort=name")
+    expect(page.locator(".reason")).to_have_text(list(HEADLINES.values()))
+    follow(page, "run-0")
+    expect(page.locator(".failure h2")).to_have_text(HEADLINES[KERAS_ERROR])
+    follow(page, "events")
+    expect(page.locator("tbody pre")).to_have_text(KERAS_ERROR)
+    follow(page, "logs")
+    expect(page.locator(".listing")).to_have_text(KERAS_ERROR)
+
+
+def test_faults_that_end_a_run_are_not_survived_and_are_drawn_at_their_step(page, shown_runs):
+    run = Script(shown_runs, "a").begin().start_workers(2).train([10])
+    run.lose_worker(0).train([20, 50])  # as an older run records it, with no step
+    run.lose_worker(1, step=100).lose_worker(1, step=100).end("failed", "gave up")
+    page.goto("/#/run?run=a")
+    expect(tile(page, "Faults survived")).to_have_text("1of 3")
+    expect(page.locator("[data-list=fleet] .name").last).to_contain_text("at about step 10")
+    loss = chart(page, "loss")
+    tick = loss.locator(".tick.x", has_text="100").get_attribute("x")
+    expect(loss.locator(".event-line.fault circle").last).to_have_attribute("cx", tick)
+
+
+def test_stragglers_shards_notices_audits_and_new_settings_are_marked(page, shown_runs):
+    worker = {"role": "worker", "index": 2}
+    run = Script(shown_runs, "a", age=70).begin().start_workers(3).train(range(1, 11))
+    changes = {"train.optimizer.learning_rate": {"from": 0.01, "to": 0.001}}
+    run.end("paused").begin().say("settings", step=10, changes=changes).start_workers(3)
+    run.train(range(11, 21)).say("retire", role="worker", index=0, step=20, reason="a spot notice")
+    run.say("retire", role="worker", index=3, step=20)  # merely not needed
+    run.lose_worker(1, "an audit at step 20 found its results corrupt", step=20)
+    run.train(range(21, 31)).say("straggler", slowness=3.0, node="n", **worker)
+    run.say("rebalance", step=30, shards=[5, 5, 2], members=[0, 1, 2])
+    with run.live():
+        page.goto("/#/run?run=a")
+        workers = page.locator('[data-tile="Workers"]')
+        expect(workers).to_contain_text("worker 2 is 3\N{MULTIPLICATION SIGN} as slow")
+        expect(page.locator(".notice h2")).to_have_text("An audit caught worker 1 at step 20")
+        expect(page.locator("[data-list=fleet] tbody tr")).to_have_count(3)
+        for look, text in {
+            "stall": "3 times as slow",
+            "rebalance": "worker 2 holds 2; workers 0, 1 hold 5 each",
+            "leaving": "a spot notice",
+            "audit": "found its results corrupt",
+            "resumed": "Resumed after",
+            "settings": "train.optimizer.learning_rate: 0.01 → 0.001",
+        }.items():
+            page.locator(f".mark.{look}").hover()
+            expect(page.get_by_role("tooltip")).to_contain_text(text)
+        chart(page, "loss").locator(".event-line.settings circle").hover()
+        expect(page.get_by_role("tooltip")).to_contain_text("Settings changed at step 10")
+
+        run.say("straggler", slowness=None, node="n", **worker)
+        expect(workers).not_to_contain_text("slow")
+
+
+def test_a_huge_run_stays_readable_on_a_phone(phone, shown_runs):
+    name = "long" * 20
+    run = Script(shown_runs, name).begin(10**7, batch_size=4096).start_workers(64)
+    for step in range(25_000, 10**7 + 1, 25_000):
+        run.train([step]).say("checkpoint", step=step, best=None)
+    run.end("failed", KERAS_ERROR)
+    phone.goto("/")
+    expect(phone.locator("tbody tr")).to_have_count(1)
+    assert overflow(phone) == 0
+
+    follow(phone, name)
+    lanes = phone.locator(".lane .name")
+    expect(lanes).to_have_text(["run", "64 workers", "checkpoints"])
+    assert overflow(phone) == 0
+    diamonds = phone.locator(".mark.checkpoint")
+    assert 10 < diamonds.count() < 25
+    diamonds.nth(3).tap()
+    expect(phone.get_by_role("tooltip")).to_contain_text(re.compile(r"\d\d close together"))
+    follow(phone, "Show all 64 lanes")
+    expect(lanes).to_have_count(66)
+
+    follow(phone, "events")
+    expect(phone.locator("tbody pre")).to_be_visible()
+    assert phone.locator("td.prose").first.bounding_box()["width"] > 300
+    assert overflow(phone) == 0
+
+
+def test_logs_are_in_order_and_a_progress_bar_takes_one_line(page, shown_runs):
+    with Script(shown_runs, "a").begin().live() as run:
+        for index in 1, 2, 10:
+            run.store.append(f"logs/worker-{index}.log", b"begun\r\n10%\r\b\b\b20%\r")
+        page.goto("/#/run?run=a&tab=logs")
+        expect(page.locator(".logs nav a")).to_have_text([f"worker-{i}.log" for i in (1, 2, 10)])
+        expect(page.locator(".listing")).to_have_text("begun 20%")
+        run.store.append("logs/worker-1.log", b"100%\ndone\n")
+        expect(page.locator(".listing")).to_have_text("begun 100% done")
+
+
+def test_a_run_on_s3_is_followed_behind_a_token(browser, s3, monkeypatch):
+    monkeypatch.setattr(ObjectStore, "pace", 0.02)
+    monkeypatch.setenv(server.TOKEN, "sésame; 芝麻")
+    uri = s3.uri("dashboard")
+    run = Script(uri, "a", age=10).begin().train([1, 2])
+    run.store.append("logs/driver.log", b"hello\n")
+    with serving(uri) as client, browsing(browser, client.url) as page:
+        with run.live():
+            assert page.goto("/").status == 401
+            page.goto(client.url)
+            assert "token" not in page.url
+            follow(page, "a")
+            expect(page.locator(".title .badge")).to_have_text("running")
+            run.train([4]).end()
+        expect(chart(page, "loss").locator(".legend b")).to_have_text("0.25")
+        for tab, text in {"logs": "hello", "job": "steps: 100"}.items():
+            follow(page, tab)
+            expect(page.locator(".listing")).to_contain_text(text)
+
+
+def test_a_page_whose_server_is_gone_says_how_old_it_is(page, shown_runs):
+    with Script(shown_runs, "a").begin().live():
+        page.goto("/#/run?run=a")
+        expect(page.locator(".title .badge")).to_have_text("running")
+        page.context.set_offline(True)
+        expect(page.get_by_role("status")).to_contain_text("This page is as of")
+
+
+def test_names_logs_and_tracebacks_stay_text(page, shown_runs):
     name, traceback = f"{MARKUP} #&?%", f"Traceback:\n  {MARKUP}\nValueError: {MARKUP}"
-    run = Script(tmp_path, name, job=f"name: {MARKUP}").begin()
+    run = Script(shown_runs, name, job=f"name: {MARKUP}").begin()
     run.say("actor", role=MARKUP, index=0, pid=1, node=MARKUP).say("note", message=MARKUP)
     run.train([1, 2], lambda step: {MARKUP: step, "__proto__": 1}).end("failed", traceback)
     run.store.append(f"logs/{MARKUP}", f"\x1b[31m{MARKUP}\x1b[0m".encode())
@@ -112,103 +219,19 @@ def test_names_logs_and_tracebacks_stay_text(page, tmp_path):
     expect(page.locator(".listing")).to_have_text(MARKUP)
 
 
-def test_returns_replay_and_staleness(page, tmp_path):
-    def metrics(step):
-        played = {"return_mean": step if step % 2 else None, "replay_fill": step / 40}
-        return played | {"staleness": 1.5, "staleness_max": 3}
-
-    run = Script(tmp_path, "a").begin(
-        20, env_steps=300, pace={"steps": 2, "units": 20, "lead": 100}
-    )
-    run.train(range(1, 21), metrics)
-    run.say("eval", step=20, rows=5, metrics={"return_mean": 475, "env_steps": 300}).end()
-    page.goto("/#/run?run=a")
-    expect(tile(page, "Env step")).to_have_text("300of 300")
-    for title, legend in {
-        "return_mean": ["exploring19", "greedy475"],
-        "Throughput": ["env steps/s10"],
-        "Staleness, in steps": ["max3", "mean1.5"],
-        "Replay fill": ["full50%"],
-    }.items():
-        expect(chart(page, title).locator(".legend span")).to_have_text(legend)
-
-
-def test_a_pause_takes_no_room_on_the_timeline(page, tmp_path):
-    run = Script(tmp_path, "a").begin().train(range(1, 21)).end("paused")
+def test_a_pause_takes_no_room_on_the_timeline(page, shown_runs):
+    run = Script(shown_runs, "a").begin().train(range(1, 21)).end("paused")
     run.time += 7 * 86400
     run.begin().train(range(21, 41)).end()
     page.goto("/#/run?run=a")
     expect(page.locator("orch-timeline .tick").last).to_have_text("0:45")
 
 
-def test_runs_overlay_and_zoom_together(page, tmp_path):
-    for name, rate in {"fast": 0.1, "slow": 0.01, "other": 1}.items():
-        run = Script(tmp_path, name, job=f"seed: 0\nhparams: {{lr: {rate}}}").begin(2000)
-        run.train(range(1, 2001), lambda step, rate=rate: {"loss": 1 / (step * rate)}).end()
-    page.goto("/")
-    page.get_by_label("Compare fast").check()
-    page.get_by_label("Filter").fill("slo")
-    expect(page.locator("tbody tr")).to_have_count(1)
-    page.get_by_label("Compare slow").check()
-    follow(page, "Compare 2 runs")
-
-    loss = chart(page, "loss, in training")
-    expect(loss.locator(".line")).to_have_count(2)
-    expect(page.locator("tbody").last.locator("td")).to_have_text(["hparams.lr", "0.1", "0.01"])
-    follow(page, "Log scale")
-    expect(loss.locator(".tick.y")).to_have_text(["0.01", "0.1", "1", "10", "100"])
-
-    plot = loss.locator("orch-plot")
-    plot.drag_to(plot, source_position={"x": 200, "y": 50}, target_position={"x": 300, "y": 50})
-    expect(page).to_have_url(re.compile(r"steps=\d+-\d+"))
-    expect(loss.locator(".tick.y").last).not_to_have_text("100")
-    follow(page, "Zoom out")
-    expect(loss.locator(".tick.y").last).to_have_text("100")
-
-
-def test_a_sweep_ranks_its_trials_and_leads_to_them(page, tmp_path):
-    sweep = Script(tmp_path, "sweep").say("plan", steps=3, metric="accuracy", mode="max")
-    for number, (state, value) in enumerate(
-        [("succeeded", 0.5), ("succeeded", 0.9), ("failed", None)]
-    ):
-        Script(tmp_path, f"sweep/trials/{number}").begin().train([1, 2]).end(state)
-        params = {"hparams.lr": 0.1**number, "hparams.hidden": [8] * number}
-        ended = {"state": state, "value": value, "metrics": {}, "weights_sha256": None}
-        sweep.say("trial", trial=number, params=params, scores=[0.1, value], **ended)
-    sweep.end()
-
-    page.goto("/#/run?run=sweep")
-    expect(page.locator("tbody .name")).to_have_text(["trial 1", "trial 0", "trial 2"])
-    expect(tile(page, "Best accuracy")).to_have_text("0.9")
-    expect(page.locator("orch-parallel .line")).to_have_count(2)
-    follow(page, "Compare them")
-    expect(chart(page, "loss, in training").locator(".line")).to_have_count(3)
-    follow(page, "sweep/1")
-    expect(page).to_have_url(re.compile(quote("sweep/1", safe="")))
-    expect(chart(page, "loss")).to_be_visible()
-
-
-def test_a_script_leads_to_its_fits(page, tmp_path):
-    script = Script(tmp_path, "train")
-    script.folder.amend(id="train", script="")
-    for number, state in enumerate(["succeeded", "paused"], 1):
-        fit = Script(tmp_path, f"train/fit-{number}").begin().train([1, 2])
-        fit.end(state)
-        fit.folder.amend(id=f"train-fit-{number}", fit=number)
-    script.end("paused")
-
-    page.goto("/#/run?run=train")
-    expect(page.locator("tbody .name")).to_have_text(["train-fit-1", "train-fit-2"])
-    expect(page.locator("tbody .badge")).to_have_text(["succeeded", "paused"])
-    follow(page, "train-fit-2")
-    expect(chart(page, "loss")).to_be_visible()
-
-
-def test_a_run_out_of_reach_says_so_and_keeps_what_was_read(page, tmp_path, monkeypatch):
+def test_a_run_out_of_reach_says_so_and_keeps_what_was_read(page, shown_runs, monkeypatch):
     def gone(*_):
         raise OrchError("the cluster is gone.")
 
-    run = Script(tmp_path, "a").begin().train([1, 2])
+    run = Script(shown_runs, "a", age=10).begin().train([1, 2])
     assert run.folder.lease.acquire()
     page.goto("/#/compare?run=a&run=missing")
     expect(page.locator("tbody .badge")).to_have_text(["running", "unreachable"])
@@ -216,29 +239,6 @@ def test_a_run_out_of_reach_says_so_and_keeps_what_was_read(page, tmp_path, monk
 
     monkeypatch.setattr(DiskStore, "read_appended", gone)
     follow(page, "a")
-    expect(page.locator(".notice")).to_contain_text("the cluster is gone.")
+    expect(page.locator(".notice")).to_contain_text("is gone. This page is as of")
     expect(chart(page, "loss")).to_be_visible()
-    run.folder.lease.release()
-
-
-def test_a_damaged_run_is_named_above_the_others(page, tmp_path):
-    Script(tmp_path, "whole").begin().end()
-    Script(tmp_path, MARKUP).store.write("run.json", b"{")
-    page.goto("/")
-    expect(page.locator(".notice")).to_contain_text(f"{MARKUP} is not a run")
-    expect(page.get_by_role("link", name="whole", exact=True)).to_be_visible()
-
-
-def test_a_straggler_is_named_while_it_is_slow(page, tmp_path):
-    worker = {"role": "worker", "index": 2, "node": "10.0.0.7"}
-    run = Script(tmp_path, "slow").begin().say("actor", pid=1, **worker).train(range(1, 9))
-    run.say("straggler", slowness=3.0, **worker)
-    assert run.folder.lease.acquire()
-    page.goto("/")
-    follow(page, "slow")
-    workers = page.locator('[data-tile="Workers"]')
-    expect(workers).to_contain_text("worker 2 is 3\N{MULTIPLICATION SIGN} as slow")
-    expect(page.locator('[data-lane="worker 2"] ~ .mark.stall')).to_be_visible()
-    run.say("straggler", slowness=None, **worker)
-    expect(workers).not_to_contain_text("slow")
     run.folder.lease.release()

@@ -50,6 +50,7 @@ function morph(old, next) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (old.type === "checkbox") old.checked = next.checked;
+  if (old.type === "search" && old.value !== next.value) old.value = next.value;
   if (old.show)
     old.show(next.spec); // a figure draws its own inside
   else render(old, ...next.childNodes);

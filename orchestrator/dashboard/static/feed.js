@@ -10,10 +10,10 @@ export const hasEnded = (state) => ENDED.includes(state);
 export class Feed {
   run = null; // where it stands
   events = []; // all but those in `series`
-  series = {}; // by kind of event: {step, time, values: {NAME: {mean, low, high}}}
+  series = {}; // by kind of event, as `Series.downsampled` gives them
   problem = null; // why the last poll brought nothing
   #cursor = null;
-  #steps = null;
+  #zoom = null; // that of the points in `series`, as JSON
 
   constructor(name) {
     this.name = name;
@@ -27,18 +27,40 @@ export class Feed {
     return this.events.findLast(({ event }) => event === "plan") ?? {};
   }
 
-  /** `steps` is "FIRST-LAST", for the curves of only those. */
-  async poll(steps, signal) {
-    const isCrowded = Object.values(this.series).some(({ step }) => step.length > MOST_POINTS);
-    const cursor = isCrowded || steps !== this.#steps ? null : this.#cursor;
+  eventsOf(kind) {
+    return this.events.filter(({ event }) => event === kind);
+  }
+
+  async poll(route, signal) {
     try {
-      this.#take(await get("run", { run: this.name, cursor, steps }, signal));
-      this.#steps = steps;
+      await this.#fetch(route, signal);
+      // A zoom in environment steps needs the plan, which the first answer has only now brought.
+      if (!this.hasZoomOf(route)) await this.#fetch(route, signal);
       this.problem = null;
     } catch (error) {
       if (error instanceof Refusal && !signal.aborted) this.problem = error.message;
       throw error;
     }
+  }
+
+  hasZoomOf(route) {
+    return JSON.stringify(this.#zoomOf(route)) === this.#zoom;
+  }
+
+  async #fetch(route, signal) {
+    const zoom = this.#zoomOf(route);
+    const isCrowded = Object.values(this.series).some(({ step }) => step.length > MOST_POINTS);
+    const cursor = isCrowded || !this.hasZoomOf(route) ? null : this.#cursor;
+    this.#take(await get("run", { run: this.name, cursor, ...zoom }, signal));
+    this.#zoom = JSON.stringify(zoom);
+  }
+
+  #zoomOf(route) {
+    const { pace } = this.plan;
+    const toStep = (envStep) =>
+      Math.round((Math.max(0, envStep - pace.lead) / pace.units) * pace.steps);
+    const steps = route.range("steps") ?? (pace && route.range("env_steps")?.map(toStep));
+    return { steps: steps?.join("-"), seconds: route.range("seconds")?.join("-") };
   }
 
   #take({ run, cursor, whole, events, series }) {
@@ -51,15 +73,15 @@ export class Feed {
   }
 }
 
-function joined(old, more) {
+function joined(old, { values, ...positions }) {
   const unknown = old.step.map(() => null); // for a metric that has only now appeared
-  const values = Object.entries(more.values).map(([name, columns]) => {
-    const join = (part) => (old.values[name]?.[part] ?? unknown).concat(columns[part]);
-    return [name, { mean: join("mean"), low: join("low"), high: join("high") }];
-  });
+  const join = (before, more) =>
+    mapValues(more, (list, key) => [...(before[key] ?? unknown), ...list]);
   return {
-    step: old.step.concat(more.step),
-    time: old.time.concat(more.time),
-    values: Object.fromEntries(values),
+    ...join(old, positions),
+    values: mapValues(values, (parts, name) => join(old.values[name] ?? {}, parts)),
   };
 }
+
+const mapValues = (object, change) =>
+  Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value, key)]));

@@ -1,24 +1,43 @@
 // Numbers and times, in words for people.
 
-const NONE = "–";
+export const NONE = "–";
+export const NOT_FINITE = "NaN"; // events don't tell NaN from infinity
+
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+const WHOLE = new Intl.NumberFormat("en");
+const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+const SIGNIFICANT = []; // formats, by their number of digits
+const MOST_DIGITS = 17; // enough for any two numbers
 
 const orNone = (format) => (value) => (Number.isFinite(value) ? format(value) : NONE);
 
 const digits = (value, most) => {
   const size = Math.abs(value);
   if (size && (size < 1e-4 || size >= 1e12)) return (+value.toPrecision(most)).toExponential();
-  return size >= 10 ** most
-    ? count(value)
-    : value.toLocaleString("en", { maximumSignificantDigits: most });
+  SIGNIFICANT[most] ??= new Intl.NumberFormat("en", { maximumSignificantDigits: most });
+  return size >= 10 ** most ? count(value) : SIGNIFICANT[most].format(value);
 };
 
-export const count = orNone((value) => Math.round(value).toLocaleString("en"));
+export const count = orNone((value) => WHOLE.format(Math.round(value)));
 export const number = orNone((value) => digits(value, 4));
 export const rough = orNone((value) => digits(value, 3));
 export const percent = orNone((share) => `${+(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
 export const brief = orNone((s) => (s >= 1 ? `${rough(s)} s` : s ? `${rough(1e3 * s)} ms` : "0"));
 export const bytes = orNone((n) => (n >= 1e9 ? `${rough(n / 1e9)} GB` : `${rough(n / 1e6)} MB`));
+
+/** A metric's value, which is null if it is not finite, and undefined if there is none. */
+export const score = (value) => (value === null ? NOT_FINITE : number(value));
+
+/** Like `score`, but with as many digits as it takes for those of `values` that differ to show it. */
+export function distinctly(values) {
+  const different = [...new Set(values.filter(Number.isFinite))];
+  const areApart = (most) =>
+    new Set(different.map((value) => digits(value, most))).size === different.length;
+  let most = 4;
+  while (most < MOST_DIGITS && !areApart(most)) most++;
+  return (value) => (Number.isFinite(value) ? digits(value, most) : score(value));
+}
 
 /** A format for these ticks: short, all alike, and with enough digits to tell them apart. */
 export function forTicks(ticks) {
@@ -45,9 +64,7 @@ export function stopwatch(seconds) {
   return `${hours ? `${hours}:${two(minutes)}` : minutes}:${two(s % 60)}`;
 }
 
-export const moment = orNone((time) =>
-  new Date(1000 * time).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" }),
-);
+export const moment = orNone((time) => MOMENT.format(1000 * time));
 
 export const ago = orNone((time) => {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);
@@ -58,15 +75,17 @@ export const ago = orNone((time) => {
     : `${plural(Math.floor(minutes / 1440), "day")} ago`;
 });
 
-/** A value from a job file. */
+/** A value from a job file, with all its digits. */
 export function setting(value) {
   if (value === undefined) return NONE;
   if (typeof value === "string") return value;
   if (Array.isArray(value)) return `[${value.map(setting).join(", ")}]`;
-  return typeof value === "number" && !Number.isInteger(value)
-    ? number(value)
-    : JSON.stringify(value);
+  const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-4;
+  return isTiny ? value.toExponential() : JSON.stringify(value);
 }
 
-/** Of a traceback, the line that says what went wrong. */
-export const lastLine = (text) => text.trim().split("\n").at(-1);
+/** A dotted key that may wrap after each dot. */
+export const breakable = (key) => key.replaceAll(".", ".\u200b");
+
+export const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most - 1)}…` : text;

@@ -1,18 +1,21 @@
 """What the dashboard's server reads, what it sends, and whom it answers."""
 
+import math
 import os
 import shutil
 import signal
 import socket
 import sys
 import threading
+from urllib.parse import urlsplit
 
 import pytest
 
 import orchestrator as orch
-from orchestrator.dashboard import files, parsing, series, server
-from orchestrator.errors import OrchError
+from orchestrator.dashboard import files, parsing, reader, series, server
+from orchestrator.errors import JobError, OrchError
 from orchestrator.runs.events import EVENTS
+from orchestrator.runs.folder import STEP
 from orchestrator.storage.object_store import ObjectStore
 from orchestrator.storage.store import DiskStore
 from tests.support.commands import ORCH, Shell
@@ -60,7 +63,7 @@ def test_it_agrees_with_status(runs, client, monkeypatch, chunk):
 
 
 def test_a_run_is_live_only_while_its_lease_is_held(runs, client):
-    run = Script(runs, "a").begin(steps=100).train(range(1, 41))
+    run = Script(runs, "a", age=43).begin(steps=100).train(range(1, 41))
     assert run.folder.lease.acquire()
     shown = client.get("run", run="a")["run"]
     assert (shown["state"], shown["left"]) == ("running", pytest.approx(60))
@@ -104,7 +107,76 @@ def test_downsampling_keeps_a_spike_and_a_zoom_finds_its_step(runs, client):
     answer = client.get("run", run="a")
     assert len(losses(answer)) == series.BUCKETS
     assert (min(losses(answer, "low")), max(losses(answer, "high"))) == (1, 9)
+    assert losses(answer, "high_step")[losses(answer, "high").index(9)] == 1234
     assert losses(client.get("run", run="a", steps="1233-1235")) == [1, 9, 1]
+    assert losses(client.get("run", run="a", seconds="1232.5-1235.5")) == [1, 9, 1]
+    assert losses(client.get("run", run="a", steps="9000-9001")) == []
+
+
+def test_a_value_that_is_not_finite_is_told_from_one_that_is_absent(runs, client):
+    def metrics(step):
+        rare = {"rare": 2} if step == 7 else {}
+        return {"loss": math.nan if step == 1234 else 1, "broken": None} | rare
+
+    Script(runs, "a").begin().train(range(1, 5001), metrics).end()
+    answer = client.get("run", run="a")
+    values = answer["series"]["step"]["values"]
+    assert set(values["loss"]["nan_step"]) == {None, 1234}
+    assert set(values["loss"]["mean"]) == {1}
+    assert set(values["rare"]["nan_step"]) == {None}
+    assert answer["run"]["scores"]["train"] == {
+        "loss": {"value": 1, "step": 5000},
+        "rare": {"value": 2, "step": 7},
+        "broken": {"value": None, "step": 5000},
+    }
+
+
+def test_the_best_score_follows_the_metrics_name_or_the_jobs_own_mode(runs, client):
+    run = Script(runs, "a").begin()
+    for step, value in {1: 5, 2: 9, 3: 1, 4: math.nan, 5: 99}.items():
+        run.evaluate(step, dict.fromkeys(["true/loss", "accuracy", "custom", "unknown"], value))
+    run.say("rollback", step=4)
+    run.say("restore", step=4, best={"step": 2, "metric": "custom", "value": 9}).end()
+    assert client.get("run", run="a")["run"]["scores"]["best"] == {
+        "true/loss": {"value": 1, "step": 3, "mode": "min"},
+        "accuracy": {"value": 9, "step": 2, "mode": "max"},
+        "custom": {"value": 9, "step": 2, "mode": "max"},
+    }
+
+
+@pytest.mark.parametrize(("current_step", "has_stalled"), [(20, True), (620, False)])
+def test_a_run_between_two_logged_steps_has_not_stalled(runs, client, current_step, has_stalled):
+    run = Script(runs, "a", age=623).begin(steps=1000).train(range(1, 21))
+    run.store.write(STEP, b"%d" % current_step)
+    with run.live():
+        shown = client.get("run", run="a")["run"]
+    assert bool(shown["stalled"]) == (shown["left"] is None) == has_stalled
+
+
+@pytest.mark.parametrize(
+    ("fault_steps", "last_logged", "survived"),
+    [([12], 10, 0), ([12], 20, 1), ([12, 12, 12], 10, 0), ([12, 15, 15], 10, 1), ([None], 10, 0)],
+)
+def test_a_failed_run_survived_only_the_faults_that_it_got_past(
+    runs, client, fault_steps, last_logged, survived
+):
+    run = Script(runs, "a").begin().train([5, 10])
+    for step in fault_steps:
+        run.lose_worker(1, step=step)
+    run.train(range(20, last_logged + 1)).end("failed", "it gave up")
+    shown = client.get("run", run="a")["run"]
+    assert (shown["recoveries"], shown["faults"]) == (survived, len(fault_steps))
+    assert orch.get_run(runs / "a").status()["recoveries"] == survived
+
+
+def test_a_run_whose_read_hangs_is_no_longer_shown_as_running(runs, client, monkeypatch):
+    repaired = threading.Event()
+    with Script(runs, "a").begin().live():
+        assert client.get("run", run="a")["run"]["state"] == "running"
+        monkeypatch.setattr(reader, "_SLOW_READ", 0.1)
+        monkeypatch.setattr(DiskStore, "read_appended", lambda *_: repaired.wait(30) and b"")
+        client.once(lambda answer: answer["run"]["state"] == "unreachable", "run", run="a")
+        repaired.set()
 
 
 def test_damaged_lines_are_left_out_and_a_torn_one_waits(runs, client):
@@ -237,6 +309,22 @@ def test_any_other_address_has_a_token(runs, monkeypatch):
         cookie = client.request("/?token=sesame").headers["Set-Cookie"]
         assert "HttpOnly" in cookie
         assert client.request("/api/runs", Cookie=cookie.partition(";")[0]).status == 200
+
+
+@pytest.mark.parametrize("token", ["sésame", "芝麻", 'a; b="%41"'])
+def test_a_token_may_have_any_printable_character(runs, monkeypatch, token):
+    monkeypatch.setenv(server.TOKEN, token)
+    with serving(runs) as client:
+        cookie = client.request(f"/?{urlsplit(client.url).query}").headers["Set-Cookie"]
+        assert client.request("/api/runs", Cookie=cookie.partition(";")[0]).status == 200
+        assert client.request("/api/runs", Authorization=f"Bearer {token}".encode()).status == 200
+        assert client.request("/api/runs", Authorization="Bearer é".encode()).status == 401
+
+
+def test_a_token_that_is_not_text_is_refused(monkeypatch):
+    monkeypatch.setenv(server.TOKEN, os.fsdecode(b"\xff"))
+    with pytest.raises(JobError, match="not UTF-8"):
+        server.token_for("127.0.0.1")
 
 
 def test_the_command_prints_its_url_and_stops_at_ctrl_c(tmp_path, runs):

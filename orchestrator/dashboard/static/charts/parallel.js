@@ -3,13 +3,17 @@
 // spec: {title, axes: [NAME], items: [{values, colour, tip}]}. Later items lie on top.
 
 import { svg } from "../dom.js";
-import { forTicks, setting } from "../format.js";
+import { forTicks, setting, shortened } from "../format.js";
 import { Figure, nearest } from "./figure.js";
 import { extent, linear, logarithmic } from "./scales.js";
 
-const HEIGHT = 190;
-const RANGE = [HEIGHT - 12, 32];
-const MARGIN = { left: 64, right: 24 };
+const HEIGHT = 204;
+const RANGE = [HEIGHT - 12, 46];
+const MARGIN = { left: 76, right: 56 };
+const LEAST_SPACING = 112; // pixels between axes; with less room, the chart scrolls
+const CHARACTER = 6.6; // pixels
+const MOST_CHOICES = 11; // labels on one axis
+const LONGEST_CHOICE = 11; // characters
 const WIDE = 10; // values that span this factor get a logarithmic axis
 
 class Parallel extends Figure {
@@ -17,7 +21,9 @@ class Parallel extends Figure {
 
   draw(width) {
     const { axes, items } = this.spec;
-    const between = (width - MARGIN.left - MARGIN.right) / Math.max(1, axes.length - 1);
+    const gaps = Math.max(1, axes.length - 1);
+    const between = Math.max(LEAST_SPACING, (width - MARGIN.left - MARGIN.right) / gaps);
+    const room = Math.floor(Math.min(between, 2 * MARGIN.right) / CHARACTER);
     const columns = axes.map((name, i) => ({
       name,
       x: MARGIN.left + i * between,
@@ -25,11 +31,12 @@ class Parallel extends Figure {
     }));
     this.#traces = items.map((item) => {
       const stops = columns.map(({ x, y }, i) => [x, y(item.values[i])]);
-      return { ...item, stops, d: through(stops) };
+      const [x, y] = stops.at(-1);
+      return { ...item, stops, x, y, d: through(stops) };
     });
     const axis = ({ name, x, y }) => [
       svg("path.spine", { d: `M${x} ${RANGE[0]}V${RANGE[1]}` }),
-      svg("text.heading", { x, y: 14 }, name),
+      inTwoLines(name, room).map((part, i) => svg("text.heading", { x, y: 14 + 15 * i }, part)),
       y.ticks.map((t) =>
         svg("text.tick.y.haloed", { x: x - 7, y: y(t) }, (y.label ?? forTicks(y.ticks))(t)),
       ),
@@ -41,15 +48,28 @@ class Parallel extends Figure {
         svg("path.line", { d }),
         stops.map(([cx, cy]) => svg("circle.dot", { cx, cy, r: 2.5 })),
       );
-    return { height: HEIGHT, shapes: [this.#traces.map(trace), columns.map(axis)] };
+    const shapes = [this.#traces.map(trace), columns.map(axis)];
+    return { width: MARGIN.left + gaps * between + MARGIN.right, height: HEIGHT, shapes };
   }
 
-  describe(x, y) {
-    const found = nearest(this.#traces, ({ stops }) => Math.abs(heightAt(stops, x) - y), 16);
-    return (
-      found && { tip: found.tip, shapes: svg("path.line.lit", { class: found.colour, d: found.d }) }
-    );
+  targets() {
+    return [this.#traces];
   }
+
+  pick(x, y) {
+    return nearest(this.#traces, ({ stops }) => Math.abs(heightAt(stops, x) - y), 16);
+  }
+
+  describe({ tip, colour, d }) {
+    return { tip, shapes: svg("path.line.lit", { class: colour, d }) };
+  }
+}
+
+/** A long key is broken before its last part, and each line is cut to `room` characters. */
+function inTwoLines(name, room) {
+  if (name.length <= room) return ["", name];
+  const cut = name.lastIndexOf(".") + 1 || name.lastIndexOf("_", room - 1) + 1 || room;
+  return [name.slice(0, cut), name.slice(cut)].map((part) => shortened(part, room));
 }
 
 function scaleFor(values) {
@@ -63,8 +83,8 @@ function scaleFor(values) {
   );
   const place = linear([-0.5, choices.length - 0.5], RANGE, 1);
   return Object.assign((value) => place(choices.indexOf(setting(value))), {
-    ticks: choices,
-    label: setting,
+    ticks: choices.filter((_, i) => i % Math.ceil(choices.length / MOST_CHOICES) === 0),
+    label: (choice) => shortened(choice, LONGEST_CHOICE),
   });
 }
 

@@ -1,6 +1,7 @@
 // The one box that follows the pointer.
 
 import { h, render } from "../dom.js";
+import { swatch } from "./swatch.js";
 
 const GAP = 14; // pixels
 const box = document.querySelector("#tooltip");
@@ -8,7 +9,7 @@ const box = document.querySelector("#tooltip");
 /** Each of the `rows` has a `name`, a `value`, and perhaps a `colour`. */
 export function showTooltip({ clientX, clientY }, { title, rows = [], note }) {
   const row = ({ name, value, colour }) =>
-    h("div.row", colour && h("i.swatch", { class: colour }), h("span", name), h("b", value));
+    h("div.row", colour && swatch(colour), h("span", name), h("b", value));
   render(box, h("strong", title), rows.map(row), note && h("p", note));
   box.hidden = false;
   const beside = (at, size, room) =>

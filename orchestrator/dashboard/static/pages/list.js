@@ -1,42 +1,41 @@
-// Every run, the newest first.
+// Every run, the newest first until a column is chosen.
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { hasEnded } from "../feed.js";
 import * as format from "../format.js";
-import { toComparison, toRun } from "../route.js";
-import { headline } from "../views/metrics.js";
-import { badge, empty, notice, progress, reasonFor, table } from "../views/parts.js";
+import { toComparison } from "../route.js";
+import { hasEveryWord } from "../search.js";
+import { nameColumn, scoreColumns, stateColumn, timeColumn } from "../views/columns.js";
+import { empty, filterBox, metricFilter, notice, progress, status } from "../views/parts.js";
+import { table } from "../views/table.js";
 
 export class ListPage {
   crumbs = [];
   #listing = null;
-  #filter = "";
-  #chosen = new Set();
 
   get isLive() {
     return !this.#listing?.runs.length || this.#listing.runs.some(({ state }) => !hasEnded(state));
   }
 
-  async poll(_, signal) {
+  async poll(route, signal) {
     this.#listing = await get("runs", {}, signal);
+    if (!this.#listing.problem) route.replace({ tick: this.#ticked(route) });
   }
 
-  input({ type, value, checked }) {
-    if (type === "search") this.#filter = value.toLowerCase();
-    else if (checked) this.#chosen.add(value);
-    else this.#chosen.delete(value);
-  }
-
-  view() {
+  view(route) {
     if (!this.#listing) return null;
     const { location, problem, damaged, runs } = this.#listing;
-    const about = [format.plural(runs.length, "run"), location];
+    const shown = withFitsFaults(runs).filter((run) =>
+      hasEveryWord(searchText(run), route.get("filter")),
+    );
+    const total = format.plural(runs.length, "run");
+    const about = [shown.length < runs.length ? `${shown.length} of ${total}` : total, location];
     return [
       h(
         "div.title",
         h("h1", "Runs"),
-        runs.length > 0 && this.#controls(),
+        runs.length > 0 && this.#controls(route),
         h(
           "p.about",
           about.map((each) => h("span", each)),
@@ -49,88 +48,95 @@ export class ListPage {
           `${format.plural(damaged.length, "run")} can't be read`,
           damaged.map((each) => h("p", each)),
         ),
-      runs.length
-        ? this.#table(runs)
-        : !problem &&
-          empty(
-            "No runs yet",
-            "Start one with ",
-            h("code", "orch submit job.yaml"),
-            ", and it appears here.",
-          ),
+      runs.length ? this.#table(shown, route) : !problem && noRunsYet(location),
     ];
   }
 
-  #controls() {
-    const chosen = [...this.#chosen];
-    const link =
-      chosen.length > 1 ? { href: toComparison(chosen) } : { title: "Tick two runs or more" };
+  /** The ticked runs that still exist. */
+  #ticked(route) {
+    const names = new Set(this.#listing.runs.map(({ name }) => name));
+    return route.query.getAll("tick").filter((name) => names.has(name));
+  }
+
+  #controls(route) {
+    const ticked = this.#ticked(route);
+    const canCompare = ticked.length > 1;
+    const link = canCompare ? { href: toComparison(ticked) } : { title: "Tick two runs or more" };
     return h(
       "div.controls",
-      h("input", {
-        type: "search",
-        placeholder: "Filter by name or state",
-        "aria-label": "Filter",
-      }),
-      h("a.button.primary", link, chosen.length > 1 ? `Compare ${chosen.length} runs` : "Compare"),
+      filterBox(route, "filter", "Filter runs"),
+      metricFilter(route),
+      h("a.button.primary", link, canCompare ? `Compare ${ticked.length} runs` : "Compare"),
     );
   }
 
-  #table(runs) {
-    const shown = runs.filter(({ name, id, state }) =>
-      `${name} ${id} ${state}`.toLowerCase().includes(this.#filter),
-    );
-    if (!shown.length) return empty("No run matches");
+  #table(runs, route) {
+    if (!runs.length) return empty("No run matches");
+    const ticked = this.#ticked(route);
     const tick = ({ name }) =>
       h("input", {
         type: "checkbox",
+        name: "tick",
         value: name,
-        checked: this.#chosen.has(name),
+        checked: ticked.includes(name),
         "aria-label": `Compare ${name}`,
       });
     const columns = [
-      { title: "", look: "narrow", cell: (run) => !run.sweep && tick(run) },
-      { title: "Run", cell: nameOf },
-      { title: "State", cell: ({ state }) => badge(state) },
-      { title: "Progress", cell: progressOf },
-      { title: "Latest", cell: scoresOf },
+      { title: "", look: "narrow", cell: (run) => !run.sweep && !run.is_script && tick(run) },
+      nameColumn("Run"),
+      { ...stateColumn, cell: (run) => [status(run), progressOf(run)] },
+      ...scoreColumns(runs, route),
       {
         title: "Faults survived",
         look: "number",
-        cell: ({ recoveries }) => recoveries || h("span.quiet", "–"),
+        key: "faults",
+        order: "desc",
+        value: ({ recoveries }) => recoveries,
+        cell: ({ recoveries, faults }) =>
+          faults ? `${recoveries} of ${faults}` : h("span.quiet", format.NONE),
       },
-      { title: "Time", look: "number", cell: timeOf },
+      timeColumn,
       {
         title: "Started",
         look: "number quiet",
+        key: "started",
+        order: "desc",
+        value: ({ created }) => created,
         cell: ({ created }) => h("span", { title: format.moment(created) }, format.ago(created)),
       },
     ];
-    return table(columns, shown.toReversed());
+    return table(columns, runs.toReversed(), route);
   }
 }
 
-const nameOf = ({ name, sweep, reason }) => [
-  h("a.name", { href: toRun(name) }, name),
-  sweep && h("span.tag", "sweep"),
-  reasonFor(reason),
-];
+/** A script's faults are those of its fits. */
+function withFitsFaults(runs) {
+  return runs.map((run) => {
+    if (!run.is_script) return run;
+    const fits = runs.filter(({ script_id }) => script_id === run.id);
+    const total = (field) => fits.reduce((sum, fit) => sum + (fit[field] ?? 0), 0);
+    return { ...run, faults: total("faults"), recoveries: total("recoveries") };
+  });
+}
 
-const progressOf = (run) =>
-  run.steps > 0 &&
-  h(
-    "div.progress",
-    progress(run),
-    run.sweep ? `${run.step} of ${run.steps}` : `${Math.floor((100 * run.step) / run.steps)}%`,
-  );
+const searchText = ({ name, id, state, stalled, sweep, is_script }) =>
+  [name, id, state, stalled && "stalled", sweep && "sweep", is_script && "script"]
+    .filter(Boolean)
+    .join(" ");
 
-const scoresOf = ({ metrics }) =>
-  h(
-    "div.legend",
-    headline(metrics)
-      .slice(0, 2)
-      .map(([name, value]) => h("span", name, h("b", format.number(value)))),
-  );
+function progressOf(run) {
+  if (!run.steps) return null;
+  const { step, steps, left } = run;
+  const done = run.sweep ? `${step} of ${steps}` : `${Math.floor((100 * step) / steps)}%`;
+  return [
+    h("div.progress", progress(run), done),
+    left != null && h("small", `${format.duration(left)} left`),
+  ];
+}
 
-const timeOf = ({ left, ran }) =>
-  left == null ? format.duration(ran) : `${format.duration(left)} left`;
+function noRunsYet(location) {
+  const folder = `${location.replace(/\/$/, "")}/first`;
+  const quoted = /^[\w./:@-]+$/.test(folder) ? folder : `'${folder.replaceAll("'", "'\\''")}'`;
+  const command = h("code", `orch submit job.yaml --output ${quoted}`);
+  return empty("No runs yet", "Start one with ", command, ", and it appears here.");
+}

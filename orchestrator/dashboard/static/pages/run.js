@@ -1,14 +1,15 @@
 // One run, one sweep or one script.
 
-import { get } from "../api.js";
 import { h } from "../dom.js";
 import { Feed } from "../feed.js";
+import { JobFile } from "../jobfile.js";
 import { toRun } from "../route.js";
 import { actors } from "../views/actors.js";
 import { checkpoints } from "../views/checkpoints.js";
 import { curves } from "../views/curves.js";
 import { events } from "../views/events.js";
-import { fits } from "../views/fits.js";
+import { Fits } from "../views/fits.js";
+import { fleet } from "../views/fleet.js";
 import { job } from "../views/job.js";
 import { Logs } from "../views/logs.js";
 import { choice, empty } from "../views/parts.js";
@@ -17,13 +18,15 @@ import { trials } from "../views/trials.js";
 
 export class RunPage {
   #feed;
+  #job;
   #logs = new Logs();
-  #job = null;
+  #fits = new Fits();
 
   constructor(route) {
     const [name = ""] = route.runs;
     const [run, trial] = name.split("/");
     this.#feed = new Feed(name);
+    this.#job = new JobFile(this.#feed);
     this.crumbs = [{ text: run, href: toRun(run) }];
     if (trial) this.crumbs.push({ text: `trial ${trial}`, href: toRun(name) });
   }
@@ -33,23 +36,24 @@ export class RunPage {
   }
 
   async poll(route, signal) {
-    const [run, tab] = [this.#feed.name, route.get("tab")];
-    await this.#feed.poll(route.get("steps"), signal);
-    if (tab === "logs") await this.#logs.poll(run, route, signal);
-    if (tab === "job" && (!this.#job || this.isLive)) this.#job = await get("job", { run }, signal);
+    const feed = this.#feed;
+    const tab = route.get("tab") ?? "overview";
+    await feed.poll(route, signal);
+    if (tab === "logs") await this.#logs.poll(feed, route, signal);
+    if (tab === "job") await this.#job.poll(signal);
+    if (tab === "overview" && feed.run.fits) await this.#fits.poll(feed.run, route, signal);
   }
 
   view(route) {
     const feed = this.#feed;
     if (!feed.run) return feed.problem ? empty(feed.problem) : h("p.loading", "Reading the run…");
-    const ofOthers = feed.run.sweep ? trials : feed.run.fits && fits; // it trains nothing itself
-    const own = () => [feed.events.length > 0 && actors(feed), curves(feed, route)];
+    const trainsItself = !feed.run.sweep && !feed.run.fits;
     const tabs = [
-      { name: "overview", view: () => (ofOthers ? ofOthers(feed) : own()) },
-      !ofOthers && { name: "checkpoints", view: () => checkpoints(feed) },
+      { name: "overview", view: () => this.#overview(route) },
+      trainsItself && { name: "checkpoints", view: () => checkpoints(feed, route) },
       { name: "events", view: () => events(feed) },
-      { name: "logs", view: () => this.#logs.view(route) },
-      { name: "job", view: () => this.#job && job(this.#job.text) },
+      { name: "logs", view: () => this.#logs.view(feed, route) },
+      { name: "job", view: () => this.#job.text !== null && job(this.#job.text) },
     ].filter(Boolean);
     const open = tabs.find(({ name }) => name === route.get("tab")) ?? tabs[0];
     return [
@@ -60,5 +64,12 @@ export class RunPage {
       ),
       h("div.stack", open.view()),
     ];
+  }
+
+  #overview(route) {
+    const feed = this.#feed;
+    if (feed.run.sweep) return trials(feed, route);
+    if (feed.run.fits) return this.#fits.view(feed.run, route);
+    return feed.events.length > 0 && [actors(feed, route), curves(feed, route), fleet(feed)];
   }
 }

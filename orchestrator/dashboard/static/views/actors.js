@@ -2,153 +2,91 @@
 
 import { timeline } from "../charts/timeline.js";
 import { clockOf } from "../clock.js";
-import { hasEnded } from "../feed.js";
-import { count, duration, lastLine, moment, plural } from "../format.js";
+import { h } from "../dom.js";
+import { count, moment, plural } from "../format.js";
+import { incidents } from "./incidents.js";
+import { ActorLanes } from "./lanes.js";
 import { card, legend } from "./parts.js";
 
-const ROLES = ["driver", "worker", "ps", "simulator", "replay", "evaluator"];
+const MOST_LANES = 10; // with more actors, each crowded role is folded into one lane
+const CROWDED = 3; // actors of one role
 const KEY = {
   "warming up or spare": "idle",
   recovering: "recovering",
   regroup: "regroup",
   fault: "fault",
+  audit: "audit",
+  notice: "leaving",
   "slow or stalled": "stall",
+  "shards moved": "rebalance",
   rollback: "rollback",
   resumed: "resumed",
+  "settings changed": "settings",
   checkpoint: "checkpoint",
   best: "best",
 };
 
-export function actors(feed) {
+export function actors(feed, route) {
   const clock = clockOf(feed);
   const lives = new ActorLanes(clock);
   for (const event of feed.events) lives.add(event);
+  for (const incident of incidents(feed)) lives.addIncident(incident);
   lives.endAll(feed.run.until);
 
-  const lanes = [lives.run, ...lives.actors, checkpointLane(feed, clock, lives.rollbacks)];
-  const looks = new Set(
-    [...lives.regroups, ...lanes.flatMap(({ bars, marks }) => [...bars, ...marks])].map(
-      ({ look }) => look,
-    ),
+  const all = lives.actors;
+  const canFold = all.length > MOST_LANES;
+  const isFolded = canFold && !route.get("lanes");
+  const lanes = [
+    lives.run,
+    ...(isFolded ? folded(all) : all),
+    checkpointLane(feed, clock, lives.rollbacks),
+  ];
+  const drawn = [...lives.regroups, ...lanes.flatMap(({ bars, marks }) => [...bars, ...marks])];
+  const looks = new Set(drawn.map(({ look }) => look));
+  const key = Object.entries(KEY)
+    .filter(([, look]) => looks.has(look))
+    .map(([name, colour]) => ({ name, colour }));
+  const fold = h(
+    "a.link",
+    { href: route.with({ lanes: isFolded ? "all" : null }) },
+    isFolded ? `Show all ${all.length} lanes` : "Fold the lanes",
   );
-  const key = Object.entries(KEY).filter(([, look]) => looks.has(look));
   return card(
-    { title: "Timeline", aside: legend(key.map(([name, colour]) => ({ name, colour }))) },
+    { title: "Timeline", aside: [canFold && fold, legend(key)] },
     timeline({ title: "Timeline", lanes, lines: lives.regroups, end: clock(feed.run.until) }),
   );
 }
 
-/** Turns events, in order, into bars. A lane has at most one that is open. */
-class ActorLanes {
-  run = { name: "run", bars: [], marks: [], isFirstOfKind: true };
-  regroups = [];
-  rollbacks = [];
-  #lanes = new Map();
-  #open = new Map(); // by lane
-  #clock;
+function folded(lanes) {
+  const roles = [...new Set(lanes.map(({ role }) => role))];
+  return roles.flatMap((role) => {
+    const own = lanes.filter((lane) => lane.role === role);
+    if (own.length < CROWDED) return own;
+    const name = role === "ps" ? `${own.length} ps` : plural(own.length, role);
+    const bars = own.flatMap((lane) => lane.bars);
+    const tip = { title: name, note: "Their lanes are folded into this one." };
+    return {
+      name,
+      bars: ["idle", role].flatMap((look) =>
+        union(
+          bars.filter((bar) => bar.look === look),
+          tip,
+        ),
+      ),
+      marks: own.flatMap((lane) => lane.marks),
+      isFirstOfKind: true,
+    };
+  });
+}
 
-  constructor(clock) {
-    this.#clock = clock;
+function union(bars, tip) {
+  const joined = [];
+  for (const { from, to, look } of bars.toSorted((a, b) => a.from - b.from)) {
+    const last = joined.at(-1);
+    if (last && from <= last.to) last.to = Math.max(last.to, to);
+    else joined.push({ from, to, look, tip });
   }
-
-  get actors() {
-    const lanes = [...this.#lanes.values()];
-    lanes.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role) || a.index - b.index);
-    return lanes.map((lane, i) => ({ ...lane, isFirstOfKind: lane.role !== lanes[i - 1]?.role }));
-  }
-
-  add(event) {
-    const { time, reason, step } = event;
-    switch (event.event) {
-      case "state":
-        this.#enter(event);
-        break;
-      case "attempt": // actors die with their driver
-        for (const lane of this.#lanes.values()) this.#end(lane, time);
-        break;
-      case "actor": {
-        const lane = this.#lane(event);
-        const rows = [
-          { name: "node", value: event.node },
-          { name: "pid", value: event.pid },
-        ];
-        this.#begin(lane, time, lane.role === "worker" ? "idle" : lane.role, {
-          title: lane.name,
-          rows,
-        });
-        break;
-      }
-      case "fault":
-        this.#lane(event).marks.push(
-          this.#mark(time, "fault", `Lost ${this.#lane(event).name}`, reason),
-        );
-      // falls through
-      case "retire":
-        if (!event.is_replaced) this.#end(this.#lane(event), time);
-        break;
-      case "straggler":
-        if (event.slowness) this.#lane(event).marks.push(this.#mark(time, "stall", event.text));
-        break;
-      case "regroup":
-        this.#regroup(event);
-        break;
-      case "rollback":
-        this.rollbacks.push(this.#mark(time, "rollback", `Back to step ${count(step)}`));
-        break;
-      case "stall":
-        this.run.marks.push(this.#mark(time, "stall", `No progress past step ${count(step)}`));
-    }
-  }
-
-  endAll(time) {
-    for (const lane of [...this.#open.keys()]) this.#end(lane, time);
-  }
-
-  #enter({ time, state, reason, idle }) {
-    if (hasEnded(state) || idle) this.endAll(time);
-    if (!hasEnded(state)) this.#begin(this.run, time, state, { title: state, note: reason });
-    if (idle) this.run.marks.push(this.#mark(time, "resumed", `Resumed after ${duration(idle)}`));
-    if (state === "failed") {
-      this.run.marks.push(this.#mark(time, "fault", "Failed", reason && lastLine(reason)));
-    }
-  }
-
-  #regroup({ time, step, workers, members }) {
-    const title = `${plural(workers, "worker")} from step ${count(step)}`;
-    this.regroups.push({ ...this.#mark(time, "regroup", title), label: `${workers}` });
-    for (const [lane, bar] of [...this.#open]) {
-      const look = (members?.includes(lane.index) ?? true) ? "worker" : "idle";
-      if (lane.role === "worker" && look !== bar.look) this.#begin(lane, time, look, bar.tip);
-    }
-  }
-
-  #lane({ role, index }) {
-    const name = role === "driver" ? role : `${role} ${index}`;
-    if (!this.#lanes.has(name)) this.#lanes.set(name, { name, role, index, bars: [], marks: [] });
-    return this.#lanes.get(name);
-  }
-
-  #begin(lane, time, look, tip) {
-    this.#end(lane, time);
-    this.#open.set(lane, { from: this.#clock(time), look, tip });
-  }
-
-  #end(lane, time) {
-    const bar = this.#open.get(lane);
-    if (!this.#open.delete(lane)) return;
-    const to = this.#clock(time);
-    const rows = [...(bar.tip.rows ?? []), { name: "for", value: duration(to - bar.from) }];
-    lane.bars.push({
-      ...bar,
-      to,
-      caption: lane === this.run ? bar.look : null,
-      tip: { ...bar.tip, rows },
-    });
-  }
-
-  #mark(time, look, title, note) {
-    return { at: this.#clock(time), look, tip: { title, note, rows: [{ name: moment(time) }] } };
-  }
+  return joined;
 }
 
 function checkpointLane({ series, run }, clock, rollbacks) {
@@ -157,10 +95,15 @@ function checkpointLane({ series, run }, clock, rollbacks) {
     look,
     tip: { title, rows: [{ name: moment(time) }] },
   });
-  const { step, time } = series.checkpoint;
-  const written = step.map((at, i) =>
-    mark("checkpoint", `Checkpoint of step ${count(at)}`, time[i]),
-  );
+  const { step, first_step, size, time } = series.checkpoint;
+  const title = (i) =>
+    size[i] === 1
+      ? `Checkpoint of step ${count(step[i])}`
+      : `Checkpoints of steps ${count(first_step[i])} to ${count(step[i])}`;
+  const written = step.map((_, i) => ({
+    ...mark("checkpoint", title(i), time[i]),
+    count: size[i],
+  }));
   const best = (run.checkpoints ?? [])
     .filter((each) => each.step === run.best?.step && each.time)
     .map((each) => mark("best", `The best checkpoint, of step ${count(each.step)}`, each.time));

@@ -2,10 +2,11 @@
 
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { envStepsAt, ofLearning } from "./metrics.js";
-import { empty, table } from "./parts.js";
+import { envStepsAt, ofLearning, scoreOf } from "./metrics.js";
+import { empty } from "./parts.js";
+import { table } from "./table.js";
 
-export function checkpoints({ run, plan: { pace } }) {
+export function checkpoints({ run, plan: { pace } }, route) {
   if (!run.checkpoints?.length) return empty("No checkpoint yet");
   const scored = ofLearning(run.checkpoints.flatMap(({ metrics }) => Object.keys(metrics)));
   const isBest = ({ step }) => step === run.best?.step;
@@ -13,19 +14,25 @@ export function checkpoints({ run, plan: { pace } }) {
     {
       title: "Step",
       look: "strong",
+      key: "step",
+      value: (c) => c.step,
       cell: (c) => [format.count(c.step), isBest(c) && h("span.tag.best", "best")],
     },
     pace && { title: "Env step", cell: (c) => format.count(envStepsAt(c.step, pace)) },
-    { title: "Written", look: "quiet", cell: (c) => format.moment(c.time) },
     ...scored.map((name) => ({
       title: name,
+      subtitle: "eval",
       look: "number",
-      cell: (c) => format.number(c.metrics[name]),
+      key: `eval:${name}`,
+      order: scoreOf(run, "best", name)?.mode === "max" ? "desc" : "asc",
+      value: (c) => c.metrics[name],
+      cell: (c) => format.score(c.metrics[name]),
     })),
+    { title: "Written", look: "quiet", cell: (c) => format.moment(c.time) },
     { title: "Folder", look: "quiet last", cell: (c) => h("code", c.path) },
   ];
   return [
-    table(columns, run.checkpoints.toReversed()),
+    table(columns, run.checkpoints.toReversed(), route),
     run.weights_sha256 &&
       h("p.footnote", "The SHA-256 of the final weights is ", h("code", run.weights_sha256)),
   ];

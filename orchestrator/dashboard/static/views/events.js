@@ -1,8 +1,11 @@
 // What happened to a run, in words, the newest first.
 
 import { h } from "../dom.js";
+import { headlineOf } from "../failures.js";
 import { count, moment } from "../format.js";
-import { empty, table } from "./parts.js";
+import { changesOf } from "./incidents.js";
+import { empty } from "./parts.js";
+import { table } from "./table.js";
 
 const MOST = 500;
 
@@ -15,18 +18,27 @@ const WORDS = new Map(
     export: ({ step }) => `the model of step ${count(step)} is written`,
     restore: ({ step }) => `the checkpoint of step ${count(step)} is read`,
     retire: ({ role, index }) => `${role} ${index} is no longer needed`,
+    settings: changesOf,
   }),
 );
+
+function wordsFor(event) {
+  const { state, reason, trial } = event;
+  if (state !== "failed" || !reason) return event.text ?? WORDS.get(event.event)?.(event);
+  const what = event.event === "trial" ? `trial ${trial} failed` : "failed";
+  return [`${what}: ${headlineOf(reason)}`, reason.trim().includes("\n") && h("pre", reason)];
+}
 
 export function events(feed) {
   if (!feed.events.length) return empty("Nothing has happened yet");
   const columns = [
     { title: "Time", look: "quiet", cell: ({ time }) => moment(time) },
     { title: "Event", cell: ({ event }) => h("span.tag", { "data-event": event }, event) },
-    { title: "What", look: "prose", cell: (each) => each.text ?? WORDS.get(each.event)?.(each) },
+    { title: "Step", look: "quiet", cell: ({ step }) => step != null && `step ${count(step)}` },
+    { title: "What", look: "prose", cell: wordsFor },
   ];
   return [
-    table(columns, feed.events.slice(-MOST).reverse()),
+    h("div.stacking", table(columns, feed.events.slice(-MOST).reverse())),
     feed.events.length > MOST &&
       h("p.footnote", `These are the last ${MOST}. The rest are in `, h("code", "events.jsonl")),
   ];

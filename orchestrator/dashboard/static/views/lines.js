@@ -1,122 +1,110 @@
 // From a feed's series to the lines of a plot, as the address asks for them.
 
-import { plot } from "../charts/plot.js";
 import { extent } from "../charts/scales.js";
 import { clockOf } from "../clock.js";
-import { h } from "../dom.js";
 import * as format from "../format.js";
+import { incidents } from "./incidents.js";
 import { envStepsAt } from "./metrics.js";
-import { card, choice, legend } from "./parts.js";
 
 const SMOOTHING = 1 / 40; // of a line's points, to either side
 const WINDOWS = { fewest: 20, most: 150 }; // for a rate, each of a second if it can be
 
-/** The links that set `Lines`' options. */
-export function controls(route, inEnvSteps) {
-  const toggle = (name, label) =>
-    choice(route.with({ [name]: route.get(name) ? null : 1 }), Boolean(route.get(name)), label);
-  const [steps, byTime] = [route.get("steps"), Boolean(route.get("by_time"))];
-  return h(
-    "div.controls",
-    steps
-      ? h("a.button", { href: route.with({ steps: null }) }, "Zoom out")
-      : h("span.hint", "Drag across a chart to zoom"),
-    h("div.switch", toggle("smooth", "Smooth"), toggle("log_scale", "Log scale")),
-    h(
-      "div.switch",
-      choice(route.with({ by_time: null }), !byTime, inEnvSteps ? "Env steps" : "Steps"),
-      choice(route.with({ by_time: 1 }), byTime, "Time"),
-    ),
-  );
-}
-
 export class Lines {
   #feed;
   #route;
-  #place;
+  #place; // from a step and its training time to a position on the axis
 
   /** With `inEnvSteps`, an RL run's steps are those of its environments. */
   constructor(feed, route, inEnvSteps) {
-    [this.#feed, this.#route] = [feed, route];
+    this.#feed = feed;
+    this.#route = route;
     const { pace } = feed.plan;
     if (route.get("by_time")) {
-      const clock = clockOf(feed);
-      this.#place = (_, time) => clock(time);
-      this.axis = { isTime: true, describe: format.stopwatch };
+      this.#place = (_, seconds) => seconds;
+      this.axis = { zoom: "seconds", isTime: true, describe: format.stopwatch };
     } else if (inEnvSteps && pace) {
       this.#place = (step) => envStepsAt(step, pace);
-      this.axis = { describe: (x) => `env step ${format.count(x)}` };
+      this.axis = { zoom: "env_steps", describe: (x) => `env step ${format.count(x)}` };
     } else {
       this.#place = (step) => step;
-      this.axis = { describe: (x) => `step ${format.count(x)}` };
+      this.axis = { zoom: "steps", describe: (x) => `step ${format.count(x)}` };
     }
-    const { step, time } = feed.series.step;
-    if (step.length) {
-      const isFromZero = !route.get("steps") && !this.axis.isTime;
-      const first = isFromZero ? 0 : this.#place(step[0], time[0]);
-      this.axis.domain = [first, this.#place(step.at(-1), time.at(-1))];
-    }
+    const { step, seconds } = feed.series.step;
+    const ends = step.length
+      ? [0, step.length - 1].map((i) => this.#place(step[i], seconds[i]))
+      : [0, 0];
+    if (route.isZoomed) this.axis.limits = route.range(this.axis.zoom) ?? ends;
+    this.axis.domain = this.axis.limits ?? [0, ends[1]];
   }
 
   /** The points of one value of one kind of event. */
   of(kind, name) {
-    const { step, time, values } = this.#feed.series[kind];
-    if (!Object.hasOwn(values, name)) return [];
-    const { mean, low, high } = values[name];
-    const points = step
-      .map((at, i) => ({
-        step: at,
-        x: this.#place(at, time[i]),
-        y: mean[i],
-        low: low[i],
-        high: high[i],
-      }))
-      .filter(({ y, low, high }) => y !== null && low !== null && high !== null);
-    return kind === "step" ? this.#smoothed(points) : points;
+    const series = this.#feed.series[kind];
+    if (!Object.hasOwn(series.values, name)) return [];
+    const points = series.step.flatMap((_, i) => this.#point(series, series.values[name], i) ?? []);
+    return kind === "step" && this.#route.get("smooth") ? smoothed(points) : points;
   }
 
   /** Units a second, by the clock: so evaluations and recoveries count against it. */
   rate(unitsPerStep) {
-    const { step, time } = this.#feed.series.step;
-    const seconds = time.map(clockOf(this.#feed));
-    const span = seconds.at(-1) - seconds[0];
+    const { step, time, seconds } = this.#feed.series.step;
+    const clock = time.map(clockOf(this.#feed));
+    const span = clock.at(-1) - clock[0];
     const window = Math.max(span / WINDOWS.most, Math.min(1, span / WINDOWS.fewest));
     const points = [];
     for (let from = 0, to = 1; to < step.length; to++) {
-      if (seconds[to] - seconds[from] <= window) continue;
-      const y = (unitsPerStep * (step[to] - step[from])) / (seconds[to] - seconds[from]);
-      points.push({ step: step[to], x: this.#place(step[to], time[to]), y });
+      const elapsed = clock[to] - clock[from];
+      if (elapsed <= window) continue;
+      points.push({
+        step: step[to],
+        x: this.#place(step[to], seconds[to]),
+        y: (unitsPerStep * (step[to] - step[from])) / elapsed,
+        note: `mean over ${elapsed < 60 ? format.brief(elapsed) : format.duration(elapsed)}`,
+      });
       from = to;
     }
     return points;
   }
 
-  /** Where the run stood at each fault. */
-  get faults() {
-    const { step, time } = this.#feed.series.step;
-    return this.#feed.events
-      .filter((each) => each.event === "fault" && time[0] <= each.time && each.time <= time.at(-1))
-      .map((fault) => this.#place(step[time.findLastIndex((t) => t <= fault.time)], fault.time));
+  /** The run's incidents that have one of these looks, placed on the axis. */
+  marks(looks) {
+    return incidents(this.#feed)
+      .filter(({ look }) => looks.includes(look))
+      .map((incident) => ({ ...incident, x: this.#place(incident.step, incident.event.ran) }));
   }
 
-  /** A running mean, over a band of what it hides. */
-  #smoothed(points) {
-    if (!this.#route.get("smooth")) return points;
-    const reach = Math.ceil(points.length * SMOOTHING);
-    return points.map((point, i) => {
-      const side = Math.min(reach, i); // a steep start is no noise
-      const near = points.slice(i - side, i + side + 1);
-      const [low, high] = extent(near.flatMap((p) => [p.low, p.high]));
-      return { ...point, y: near.reduce((sum, { y }) => sum + y, 0) / near.length, low, high };
-    });
+  /** One bucket of a series, or null if none of its events has this value. */
+  #point({ step, seconds, size }, values, i) {
+    const y = values.mean[i];
+    if (y === null && values.nan_step[i] === null) return null;
+    const x = this.#place(step[i], seconds[i]);
+    const point = { step: step[i], x, y, low: values.low[i], high: values.high[i] };
+    if (size[i] === 1) return point;
+
+    const real = (part, value, note) => {
+      const at = values[`${part}_step`][i];
+      if (at === null) return [];
+      return { step: at, x: this.#place(at, values[`${part}_seconds`][i]), y: value, note };
+    };
+    const recorded = [
+      point.low < point.high ? real("low", point.low, `lowest of ${size[i]}`) : [],
+      real("high", point.high, `highest of ${size[i]}`),
+      real("nan", null),
+    ].flat();
+    recorded.sort((a, b) => a.step - b.step);
+    return { ...point, note: `mean of ${size[i]} points`, recorded };
   }
 }
 
-/** A plot in its card, or nothing if no line has a point. */
-export function chart({ title, lines, hasLegend = true, ...spec }) {
-  const drawn = lines.filter(({ points }) => points.length);
-  if (!drawn.length) return null;
-  const latest = (line) => (spec.format ?? format.number)(line.points.at(-1).y);
-  const aside = hasLegend && legend(drawn.map((line) => ({ value: latest(line), ...line })));
-  return card({ title, aside, "data-chart": title }, plot({ title, lines: drawn, ...spec }));
+/** A running mean, over a band of what it hides. */
+function smoothed(points) {
+  const reach = Math.ceil(points.length * SMOOTHING);
+  return points.map((point, i) => {
+    if (point.y === null) return point;
+    const side = Math.min(reach, i); // a steep start is no noise
+    const near = points.slice(i - side, i + side + 1).filter(({ y }) => y !== null);
+    const y = near.reduce((sum, each) => sum + each.y, 0) / near.length;
+    const [low, high] = extent([y, point.low, point.high]);
+    return { ...point, y, low, high, note: "smoothed", recorded: point.recorded ?? [point] };
+  });
 }

@@ -5,28 +5,38 @@ import { h } from "../dom.js";
 import { choice, empty } from "./parts.js";
 
 const MOST = 1_000_000; // characters
+const TRACEBACKS = "failure.log";
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g; // a terminal's colours
+
+/** A progress bar redraws its line after each carriage return, so only the last version is kept.
+ * A return at the very end stays, since the next poll may bring what overwrites that line. */
+function asOnATerminal(text) {
+  const lines = text.replace(ESCAPES, "").replaceAll("\b", "").split("\n");
+  const shown = lines.map((line) => line.split("\r").findLast(Boolean) ?? "");
+  return shown.join("\n") + (lines.at(-1).endsWith("\r") ? "\r" : "");
+}
 
 export class Logs {
   #names = null;
   #log = {};
 
-  async poll(run, route, signal) {
+  async poll(feed, route, signal) {
+    const run = feed.name;
     const { names } = await get("logs", { run }, signal);
-    const name = this.#chosen(names, route);
+    const name = chosenLog(names, feed, route);
     const old = name === this.#log.name ? this.#log : { name, text: "", offset: 0, isCut: false };
     const news = name && (await get("log", { run, log: name, offset: old.offset }, signal));
     this.#names = names;
     if (!news) return;
-    const text = (news.skipped ? "" : old.text) + news.text.replace(ESCAPES, "");
+    const text = asOnATerminal((news.skipped ? "" : old.text) + news.text);
     const isCut = old.isCut || news.skipped || text.length > MOST;
     this.#log = { name, text: text.slice(-MOST), offset: news.offset, isCut };
   }
 
-  view(route) {
+  view(feed, route) {
     if (!this.#names) return null;
     if (!this.#names.length) return empty("No logs yet");
-    const chosen = this.#chosen(this.#names, route);
+    const chosen = chosenLog(this.#names, feed, route);
     const { text, isCut } = chosen === this.#log.name ? this.#log : {};
     return h(
       "div.logs",
@@ -44,12 +54,13 @@ export class Logs {
       ),
     );
   }
+}
 
-  #chosen(names, route) {
-    return (
-      names.find((name) => name === route.get("log")) ??
-      names.find((name) => name.startsWith("worker")) ??
-      names[0]
-    );
-  }
+function chosenLog(names, { run }, route) {
+  const wanted = [route.get("log"), run.state === "failed" && TRACEBACKS];
+  return (
+    wanted.find((name) => names.includes(name)) ??
+    names.find((name) => name.startsWith("worker")) ??
+    names[0]
+  );
 }

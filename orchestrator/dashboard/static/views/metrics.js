@@ -1,31 +1,46 @@
 // What the metrics' names mean to a page.
 
+import { count } from "../format.js";
+
 const FIRST = ["return_mean", "loss"];
 const COUNTS = ["env_steps", "episodes"];
 const OF_THE_SYSTEM = ["staleness", "staleness_max", "recomputed", "replay_fill", "policy_lag"];
 const LAST = ["learning_rate"];
 
+/** A name like "clean/loss" is a `metric` on one evaluation `set`, or on one problem. */
+export function splitName(name) {
+  const slash = name.lastIndexOf("/");
+  return { set: name.slice(0, Math.max(0, slash)), metric: name.slice(slash + 1) };
+}
+
 /** Those that say how learning goes, the most telling first. */
 export function ofLearning(names) {
-  const rank = (name) =>
-    FIRST.includes(name)
-      ? FIRST.indexOf(name)
-      : FIRST.length + (LAST.includes(name) || name.includes("/"));
+  const rank = (name) => {
+    const { set, metric } = splitName(name);
+    if (LAST.includes(name)) return Infinity;
+    const own = FIRST.includes(metric) ? FIRST.indexOf(metric) : FIRST.length;
+    return set ? own + FIRST.length + 1 : own;
+  };
   return [...new Set(names)]
     .filter((name) => !COUNTS.includes(name) && !OF_THE_SYSTEM.includes(name))
     .sort((a, b) => rank(a) - rank(b));
 }
 
-/** A run's latest scores as [name, value]; or until it has any, its training metrics. */
-export function headline(metrics) {
-  const values = Object.keys(metrics?.eval ?? {}).length ? metrics.eval : (metrics?.train ?? {});
-  const names = Object.keys(values).filter((name) => !Array.isArray(values[name]));
-  return ofLearning(names).map((name) => [name, values[name]]);
+/** The metrics that a run has a score of. `kind` is "train", "eval" or "best". */
+export const scoredNames = (run, kind) => ofLearning(Object.keys(run?.scores?.[kind] ?? {}));
+
+/** One such score, as {value, step}; or undefined. */
+export function scoreOf(run, kind, name) {
+  const scores = run?.scores?.[kind] ?? {};
+  return Object.hasOwn(scores, name) ? scores[name] : undefined;
 }
 
 /** An RL job counts its environments' steps. */
 export const envStepsAt = (step, { lead, steps, units }) =>
   step && lead + Math.floor(step / steps) * units;
+
+export const atStep = (step, { pace }) =>
+  pace ? `at env step ${count(envStepsAt(step, pace))}` : `at step ${count(step)}`;
 
 /** What a step gets through. */
 export function unitOf({ pace, batch_tokens, batch_size }) {

@@ -1,19 +1,21 @@
 // The pieces that every page is made of.
 
+import { swatch } from "../charts/swatch.js";
 import { h } from "../dom.js";
-import { lastLine } from "../format.js";
-
-const COLOURS = 8;
-
-export const colourOf = (index) => `c${index % COLOURS}`;
-
-export const swatch = (look) => h("i.swatch", { class: look });
+import { headlineOf } from "../failures.js";
+import { duration } from "../format.js";
 
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
 
+/** A run's badge, with a warning if it has stalled. */
+export const status = ({ state, stalled }) => [
+  badge(state),
+  stalled && h("small.alarm", `no progress for ${duration(stalled)}`),
+];
+
 /** Why a run is as it is, in one line. */
 export const reasonFor = (text) =>
-  text && h("div.reason", { title: lastLine(text) }, lastLine(text));
+  text && h("div.reason", { title: headlineOf(text) }, headlineOf(text));
 
 export const progress = ({ state, step, steps }) =>
   h("progress", { "data-state": state, max: steps, value: step });
@@ -29,27 +31,27 @@ export const card = ({ title, aside, ...attributes }, ...body) =>
 export const legend = (entries) =>
   h(
     "div.legend",
-    entries.map(({ name, colour, value }) =>
-      h("span", swatch(colour), name, value && h("b", value)),
+    entries.map(({ name, colour, value, detail }) =>
+      h("span", swatch(colour), name, value && h("b", value), detail && h("small", detail)),
     ),
   );
 
 export const heading = (title, ...aside) => h("div.section-head", h("h2", title), aside);
 
-/** A column has a `title` and a `cell(row)`, and perhaps the `look` of a class. */
-export function table(columns, rows) {
-  const shown = columns.filter(Boolean);
-  const head = h(
-    "tr",
-    shown.map(({ title, look }) => h("th", { class: look }, title)),
-  );
-  const line = (row) =>
-    h(
-      "tr",
-      shown.map(({ cell, look }) => h("td", { class: look }, cell(row))),
-    );
-  return h("div.table", h("table", h("thead", head), h("tbody", rows.map(line))));
-}
+/** A text box for the address's setting of that name. */
+export const filterBox = (route, name, label) =>
+  h("input", {
+    type: "search",
+    name,
+    value: route.get(name),
+    placeholder: label,
+    "aria-label": label,
+  });
+
+export const metricFilter = (route) => filterBox(route, "metrics", "Filter metrics");
+
+export const trainingFootnote = () =>
+  h("p.footnote", "Each training point is the mean over the steps since the last logged one.");
 
 /** A link that stands for one of several choices. */
 export const choice = (href, isChosen, ...label) =>

@@ -3,16 +3,21 @@
 import { h } from "../dom.js";
 import { hasEnded } from "../feed.js";
 import * as format from "../format.js";
-import { envStepsAt, headline, unitOf } from "./metrics.js";
-import { badge, notice, progress } from "./parts.js";
+import { toRun } from "../route.js";
+import { actorName } from "./incidents.js";
+import { atStep, envStepsAt, scoreOf, scoredNames, unitOf } from "./metrics.js";
+import { notices } from "./notices.js";
+import { badge, progress } from "./parts.js";
 
 export function standing(feed) {
   const { run } = feed;
   const about = [
     run.id !== run.name && run.id,
+    run.script && ["a fit of ", h("a.link", { href: toRun(run.script) }, run.script)],
     `started ${format.moment(run.created)}`,
     run.output,
   ];
+  const tiles = tilesOf(feed);
   return [
     h(
       "div.title",
@@ -23,30 +28,16 @@ export function standing(feed) {
         about.map((each) => each && h("span", each)),
       ),
     ),
-    notices(run),
-    run.steps > 0 &&
-      h(
-        "dl.tiles",
-        progressTile(feed),
-        timeTile(run),
-        run.sweep ? sweepTiles(feed) : trainingTiles(feed),
-      ),
+    notices(feed),
+    tiles && h("dl.tiles", tiles),
   ];
 }
 
-function notices({ state, reason, caveats = [] }) {
-  const caveat =
-    caveats.length > 0 && notice("warning", "Not reproducible", h("p", caveats.join(" ")));
-  if (!reason) return caveat;
-  if (state === "unreachable")
-    return notice("warning", "This run can't be read just now", h("p", reason));
-  if (state !== "failed") return [notice("plain", state, h("p", reason)), caveat];
-  const isTraceback = reason.trim().includes("\n");
-  return notice(
-    "failure",
-    isTraceback ? format.lastLine(reason) : "Failed",
-    h(isTraceback ? "pre" : "p", reason),
-  );
+function tilesOf(feed) {
+  const { run } = feed;
+  if (run.fits) return scriptTiles(run);
+  if (!run.steps) return null;
+  return [progressTile(feed), timeTile(run), run.sweep ? sweepTiles(run) : trainingTiles(feed)];
 }
 
 const tile = (name, value, unit, detail) =>
@@ -71,55 +62,77 @@ function timeTile({ state, left, ran, until }) {
   return tile("Time left", format.duration(left), null, `${format.duration(ran)} so far`);
 }
 
-function trainingTiles({ run, plan, events }) {
-  const unit = unitOf(plan);
-  const [name, value] = headline(run.metrics)[0] ?? [];
-  const faults = events.filter(({ event }) => event === "fault");
-  const last = faults.at(-1);
-  const stragglers = (run.stragglers ?? [])
-    .map(({ index, slowness }) => `worker ${index} is ${slowness}× as slow`)
-    .join(", ");
-  const at = (step) =>
-    plan.pace
-      ? `at env step ${format.count(envStepsAt(step, plan.pace))}`
-      : `at step ${format.count(step)}`;
+function trainingTiles(feed) {
+  const last = feed.eventsOf("fault").at(-1);
   return [
-    tile(
-      "Throughput",
-      format.rough(run.pace && run.pace * unit.perStep),
-      `${unit.name}/s`,
-      `${format.rough(run.pace)} optimizer steps/s`,
-    ),
-    run.best
-      ? tile(`Best ${run.best.metric}`, format.number(run.best.value), null, at(run.best.step))
-      : tile(
-          name ?? "loss",
-          format.number(value),
-          null,
-          Object.keys(run.metrics.eval).length ? "at the last evaluation" : "in training",
-        ),
-    tile(
-      "Workers",
-      format.count(run.workers),
-      null,
-      stragglers || (run.peak_memory > 0 && `${format.bytes(run.peak_memory)} each, at most`),
-    ),
-    tile(
-      "Faults survived",
-      format.count(run.recoveries),
-      null,
-      last ? `last lost: ${last.role} ${last.index}` : "nothing lost",
-    ),
+    throughputTile(feed),
+    scoreTile(feed),
+    workersTile(feed.run),
+    faultsTile(feed.run, last && `last lost: ${actorName(last)}`),
   ];
 }
 
-function sweepTiles({ run }) {
-  const best = run.trials.find(({ state }) => state === "succeeded");
-  const those = (state) => format.count(run.trials.filter((trial) => trial.state === state).length);
+function throughputTile({ run, plan }) {
+  const unit = unitOf(plan);
+  const isOver = hasEnded(run.state);
+  const pace = isOver || run.state === "running" ? run.pace : null;
+  const detail = pace
+    ? `${format.rough(pace)} steps/s, ${isOver ? "mean at the end" : "recent mean"}`
+    : run.stalled && "no progress";
+  return tile("Throughput", format.rough(pace && pace * unit.perStep), `${unit.name}/s`, detail);
+}
+
+function scoreTile({ run, plan }) {
+  if (run.best) {
+    const { metric, value, step } = run.best;
+    return tile(`Best eval ${metric}`, format.score(value), null, atStep(step, plan));
+  }
+  const split = scoredNames(run, "eval").length ? "eval" : "train";
+  const [name = "loss"] = scoredNames(run, split);
+  const last = scoreOf(run, split, name);
+  return tile(
+    `Last ${split} ${name}`,
+    format.score(last?.value),
+    null,
+    last && atStep(last.step, plan),
+  );
+}
+
+function workersTile({ state, workers, stragglers = [], peak_memory }) {
+  const slow =
+    stragglers.length > 2
+      ? `${stragglers.length} are stragglers`
+      : stragglers
+          .map(({ index, slowness }) => `worker ${index} is ${slowness}× as slow`)
+          .join(", ");
+  const memory = peak_memory > 0 && `${format.bytes(peak_memory)} each, at most`;
+  const when = state !== "running" && workers > 0 && "when it last ran";
+  return tile("Workers", format.count(workers), when, slow || memory);
+}
+
+function faultsTile({ recoveries, faults }, detail) {
+  const outOf = faults > recoveries && `of ${format.count(faults)}`;
+  return tile("Faults survived", format.count(recoveries), outOf, faults ? detail : "nothing lost");
+}
+
+function sweepTiles({ trials, sweep }) {
+  const best = trials.find(({ state }) => state === "succeeded");
+  const those = (state) => format.count(trials.filter((trial) => trial.state === state).length);
   return [
-    tile(`Best ${run.sweep}`, format.number(best?.value), null, best && `trial ${best.trial}`),
+    tile(`Best eval ${sweep}`, format.number(best?.value), null, best && `trial ${best.trial}`),
     tile("Succeeded", those("succeeded")),
     tile("Pruned", those("pruned")),
     tile("Failed", those("failed")),
+  ];
+}
+
+function scriptTiles({ fits, ran }) {
+  const total = (field) => fits.reduce((sum, fit) => sum + (fit[field] ?? 0), 0);
+  const done = fits.filter(({ state }) => state === "succeeded").length;
+  return [
+    tile("Fits", format.count(done), `of ${format.count(fits.length)}`, "have succeeded"),
+    tile("Steps", format.count(total("step")), null, "in all fits"),
+    tile("Ran for", format.duration(ran), null, `${format.duration(total("ran"))} of it in fits`),
+    faultsTile({ recoveries: total("recoveries"), faults: total("faults") }, "in all fits"),
   ];
 }
