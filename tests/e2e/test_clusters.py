@@ -144,8 +144,22 @@ def test_rays_own_pages_show_its_figures_and_name_its_actors(hosts):
 def test_the_dashboard_follows_it_from_the_client(hosts):
     with hosts.start("orch", "dashboard") as server:
         try:
-            url = f"{server.stdout.readline().strip()}api/runs"
-            eventually(lambda: '"running"' in get(hosts, url, on="client"), 30)
+            url = server.stdout.readline().strip()
+
+            def ask(query):
+                return json.loads(get(hosts, f"{url}api/{query}", on="client"))
+
+            eventually(lambda: [run["state"] for run in ask("runs")["runs"]] == ["running"], 30)
+            first = ask("run?run=one")
+            assert first["run"]["workers"] == 3
+            nodes = {event["node"] for event in first["events"] if event["event"] == "actor"}
+            assert nodes == {*rig.NODES.values()}
+            later = f"run?run=one&cursor={first['cursor']}"
+            steps = eventually(lambda: ask(later)["series"]["step"]["step"], 30)
+            assert steps[0] == first["series"]["step"]["step"][-1] + 1
+            assert ask("job?run=one")["settings"]["train.batch_size"] == 48
+            assert "driver.log" in ask("logs?run=one")["names"]
+            assert rig.SECRET not in ask("log?run=one&log=driver.log")["text"]
         finally:
             rig.innermost(server).terminate()
 

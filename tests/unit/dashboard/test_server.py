@@ -13,6 +13,8 @@ import pytest
 
 import orchestrator as orch
 from orchestrator.dashboard import files, parsing, reader, series, server
+from orchestrator.dashboard.journal import Journal
+from orchestrator.dashboard.progress import ProgressWatch
 from orchestrator.errors import JobError, OrchError
 from orchestrator.runs.events import EVENTS
 from orchestrator.runs.folder import STEP
@@ -151,6 +153,16 @@ def test_a_run_between_two_logged_steps_has_not_stalled(runs, client, current_st
     with run.live():
         shown = client.get("run", run="a")["run"]
     assert bool(shown["stalled"]) == (shown["left"] is None) == has_stalled
+
+
+def test_steps_that_were_taken_while_nobody_looked_are_not_recent(runs):
+    run = Script(runs, "a").begin().train([1, 2])
+    journal = Journal()
+    journal.add(run.store.read(EVENTS))
+    watch = ProgressWatch(journal)
+    assert watch.measure("running", 2, run.time)["stalled"] is None
+    assert watch.measure("running", 12, run.time + 610)["stalled"] == pytest.approx(600)
+    assert watch.measure("running", 13, run.time + 611)["stalled"] is None
 
 
 @pytest.mark.parametrize(
