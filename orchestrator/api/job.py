@@ -24,8 +24,9 @@ from orchestrator.references import IN_RUN, absolute, is_function
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runtime import classes
 from orchestrator.spec import jobfile
-from orchestrator.spec.job import Shipping, Spec
+from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides, Settings
+from orchestrator.spec.keys import Shipping
 from orchestrator.spec.schedules import Schedule
 from orchestrator.spec.sections import Values
 

@@ -10,7 +10,8 @@ from orchestrator.errors import JobError
 from orchestrator.protocols import Pace
 from orchestrator.references import is_function
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
-from orchestrator.spec.job import Spec, completed_schedule
+from orchestrator.spec.job import Spec
+from orchestrator.spec.job_defaults import completed_schedule
 from orchestrator.spec.jobfile import Settings
 from orchestrator.spec.models import MODELS
 from orchestrator.spec.sections import Values, checked

@@ -192,7 +192,7 @@ class Run:
         self._stop("cancelled", now)
 
     def scale(self, workers: int) -> None:
-        from orchestrator.spec.job import too_many_workers
+        from orchestrator.spec.job_rules import too_many_workers
 
         self._check_live("scaled")
         if self.folder.is_sweep:

@@ -20,8 +20,9 @@ from orchestrator.references import child, no_such_path
 from orchestrator.runs.folder import ASKED_SPEC, RUNS, RunFolder, check_free, new_id
 from orchestrator.runtime import processes
 from orchestrator.spec import jobfile
-from orchestrator.spec.job import Script, Spec
+from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides, Settings
+from orchestrator.spec.keys import Script
 from orchestrator.storage.store import DiskStore
 
 # The job keys that a script takes, and whole sections. The script itself decides all else.

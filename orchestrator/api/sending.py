@@ -20,8 +20,9 @@ from orchestrator.remote.cluster import Cluster, cluster_at
 from orchestrator.remote.folder import RemoteFolder
 from orchestrator.runs.folder import RUNS, RunFolder, new_id
 from orchestrator.spec import jobfile
-from orchestrator.spec.job import Shipping, Spec
+from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides
+from orchestrator.spec.keys import Shipping
 from orchestrator.storage.store import DiskStore, cannot_write
 
 

@@ -14,7 +14,7 @@ from orchestrator.driver.recorder import Recorder
 from orchestrator.errors import JobError, OrchError, RunFailed, listed
 from orchestrator.protocols import Dispute, Report
 from orchestrator.runs.checkpoints import Checkpoints
-from orchestrator.spec.job import Cluster as Settings
+from orchestrator.spec.keys import Cluster as Settings
 
 _STRIKES = 2  # corrupt workers on one node, after which its others are left out too
 

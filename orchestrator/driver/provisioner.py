@@ -10,7 +10,7 @@ from orchestrator.driver.pool import ActorPool, Member
 from orchestrator.driver.services import ServicePools
 from orchestrator.errors import RunFailed
 from orchestrator.protocols import Cluster
-from orchestrator.spec.job import Cluster as Settings
+from orchestrator.spec.keys import Cluster as Settings
 
 _NORMAL_START = 10  # seconds within which Ray starts an actor for which it has the resources
 

@@ -12,8 +12,8 @@ from orchestrator.api.run import Run
 from orchestrator.errors import JobError
 from orchestrator.runtime import classes
 from orchestrator.scripts.session import ScriptSession
-from orchestrator.spec.job import Script
 from orchestrator.spec.jobfile import Overrides
+from orchestrator.spec.keys import Script
 
 
 @contextmanager

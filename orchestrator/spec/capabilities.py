@@ -7,10 +7,10 @@ A combination that is not listed in `_REFUSED` works. To print the table for `do
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
 
 from orchestrator.errors import JobError
-from orchestrator.spec.sections import Section
+from orchestrator.spec.keys import JobKeys
 
 COMPILED = "compiled"
 OWN_STEP = "own `train_step`"  # only a worker can tell, once it has built the model
@@ -40,7 +40,7 @@ FEATURES = {  # each with the keys that ask for it
         "train.weight_decay",
         *_NOISE,
     ),
-    KFAC: ("train.uses_kfac",),
+    KFAC: ("train.optimizer",),
     "plateaus": ("train.reduce_lr_on_plateau",),
     "mixed precision": ("train.precision",),
     "a cap on evaluation rows": ("eval.max_rows",),
@@ -49,7 +49,6 @@ FEATURES = {  # each with the keys that ask for it
     NCCL: ("cluster.collectives",),
     XLA: ("train.xla",),
 }
-_JOB_KEYS = {"train.uses_kfac": "train.optimizer"}  # where the key above is only a property
 _OFF = (None, False, "float32", "gloo", "auto")  # values with which a key asks for nothing
 
 
@@ -156,13 +155,13 @@ _REFUSED = (
 )
 
 
-def check(job: Section, kind: str) -> None:
+def check(job: JobKeys, kind: str) -> None:
     """Refuse the first key of the job that asks for a feature which that kind of job lacks."""
     for refusal in _REFUSED:
         if kind in refusal.kinds:
             for key in refusal.keys or FEATURES[refusal.feature]:
-                if _value(job, key) not in _OFF:
-                    raise JobError(refusal.reason, _JOB_KEYS.get(key, key))
+                if _asks_for(job, refusal.feature, key):
+                    raise JobError(refusal.reason, key)
 
 
 def refused() -> set[tuple[str, str]]:
@@ -186,10 +185,10 @@ def markdown() -> str:
     return "\n".join([*table, "", *notes])
 
 
-def _value(job: Any, key: str) -> Any:
-    for name in key.split("."):
-        job = getattr(job, name)
-    return job
+def _asks_for(job: JobKeys, feature: str, key: str) -> bool:
+    if feature == KFAC:  # the other values of its key are other optimizers
+        return job.train.uses_kfac
+    return attrgetter(key)(job) not in _OFF
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from orchestrator.spec.sections import (
     Weight,
     Whole,
     checked,
+    enforce,
 )
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -31,12 +32,8 @@ Initializer = Literal[
     "orthogonal",
 ]  # fmt: skip
 BALANCE_WEIGHT = 0.01
-_SCHEDULABLE = (
-    "dropout",
-    "attention_dropout",
-    "label_smoothing",
-    "balance_weight",
-)  # read at each step
+# The hyperparameters that a model reads at each step.
+_SCHEDULABLE = ("dropout", "attention_dropout", "label_smoothing", "balance_weight")
 
 
 class Hparams(Section):
@@ -204,9 +201,7 @@ def with_defaults(job: Values) -> Values:
             f"{name} needs a job with {section}. Choose from: {', '.join(fitting)}.", "model"
         )
     hparams = checked(kind, job.get("hparams", {}), "hparams.")
-    for is_broken, key, message in hparams.rules():
-        if is_broken:
-            raise JobError(message, f"hparams.{key}")
+    enforce(hparams.rules(), "hparams.")
     for key, schedule in (job.get("train", {}).get("schedules") or {}).items():
         if isinstance(value := getattr(hparams, key, None), int | float):
             _check_schedule(kind, key, Schedule.model_validate(schedule).levels(value))

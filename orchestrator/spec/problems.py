@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from orchestrator.errors import JobError, nearest
 from orchestrator.spec.media import Frames, Patches
-from orchestrator.spec.sections import Count, Rules, Section, Text, Texts, written_as
+from orchestrator.spec.sections import Count, Rules, Section, Text, Texts, enforce, written_as
 
 Kind = Literal["characters", "words", "subwords", "classes"]
 Side = Literal["source", "target"]
@@ -165,14 +165,13 @@ def check(problems: list[Problem]) -> None:
     origins = {problem.name: problem for problem in problems if problem.train}
     for index, problem in enumerate(problems):
         is_duplicate = any(other.name == problem.name for other in problems[:index])
-        rules = _variant_rules if problem.reverse or problem.copy_of else _rules
-        for broken, key, message in [
+        own_rules = _variant_rules if problem.reverse or problem.copy_of else _rules
+        rules: Rules = [
             (is_duplicate, "name", f"two problems are named {problem.name!r}."),
             ("/" in problem.name, "name", "a metric is named PROBLEM/METRIC, so leave out the /."),
-            *rules(problem, origins),
-        ]:
-            if broken:
-                raise JobError(message, f"problems.{index}.{key}")
+            *own_rules(problem, origins),
+        ]
+        enforce(rules, f"problems.{index}.")
 
 
 def _rules(problem: Problem, origins: dict[str, Problem]) -> Rules:

@@ -16,7 +16,7 @@ from orchestrator.spec.algorithms import (
     OffPolicy,
     Recurrent,
 )
-from orchestrator.spec.sections import Rules, Values, checked
+from orchestrator.spec.sections import Rules, Values, checked, enforce
 
 # These set up the rounds, the replay buffer, the initial weights or a solver.
 _UNSCHEDULABLE = (
@@ -92,14 +92,13 @@ def with_defaults(job: Values) -> Values:
     job |= {"rl": rl, "hparams": hparams.model_dump() | user_defined}
     no_replay = not has_replay and "replay_shards" in job["cluster"]
     can_overlap = has_replay and job["hparams"]["warm_up"] > 0
-    for broken, key, message in [
+    rules: Rules = [
         (no_replay, "cluster.replay_shards", f"{name} has no replay. Leave this out."),
         (rl.get("overlap") and not can_overlap, "rl.overlap", _NO_OVERLAP),
         *hparams.rules(job),
         *_train_rules(job, kind, implied),
-    ]:
-        if broken:
-            raise JobError(message, key)
+    ]
+    enforce(rules)
     return job
 
 

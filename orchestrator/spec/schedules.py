@@ -28,6 +28,7 @@ from orchestrator.spec.sections import (
     Text,
     Values,
     Whole,
+    enforce,
     written_as,
 )
 
@@ -131,9 +132,7 @@ class Schedule(Section):
                 raise JobError(
                     f"the decay {self.decay} doesn't take this key. {hint}.", f"{key}.{name}"
                 )
-        for broken, name, message in filled._rules(takes):
-            if broken:
-                raise JobError(message, f"{key}.{name}")
+        enforce(filled._rules(takes), f"{key}.")
         is_of_the_rate = key == "train.schedule" or key.startswith("train.rate_changes.")
         if is_of_the_rate and (lowest := min(filled.levels(1))) < 0:
             raise JobError(f"this gives a learning rate of {lowest:g}, which is below 0.", key)

@@ -12,7 +12,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from orchestrator.spec import kfac
 from orchestrator.spec.algorithms import ALGORITHMS
-from orchestrator.spec.job import OPTIMIZERS, Spec
+from orchestrator.spec.job import Spec
+from orchestrator.spec.job_defaults import OPTIMIZERS
 from orchestrator.spec.models import MODELS
 from orchestrator.spec.schedules import DECAYS
 from orchestrator.spec.sections import TEXT

@@ -172,6 +172,13 @@ def checked(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         raise _explain(error, section, prefix) from None
 
 
+def enforce(rules: Rules, prefix: str = "") -> None:
+    """Raise a `JobError` for the first rule that is broken. It names the key, after `prefix`."""
+    for is_broken, key, message in rules:
+        if is_broken:
+            raise JobError(message, prefix + key)
+
+
 def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobError:
     """Turn the most useful of pydantic's errors into a `JobError`.
 

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import orchestrator as orch
 from orchestrator.api.dry_run import run_inline
-from orchestrator.spec.job import Train
+from orchestrator.spec.train import Train
 from tests.support import agents, tables
 from tests.support.commands import events_of
 from workers.rl.learner.optimizer import Optimizer

@@ -4,8 +4,9 @@ import keras
 import pytest
 
 import orchestrator as orch
-from orchestrator.spec import job, jobfile
+from orchestrator.spec import jobfile
 from orchestrator.spec.job import Spec
+from orchestrator.spec.job_defaults import OPTIMIZERS
 
 JOB = {"model": "m.py:build", "data": {"train": "rows.csv"}, "hparams": {"width": 16, "mix": 0.5}}
 
@@ -92,7 +93,7 @@ def test_a_setting_that_can_t_work_is_refused(train, key, message):
 
 
 def test_every_optimizer_that_a_job_may_name_is_keras_s():
-    assert all(issubclass(getattr(keras.optimizers, n), keras.Optimizer) for n in job.OPTIMIZERS)
+    assert all(issubclass(getattr(keras.optimizers, n), keras.Optimizer) for n in OPTIMIZERS)
 
 
 @pytest.mark.parametrize(
