@@ -61,6 +61,6 @@ def drive_inline(folder: RunFolder, spec: Spec) -> Run:
 
 def _drive(folder: RunFolder, spec: Spec) -> None:
     setup = setup_of(folder, spec, embedded=True)
-    exporter = partial(export_checkpoint, folder, in_process=True)
+    exporter = partial(export_checkpoint, folder)
     with closing(InlineCluster()) as cluster:
         Training(folder, cluster, plan(spec, 1), setup, exporter=exporter).driver.run()

@@ -17,7 +17,7 @@ from orchestrator.references import absolute, is_uri
 from orchestrator.remote import inference as remote
 from orchestrator.remote.folder import RemoteFolder
 from orchestrator.runs.folder import MODEL, RunFolder
-from orchestrator.runtime import inference as local
+from orchestrator.runtime import inference_client as local
 from orchestrator.spec import problems
 from orchestrator.storage.store import DiskStore
 

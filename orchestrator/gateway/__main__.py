@@ -18,7 +18,7 @@ from orchestrator.protocols import Search
 from orchestrator.references import child, is_uri
 from orchestrator.remote import pieces, wire
 from orchestrator.runs.folder import SUBMISSION, RunFolder
-from orchestrator.runtime import checkup
+from orchestrator.runtime import checkup, inference_client
 from orchestrator.spec import jobfile
 from orchestrator.spec.job import Spec
 
@@ -70,8 +70,6 @@ def resume(call: Call, location: str, overrides: str) -> None:
 
 
 def infer(call: Call, location: str, **request: Any) -> None:
-    from orchestrator.runtime.inference import send
-
     # The client's paths are mirrored under these two folders.
     inputs = call.folder / "in"
     outputs = call.folder / "out"
@@ -83,9 +81,8 @@ def infer(call: Call, location: str, **request: Any) -> None:
     try:
         for path in written.values():
             Path(path).parent.mkdir(parents=True)
-        done = send(
-            **request | written, location=_existing(call, location).location, address=address
-        )
+        location_here = _existing(call, location).location
+        done = inference_client.send(**request | written, location=location_here, address=address)
         for path in written.values():
             with tarfile.open(call.folder / wire.OUTPUT, "w") as tar:
                 for each in Path(path).parent.iterdir():
@@ -97,10 +94,8 @@ def infer(call: Call, location: str, **request: Any) -> None:
 
 
 def converse(call: Call, location: str, **request: Any) -> None:
-    from orchestrator.runtime import inference
-
     location_here = _existing(call, location).location
-    with inference.converse(**request, location=location_here, address=call.address) as ask:
+    with inference_client.converse(**request, location=location_here, address=call.address) as ask:
         call.answer(None)
         for method, *given in call.questions():
             if method == "decode":
@@ -119,14 +114,18 @@ def _place(call: Call, spec: Spec, id_: str, location: str | None) -> tuple[RunF
     """The folder of a run that is being submitted, and its location as the client knows it."""
     storage = (spec.cluster.storage or "").removeprefix("file://")
     location = location or child(storage if is_uri(storage) else wire.RUNS, id_)
-    folder = RunFolder(location if is_uri(location) else str(call.home / location))
+    folder = _folder_at(call, location)
     if storage and not is_uri(location) and not Path(folder.location).exists():
         _link_into_storage(Path(folder.location), Path(storage))
     return folder, location
 
 
+def _folder_at(call: Call, location: str) -> RunFolder:
+    return RunFolder(location if is_uri(location) else str(call.home / location))
+
+
 def _existing(call: Call, location: str) -> RunFolder:
-    folder = RunFolder(location if is_uri(location) else str(call.home / location))
+    folder = _folder_at(call, location)
     if not folder.exists():
         raise JobError(f"the cluster no longer has {folder.location}.")
     return folder

@@ -21,6 +21,7 @@ from orchestrator.protocols import RoleSpec, Setup
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
 from orchestrator.runtime import embedded, processes
 from orchestrator.runtime.connect import connect
+from orchestrator.runtime.inference_client import export_checkpoint
 from orchestrator.spec.job import Spec
 
 if TYPE_CHECKING:  # it imports Ray, whose settings must be made first
@@ -83,7 +84,8 @@ def _drive(
     if setup.spec.script:
         training = ScriptFit(folder, cluster, roles, setup, ScriptLink(cluster.node))
     else:
-        training = Training(folder, cluster, roles, setup, exporter=partial(_export, folder))
+        exporter = partial(export_checkpoint, folder)
+        training = Training(folder, cluster, roles, setup, exporter=exporter)
     if not address:
         training.driver.run()
         return
@@ -91,13 +93,6 @@ def _drive(
 
     with gauges.published(folder.about["id"], training.recorder):
         training.driver.run()
-
-
-def _export(folder: RunFolder, step: int) -> dict[str, Any]:
-    # That module imports Arrow, which few drivers need.
-    from orchestrator.runtime.inference import export_checkpoint
-
-    return export_checkpoint(folder, step)
 
 
 def _leave(scratch: Path, status: int) -> None:

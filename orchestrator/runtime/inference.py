@@ -1,25 +1,19 @@
-"""The process behind `eval`, `predict`, `decode` and `export`.
-
-They run in a process of their own, so that the caller neither imports TensorFlow and Ray nor sees
-what those print. `send` and `converse` are the caller's side, and `main` is that process.
-"""
+"""The process behind `eval`, `predict`, `decode` and `export`. `inference_client.py` starts it."""
 
 from __future__ import annotations
 
 import json
 import os
-import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.driver.inference import Inference
 from orchestrator.driver.loading import lasting_reader
 from orchestrator.driver.plan import plan, setup_of
-from orchestrator.errors import JobError, OrchError, RunFailed
+from orchestrator.errors import JobError, OrchError
 from orchestrator.formats import images, predictions
 from orchestrator.protocols import Cluster, ExportTarget, RoleSpec, Saved
 from orchestrator.runs.checkpoints import Checkpoint
@@ -28,130 +22,11 @@ from orchestrator.runs.folder import MODEL, RunFolder
 from orchestrator.runtime import fork_server, processes
 from orchestrator.runtime.classes import can_preload, named
 from orchestrator.runtime.connect import connect
+from orchestrator.runtime.inference_client import ANSWER_FILE, EXPORT_TO_RUN, Answer, Request
 from orchestrator.runtime.inline import InlineCluster
 from orchestrator.spec import problems
 from orchestrator.spec.job import Spec
 from orchestrator.storage.store import DiskStore
-
-T = TypeVar("T")
-Request = dict[str, Any]  # as `api/inference.py` builds it
-Answer = dict[str, Any]
-
-_ANSWER = "answer.json"
-
-
-class _Killed(RunFailed):
-    """A signal ended the process, so another try may succeed."""
-
-
-# The caller's side
-
-
-def send(**request: Any) -> Answer:
-    """Carry out a request in a process of its own, and return the answer."""
-
-    def attempt() -> Answer:
-        with _spawned(request) as wait_for_answer:
-            return wait_for_answer()
-
-    return _with_restarts(attempt, request["location"])
-
-
-@contextmanager
-def converse(**request: Any) -> Iterator[Callable[..., Any]]:
-    """Keep a model loaded. Yields `ask(name, *arguments)`, for the questions of `_serve`."""
-    with ExitStack() as stack:
-        ask_process: Callable[..., Any] | None = None
-
-        def attempt(*question: Any) -> Any:
-            nonlocal ask_process
-            try:
-                if ask_process is None:
-                    ask_process = stack.enter_context(_serving(request))
-                    step, _ = ask_process("about")
-                    request["checkpoint"] = str(step)  # a restart must not load a newer one
-                return ask_process(*question)
-            except _Killed:
-                ask_process = None
-                stack.close()
-                raise
-
-        yield lambda *question: _with_restarts(lambda: attempt(*question), request["location"])
-
-
-def export_checkpoint(folder: RunFolder, step: int, in_process: bool = False) -> Answer:
-    """Write the run's model from the checkpoint of that step."""
-    request = {"purpose": "export", "output": None, "workers": 1, "address": None}
-    if in_process:
-        return perform(folder, folder.checkpoints.at(step), request | {"scratch": ""})
-    return send(**request, location=folder.location, checkpoint=str(step))
-
-
-def _with_restarts(attempt: Callable[[], T], location: str) -> T:
-    """A lone worker shares its process with the driver, which then can't recover from its death."""
-    tries = count(1)
-    while True:
-        try:
-            return attempt()
-        except _Killed as death:
-            max_tries = RunFolder(location).spec().cluster.max_tries
-            if next(tries) >= max_tries:
-                raise RunFailed(f"gave up after {max_tries} tries: {death}") from None
-
-
-@contextmanager
-def _serving(request: Request) -> Iterator[Callable[..., Any]]:
-    ours, theirs = Pipe()
-    request = request | {"pipe": theirs.fileno()}
-    with ours, theirs, _spawned(request, inherit=[theirs.fileno()]) as wait_for_answer:
-        theirs.close()
-
-        def ask(*question: Any) -> Any:
-            with suppress(EOFError, OSError):
-                ours.send(question)
-                return ours.recv()
-            return wait_for_answer()  # the process has ended, and this raises the reason
-
-        yield ask
-
-
-@contextmanager
-def _spawned(request: Request, inherit: Sequence[int] = ()) -> Iterator[Callable[[], Answer]]:
-    """Start the process. Yields a function that waits for its answer, or raises its error."""
-    with processes.scratch() as scratch:
-        log = Path(scratch, "inference.log")
-        answer_file = Path(scratch, _ANSWER)
-
-        def wait_for_answer() -> Answer:
-            status = child.wait()
-            if not answer_file.exists():
-                ending = f"The end of its log:\n{processes.last_lines(log)}"
-                if status < 0:
-                    _remove_draft(request.get("output"), child.pid)
-                    raise _Killed(f"the process died ({signal.strsignal(-status)}). {ending}")
-                raise RunFailed(f"the process died. {ending}")
-            answer: Answer = json.loads(answer_file.read_text())
-            if "error" in answer:
-                error_type = JobError if answer["refused"] else RunFailed
-                raise error_type(answer["error"])
-            return answer
-
-        request = request | {"scratch": scratch}
-        with (
-            log.open("wb") as file,
-            processes.spawn("runtime.inference", request, file, inherit) as child,
-        ):
-            yield wait_for_answer
-
-
-def _remove_draft(output: str | None, pid: int) -> None:
-    """A killed process leaves behind the unfinished file of `writers.drafted`."""
-    if output:
-        with suppress(OSError):
-            Path(output).with_name(f".{pid}.{Path(output).name}").unlink()
-
-
-# The process
 
 
 def perform(folder: RunFolder, checkpoint: Checkpoint, request: Request) -> Answer:
@@ -186,6 +61,11 @@ def perform(folder: RunFolder, checkpoint: Checkpoint, request: Request) -> Answ
         else:
             return _export_to_run(inference, folder, checkpoint)
         return {"step": checkpoint.step, **answer}
+
+
+def export_checkpoint(folder: RunFolder, step: int) -> Answer:
+    """Write the run's model from the checkpoint of that step, in this process."""
+    return perform(folder, folder.checkpoints.at(step), EXPORT_TO_RUN | {"scratch": ""})
 
 
 def _spec_for(folder: RunFolder, request: Request) -> Spec:
@@ -321,7 +201,7 @@ def main(request: Request) -> None:
         answer = {"error": str(error.located(folder.about["places"])), "refused": True}
     except OrchError as error:
         answer = {"error": str(error), "refused": False}
-    Path(request["scratch"], _ANSWER).write_text(json.dumps(answer))
+    Path(request["scratch"], ANSWER_FILE).write_text(json.dumps(answer))
     leave()
 
 

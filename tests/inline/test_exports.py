@@ -12,7 +12,7 @@ import orchestrator as orch
 from orchestrator.api.dry_run import run_inline
 from orchestrator.errors import JobError
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runtime import inference
+from orchestrator.runtime import inference, inference_client
 from tests.support.agents import job_of
 from tests.support.inline import X, linear
 from workers.features import onnx_export
@@ -28,7 +28,7 @@ def in_this_process(monkeypatch):
         chosen = folder.checkpoints.choose(checkpoint, [])
         return inference.perform(folder, chosen, request) | {"warnings": []}
 
-    monkeypatch.setattr(inference, "send", send)
+    monkeypatch.setattr(inference_client, "send", send)
 
 
 def served(path, *inputs, **named):

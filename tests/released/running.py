@@ -67,7 +67,7 @@ def in_this_process():
     from orchestrator.api.dry_run import drive_inline
     from orchestrator.api.run import Run
     from orchestrator.runs.folder import ASKED_SPEC, RunFolder
-    from orchestrator.runtime import inference
+    from orchestrator.runtime import inference, inference_client
     from orchestrator.runtime.inline import InlineActor, InlineCluster
     from orchestrator.sweeps.sweeper import Sweeper
 
@@ -102,7 +102,7 @@ def in_this_process():
     with (
         mock.patch.object(launch, "start", start),
         mock.patch.object(InlineActor, "call", call),
-        mock.patch.object(inference, "send", send),
+        mock.patch.object(inference_client, "send", send),
         mock.patch.object(inference, "can_preload", lambda *_: False),
         mock.patch.object(inference, "connect", lambda *_, **__: closing(RoomyCluster())),
     ):
