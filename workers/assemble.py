@@ -1,4 +1,4 @@
-"""Putting a worker's parts together from its job. No other module asks for the kind of job."""
+"""Putting a worker's parts together: the task for its kind of job, its state and its features."""
 
 from __future__ import annotations
 

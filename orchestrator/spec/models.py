@@ -39,6 +39,7 @@ _SCHEDULABLE = ("dropout", "attention_dropout", "label_smoothing", "balance_weig
 class Hparams(Section):
     SET: ClassVar[str]  # the default of the job's `hparams_set`
     READS_TEXT: ClassVar[bool] = False
+    NEEDS_SPARSE_SIZES: ClassVar[bool] = False  # it sizes a table by the rows' largest index
 
     lr: Positive = 1e-3
     dropout: Rate = 0.1
@@ -163,6 +164,7 @@ class WideAndDeep(_LabelHparams):
     """A linear model over categories and their crosses, plus an MLP over their embeddings."""
 
     SET = "wide_and_deep_base"
+    NEEDS_SPARSE_SIZES = True
 
     lr: Positive = 3e-3
     hidden: list[Width] = [64, 32]

@@ -15,19 +15,18 @@ from keras.callbacks import Callback
 from orchestrator.errors import JobError
 from orchestrator.formats.arrays import Array
 from orchestrator.protocols import Feedback, Metrics, Setup
-from orchestrator.spec.train import RateChange
 from workers.attributes import Attributes
 from workers.backend import keras_private
 from workers.backend.changes import changes_to_variables
 from workers.backend.optimizers import unwrapped
 from workers.comm.communicator import Communicator
+from workers.features.callback_checks import KEY, checked, overrides
 from workers.features.effects import outside_effects
 from workers.features.mlflow_run import MlflowRun
 from workers.features.schedules import RATE
 from workers.protocols import Arrays, Hooks, SavedArrays
 from workers.state import TrainState
 
-_KEY = "train.callbacks"
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _ON_EVERY_WORKER = ("on_train_begin", *_BATCH_HOOKS)  # if the callback has a batch hook
 # These change nothing in a run. In a replay they would only overwrite what the run wrote.
@@ -36,13 +35,6 @@ _ONLY_WRITE = (
     keras_callbacks.ModelCheckpoint,
     keras_callbacks.RemoteMonitor,
 )
-_BUILT_IN = {
-    "BackupAndRestore": "orch resumes from its own checkpoints",
-    "OrbaxCheckpoint": "orch writes its own checkpoints",
-    "ProgbarLogger": "orch shows its own progress",
-    "SwapEMAWeights": "orch already evaluates the averaged weights",
-    "TensorBoard": "orch writes tensorboard/ itself, and takes the keys tensorboard and profile",
-}
 
 
 @dataclass
@@ -76,9 +68,7 @@ class Callbacks(Hooks):
         spec, model = setup.spec, state.weights.model
         with outside_effects() as effects:
             given = task.call_user_function(spec.train.callbacks or "")
-        self._all = _checked([given] if isinstance(given, Callback) else given)
-        _check_supported(self._all, model, task.model_lacks)
-        _check_rate_changes(self._all, spec.train.rate_changes or [])
+        self._all = checked(given, model, task.model_lacks, spec.train.rate_changes or [])
         model.history = next((c for c in self._all if isinstance(c, keras_callbacks.History)), None)
         if model.history is None:  # as in `fit`, where callbacks may read it
             model.history = keras_callbacks.History()
@@ -104,7 +94,7 @@ class Callbacks(Hooks):
         if setup.has_peers:
             self._watched = list(self._batch_callbacks)
             self._warnings += [
-                f"the function in {_KEY} {effect}, and every worker calls it. Move that to "
+                f"the function in {KEY} {effect}, and every worker calls it. Move that to "
                 "on_train_begin of a callback with no hook for batches, which runs on one worker."
                 for effect in effects
             ]
@@ -207,9 +197,8 @@ class Callbacks(Hooks):
                     self._call(self._all, "on_train_end", logs)
                     if self._mlflow:
                         self._mlflow.end()
-                    self._progress.changed_final_weights = int(
-                        self._state.weights.fingerprint() != scored
-                    )
+                    has_changed = self._state.weights.fingerprint() != scored
+                    self._progress.changed_final_weights = int(has_changed)
             self._progress.leader_calls += 1
 
         ends_training = feedback.finished and progress.train_end < step
@@ -282,7 +271,7 @@ class Callbacks(Hooks):
                 f"{type(callback).__name__} reaches outside its process in on_train_begin, so it "
                 f"runs on one worker. But its {hook} changes {changed[0].name!r}, which must "
                 "happen on all. Split it into two callbacks.",
-                _KEY,
+                KEY,
             )
 
     def _call_watched(self, callback: Callback, hook: str, *arguments: Any) -> None:
@@ -312,11 +301,11 @@ class Callbacks(Hooks):
             raise JobError(
                 "a callback compiled the model again, or changed what is trainable, which can't "
                 "reach the traced step. End the run there, and start another with init_from.",
-                _KEY,
+                KEY,
             )
         if job_sets_rate and float(unwrapped(optimizer).learning_rate) != rate:
             raise JobError(
-                "a callback sets the learning rate, and so does the job. Keep one of the two.", _KEY
+                "a callback sets the learning rate, and so does the job. Keep one of the two.", KEY
             )
 
     def _begin_training(self, callbacks: list[Callback]) -> None:
@@ -343,71 +332,11 @@ def _with_plain_names(score: Metrics, prefix: str) -> Metrics:
     return score | first_set
 
 
-def _checked(given: Any) -> list[Callback]:
-    if not isinstance(given, list | tuple) or not all(isinstance(c, Callback) for c in given):
-        raise JobError(
-            f"the function must return a list of Keras callbacks, not {given!r:.60}.", _KEY
-        )
-    for each in given:
-        name = type(each).__name__
-        for kind in type(each).__mro__:
-            if kind.__module__.startswith("keras.") and kind.__name__ in _BUILT_IN:
-                raise JobError(f"leave {name} out: {_BUILT_IN[kind.__name__]}.", _KEY)
-        if isinstance(each, keras_callbacks.ModelCheckpoint) and each.save_freq != "epoch":
-            message = (
-                f"{name} would write on every worker. Use save_freq='epoch', or checkpoint.every."
-            )
-            raise JobError(message, _KEY)
-        for hook in "on_test_batch_begin", "on_test_batch_end":
-            if _overrides(each, hook):
-                raise JobError(
-                    f"{name}.{hook} can't be called, since workers score their batches in "
-                    "parallel. Use on_test_end.",
-                    _KEY,
-                )
-    return list(given)
-
-
-def _check_supported(callbacks: list[Callback], model: Any, lacking: str) -> None:
-    """Refuse Keras's callbacks if they need a part that this model lacks."""
-    for each in callbacks:
-        name = type(each).__name__
-        if isinstance(each, keras_callbacks.ModelCheckpoint) and lacking:
-            message = f"{name} would save the model without {lacking}. Use checkpoint.best."
-            raise JobError(message, _KEY)
-        sets_rate = keras_callbacks.LearningRateScheduler | keras_callbacks.ReduceLROnPlateau
-        if isinstance(each, sets_rate) and model.optimizer is None:
-            raise JobError(
-                f"{name} needs a Keras optimizer, which this model doesn't have. In an RL job, use "
-                "train.schedule or train.reduce_lr_on_plateau.",
-                _KEY,
-            )
-
-
-def _check_rate_changes(callbacks: list[Callback], changes: list[RateChange]) -> None:
-    """Refuse a new learning rate that one of Keras's callbacks would overwrite."""
-    has_schedule = any(change.schedule for change in changes)
-    for each in callbacks if changes else []:
-        lowers_rate = isinstance(each, keras_callbacks.ReduceLROnPlateau)
-        if isinstance(each, keras_callbacks.LearningRateScheduler) or (
-            lowers_rate and has_schedule
-        ):
-            raise JobError(
-                f"the callback {type(each).__name__} sets the learning rate too. To go on with "
-                "another, start a new run with init_from.",
-                "train.rate_changes",
-            )
-
-
 def _is_from_mlflow(callback: Callback) -> bool:
     return any(kind.__module__.partition(".")[0] == "mlflow" for kind in type(callback).__mro__)
 
 
 def _watches_batches(callback: Callback) -> bool:
-    return not isinstance(callback, keras_callbacks.ModelCheckpoint) and any(
-        _overrides(callback, h) for h in _BATCH_HOOKS
-    )
-
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+    if isinstance(callback, keras_callbacks.ModelCheckpoint):  # it may only save at an epoch's end
+        return False
+    return any(overrides(callback, hook) for hook in _BATCH_HOOKS)

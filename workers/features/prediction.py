@@ -34,10 +34,12 @@ class Predictor:
             if not names or scores is None:
                 continue
             if (ids := self._likeliest(name, scores, len(names))) is not None:
-                classes["class" if has_one_output else f"{name}_class"] = np.array(names, object)[
-                    ids
-                ]
-        return ({"prediction": next(iter(found.values()))} if has_one_output else found) | classes
+                column = "class" if has_one_output else f"{name}_class"
+                classes[column] = np.array(names, object)[ids]
+        if has_one_output:
+            (scores,) = found.values()
+            found = {"prediction": scores}
+        return found | classes
 
     def pictures(self, batch: Batch) -> Columns:
         """The batch's inputs and the model's outputs that are images."""

@@ -52,9 +52,9 @@ class Schedules:
         if not key:
             return
         rate = keras_private.learning_rate_source(unwrapped(optimizer))
-        if not isinstance(rate, keras.Variable) and key == "train.rate_changes":
-            raise JobError(_COMPILED_SCHEDULE, key)
         if not isinstance(rate, keras.Variable):
+            if key == "train.rate_changes":
+                raise JobError(_COMPILED_SCHEDULE, key)
             raise JobError("the optimizer has a schedule of its own. Keep one of the two.", key)
         self.add_rate(float(str(rate.numpy())), rate.value)  # 0.001, not 0.0010000000475
 
@@ -80,12 +80,12 @@ class Schedules:
         changed = {RATE: (self._rate_curves[change.step], self._rate_variable)}
         # A constant rate is set only once if a callback, such as ReduceLROnPlateau, may move it on.
         is_constant = not (change.schedule or train.reduce_lr_on_plateau)
-        is_left = is_constant and train.callbacks and self._rate_variable is not None
+        callback_has_rate = is_constant and train.callbacks and self._rate_variable is not None
         followed = self._schedules | changed
-        if is_left and done > change.step:
+        if callback_has_rate and done > change.step:
             del followed[RATE]
         self._assign(followed, done, max(0, lr_reductions - change.lr_reductions))
-        if is_left:
+        if callback_has_rate:
             self.now.pop(RATE, None)
 
     def _assign(self, schedules: Followed, done: int, lr_reductions: int) -> None:

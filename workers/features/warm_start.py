@@ -101,7 +101,8 @@ def _load_tensors(
             _load(target, layer, own, [match.layer])
             rows.append([_name(own), "loaded", match.described])
             takers |= dict.fromkeys(match.names, _name(own))
-            from_torch += [layer] * match.is_torch
+            if match.is_torch:
+                from_torch.append(layer)
     report = _report(rows, [name for name in tensors if name not in takers], rules)
     warnings = torch_warnings(from_torch, keras_private.all_layers(model))
     new = [name for name, state, _ in rows if state == "new"]
@@ -139,7 +140,7 @@ def _load_layers(
 
     # Keras numbers unnamed layers across the whole program, so they are matched by their order.
     by_order: dict[Key, list[tuple[Layer, list[str]]]] = defaultdict(list)
-    by_name = by_order.copy()
+    by_name: dict[Key, list[tuple[Layer, list[str]]]] = defaultdict(list)
     for each, key in zip(stored, _numbered(stored, kinds), strict=True):
         renamed = replace(each, path=[rules.rename.get(name, name) for name in each.path])
         renamed = replace(renamed, models=[rules.rename.get(name, name) for name in each.models])

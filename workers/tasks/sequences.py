@@ -222,10 +222,8 @@ class SequenceTask(Task):
         """For a problem with no source, the input is the first half of the reference's tokens."""
         view = problems.chosen(self._spec.problems, problem)
         texts, kind = self._library.evaluation(view.origin), view.kind(view.target)
-        inputs, targets = (
-            [x for lines in texts.side(s) for x in lines]
-            for s in (view.source or view.target, view.target)
-        )
+        inputs = [line for lines in texts.side(view.source or view.target) for line in lines]
+        targets = [line for lines in texts.side(view.target) for line in lines]
         if view.origin.medium:
             inputs = [base64.b64encode(content).decode() for content in inputs]
         elif not view.source:

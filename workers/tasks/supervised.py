@@ -22,7 +22,7 @@ from orchestrator.spec import capabilities
 from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
 from workers.backend.weights import parameters
-from workers.checks import coupling, objectives, probes, whole_batch
+from workers.checks import coupling, probes, whole_batch
 from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import overrides
 from workers.data.blocks import Columns
@@ -48,6 +48,7 @@ from workers.state_file import StateFile
 from workers.tasks.base import Task
 from workers.tasks.programs import program_class
 from workers.tasks.supervised_data import SupervisedData
+from workers.tasks.supervised_probes import CouplingProbe
 
 _WHOLE_SCORES = "scores_whole_batches.json"  # a run's summary has it, if rows are coupled
 
@@ -95,11 +96,8 @@ class SupervisedTask(Task):
         for name, feed in self._held_out.items() if self._spec.data.has_eval else []:
             feed.examples().batches(0)  # so that bad rows are refused now
             scored |= self._results(name, np.zeros(self._scorer.size))
-        if (
-            self._spec.tensorboard
-            and self._spec.tensorboard.images
-            and not self._pictures(self._first_batch())
-        ):
+        board = self._spec.tensorboard
+        if board and board.images and not self._pictures(self._first_batch()):
             raise JobError("no input or output of the model is an image.", "tensorboard.images")
         return TaskInfo(
             steps_per_epoch=self.feed.steps_per_epoch,
@@ -126,7 +124,8 @@ class SupervisedTask(Task):
         """Its graphs have run once, so that the first real step is as quick as any."""
         if self._objective:
             return self._objective
-        first, before = self._first_batch(), StateFile.of(self._variables.get())
+        first = self._first_batch()
+        before = StateFile.of(self._variables.get())
         program: OwnStepProgram | CompiledProgram
         plan = self._choice.plan
         compiler = Compiler(self._spec, self._setup.run_format, self._model.run_eagerly)
@@ -420,48 +419,23 @@ class SupervisedTask(Task):
 
     def _choose_whole_batch(self) -> whole_batch.Choice:
         spec = self._spec
-        rows = min(spec.train.batch_size, self._data.summary.rows)
-        shard_rows = max(1, rows // len(self._shards))
+        shard_rows = max(1, self._probe.batch_rows // len(self._shards))
         if self._objective:
-            return whole_batch.without_whole_batch(self._probe_objective(), shard_rows)
+            found = self._probe.of_objective(self._objective, self._variables)
+            return whole_batch.without_whole_batch(found, shard_rows)
         found, step = self._probe_step()
         if not spec.train.allows_whole_batch(self._setup.run_format):
             return whole_batch.without_whole_batch(found, shard_rows)
         return whole_batch.choose(found, spec, shard_rows, self._model, step)
 
-    @property
-    def _fails_on_few_rows(self) -> bool:
-        """If so, `_build_on_whole_batch` has built the step, and no probe can cut its rows."""
-        return self._example_rows != EXAMPLE_ROWS
-
     def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
-        step = objectives.of_step(self._own_step or self._compiled, self._probed_rows())
-        return self._coupling_of(step), step
+        return self._probe.of_step(self._own_step or self._compiled)
 
-    def _probe_objective(self) -> coupling.Coupling:
-        assert self._objective
-        # No scope keeps an objective's `compute` from moving the model's seeds.
-        before = self._variables.get() | self._objective.get()
-        targets = self._spec.data.targets
-        found = self._coupling_of(
-            objectives.ObjectiveSums(self._objective, self._probed_rows(), targets)
-        )
-        self._variables.set(before)
-        self._objective.set(before)
-        return found
-
-    def _coupling_of(self, objective: coupling.ProbedObjective) -> coupling.Coupling:
-        def sample(count: int) -> list[Array]:
-            return list(self._probed_rows(count).values())
-
-        batch_rows = min(self._spec.train.batch_size, self._data.summary.rows)
-        return coupling.find(objective, self._model, sample, batch_rows, self._fails_on_few_rows)
-
-    def _probed_rows(self, count: int = EXAMPLE_ROWS) -> Columns:
-        if self._fails_on_few_rows:
-            return self._encode(self._binding.example, training=True)
-        with self._data.locating():
-            return self._encode(self._data.varied(self._binding.encoding, count), training=True)
+    @cached_property
+    def _probe(self) -> CouplingProbe:
+        encode = partial(self._encode, training=True)
+        fails_on_few_rows = self._example_rows != EXAMPLE_ROWS  # see `_build_on_whole_batch`
+        return CouplingProbe(self._spec, self._data, self._bound, encode, fails_on_few_rows)
 
     @property
     def _scores_whole_batches(self) -> bool:

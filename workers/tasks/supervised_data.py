@@ -18,7 +18,7 @@ from orchestrator.formats import sparse
 from orchestrator.formats.datasets import random_rows_warning
 from orchestrator.protocols import Files, Setup
 from orchestrator.spec.data import Data
-from orchestrator.spec.models import builder
+from orchestrator.spec.models import MODELS, builder
 from workers.data.balance import Balance
 from workers.data.binding import column_checks, mask_labels
 from workers.data.binding.binding import Binding
@@ -160,8 +160,8 @@ class SupervisedData:
                 found.append(f"{name}: dropped {stamp['dropped']:,} rows with a missing value.")
         if self._binding:
             found += column_checks.text_warnings(self._binding.encoding)
-        if isinstance(rows := self._sources.train, StreamedBlocks):
-            found += describing.warnings(rows, self._spec, self.summary)
+        if (stream := self._stream) is not None:
+            found += describing.warnings(stream, self._spec, self.summary)
         untrue = self._renewed_warnings()
         return [warning for warning in dict.fromkeys(found) if warning not in untrue]
 
@@ -174,8 +174,8 @@ class SupervisedData:
         return self._sources.store_warnings | {message: message for message in renewing}
 
     def notes(self) -> list[str]:
-        rows = self._sources.train
-        return [*describing.notes(rows, self._spec)] if isinstance(rows, StreamedBlocks) else []
+        stream = self._stream
+        return [] if stream is None else list(describing.notes(stream, self._spec))
 
     def described(self, encoding: Encoding) -> Files:
         """What a user of the exported model must know to make its ids, and to read its classes."""
@@ -211,6 +211,12 @@ class SupervisedData:
             _check_classes(rows or self._sources.train, error.column, error.classes)
             raise
 
+    @property
+    def _stream(self) -> StreamedBlocks | None:
+        """The training rows, if they are streamed."""
+        rows = self._sources.train
+        return rows if isinstance(rows, StreamedBlocks) else None
+
     def _read(self, masks: list[str]) -> None:
         self._sources = self._sources_with(masks)
         summary = self._summarized(takes_data(self._load(builder(self._spec.model))))
@@ -245,10 +251,10 @@ class SupervisedData:
         if (binding := self._binding) is None or self._spec.train.objective:
             return
         data = self._spec.data
+        is_format_1 = self._setup.run_format == 1
         for cast in binding.casts:
             name = cast.column
             is_certain = not self._transform and not (name in rows.longest and data.max_length)
-            is_format_1 = self._setup.run_format == 1
             if name not in binding.untouched:
                 continue
             if (is_certain or is_format_1) and (error := column_checks.misfit_in(rows, cast)):
@@ -276,16 +282,18 @@ class SupervisedData:
         most = MOST_DISTINCT if self._setup.run_format > 1 else FEW_DISTINCT
         labels, declared = data.label or [], data.dtypes or {}
         seed = self._spec.seed
-        if not isinstance(rows, StreamedBlocks):
+        stream = self._stream
+        if stream is None:
             return Summary.full(rows, labels, seed, model_takes_data, others, declared, most)
-        summary = Summary.full(rows.sample, labels, seed, model_takes_data, None, declared, most)
-        if summary.sparse_sizes and self._spec.model == "wide_and_deep":
+        summary = Summary.full(stream.sample, labels, seed, model_takes_data, None, declared, most)
+        built_in = MODELS.get(self._spec.model)
+        if summary.sparse_sizes and built_in and built_in.NEEDS_SPARSE_SIZES:
             raise JobError(
                 "the model needs the largest index of the sparse rows, and a stream has seen only "
                 "a sample. Leave this out, or write a model that states its table's size.",
                 "data.stream",
             )
-        return describing.with_tallies(summary, rows, labels)
+        return describing.with_tallies(summary, stream, labels)
 
     def _feed(
         self,
