@@ -1,6 +1,6 @@
 """The control loop that keeps a job's actors alive, loaded and grouped.
 
-What the actors do is decided by a `Workload`: training, or inference. Each `tick` reads the
+A `Workload` decides what the actors do: training, inference or a script's fit. A `tick` reads the
 heartbeats and the results that have come, and lets the workload start its next operation. A tick
 never waits for an actor, so a test can step the driver with fake actors. The driver is not in the
 path of a training step.

@@ -94,6 +94,10 @@ class Recorder:
                     "step", time=entry.time, step=entry.step, metrics=entry.metrics, **checks
                 )
 
+    def record_group(self, members: list[int]) -> None:
+        """Record that the workers with those indices have formed the group."""
+        self.record("regroup", step=self.step, workers=len(members), members=members)
+
     def record_reports(self, reports: list[Report]) -> None:
         """Record what the workers returned from `run` or `end_epoch`."""
         for report in reports:
@@ -174,5 +178,5 @@ class Recorder:
 
 
 def _scalars(metrics: Metrics) -> Any:
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+    numbers = events.scalars(metrics)
     return summary_pb2.Summary(value=[{"tag": k, "simple_value": v} for k, v in numbers.items()])

@@ -127,21 +127,28 @@ class Saver:
                 "Their hardware differs or is faulty, or the optimizer is not deterministic."
             )
         if len(parts) == len(self._service_calls):
-            source = next(iter(calls))
-            if source not in copies:
-                self._ask_workers(list(copies))
-            elif (
-                missing := {*copies[source].pieces} - self._stored_pieces - self._fetched.checksums
-            ):
-                self._worker_calls = calls  # so that another can take over from the source
-                self._copying = CallSequence(source, self._copy_pieces(source, missing))
-            else:
-                self._digest = copies[source].digest
-                self._writing = self._writer.submit(
-                    self._write, self.request, copies[source], parts
-                )
+            self._take_from(calls, copies, parts)
         if not self._worker_calls:
             self._service_calls = {}
+
+    def _take_from(
+        self,
+        calls: dict[Member, Future[Saved]],
+        copies: dict[Member, Saved],
+        parts: dict[Member, Saved],
+    ) -> None:
+        """Fetch what is missing of the first worker's copy, or else start to write it."""
+        source = next(iter(calls))
+        if source not in copies:
+            self._ask_workers(list(copies))
+            return
+        copy = copies[source]
+        if missing := set(copy.pieces) - self._stored_pieces - self._fetched.checksums:
+            self._worker_calls = calls  # so that another can take over from the source
+            self._copying = CallSequence(source, self._copy_pieces(source, missing))
+        else:
+            self._digest = copy.digest
+            self._writing = self._writer.submit(self._write, self.request, copy, parts)
 
     def _ask_workers(self, workers: list[Member]) -> None:
         self._worker_calls = {m: m.call(Checkpointed.collect, m is workers[0]) for m in workers}

@@ -19,6 +19,7 @@ from orchestrator.driver.driver import Driver
 from orchestrator.driver.operation import Operation
 from orchestrator.driver.pool import Member
 from orchestrator.driver.recorder import Recorder
+from orchestrator.driver.requests import RequestWatch
 from orchestrator.driver.script_link import ScriptLink
 from orchestrator.driver.stalls import StallDetector
 from orchestrator.errors import OrchError
@@ -31,7 +32,7 @@ from orchestrator.protocols import (
     Setup,
     TaskInfo,
 )
-from orchestrator.runs.folder import RunFolder, UserRequests
+from orchestrator.runs.folder import RunFolder
 
 _STRETCH = 30  # seconds. Workers report their timings only at the end of a call.
 
@@ -51,12 +52,11 @@ class ScriptFit:
         self._folder = folder
         self._script = script
         self._clock = clock
-        self._settings = setup.spec.cluster
         self.recorder = Recorder(folder, clock)
         setup = replace(setup, script=script.for_workers)
         self.driver = Driver(self, cluster, roles, setup, self.recorder, clock)
-        self._stalls = StallDetector(self._settings.stall_warning, self.recorder, clock)
-        self._wanted = UserRequests()
+        self._stalls = StallDetector(setup.spec.cluster.stall_warning, self.recorder, clock)
+        self._requests = RequestWatch(self.recorder, self.driver.provisioner)
         self._news: FitNews | None = None  # the latest
         self._ending: dict[str, Any] | None = None
         self._platform: dict[str, str] = self.recorder.history.plan.get("platform", {})
@@ -68,17 +68,14 @@ class ScriptFit:
         return self._ending is not None
 
     def update(self) -> None:
-        wanted = self.recorder.link.wanted()  # the script itself acts on a request to stop
-        if wanted != self._wanted:
-            self._wanted = wanted
-            self.recorder.record("asked", stop=wanted.stop, workers=wanted.workers)
-            self.driver.provisioner.target = wanted.workers or self._settings.most
+        self._requests.tick()  # the script itself acts on a request to stop
+
         is_lost = self._script.is_lost
         for news in self._script.take_news():
             self._record(news)
         if is_lost and not self._ending:
             self._ending = {
-                "state": wanted.stop or "paused",
+                "state": self._requests.stop or "paused",
                 "reason": "its script's process ended",
             }
         if self._ending and self._ending["state"] != "succeeded":
@@ -128,9 +125,8 @@ class ScriptFit:
 
     def _record(self, news: FitNews) -> None:
         if self._news is None:
-            self.recorder.start_from(
-                min([news.step, *(e.get("step", news.step) for e in news.events)])
-            )
+            steps = [event["step"] for event in news.events if "step" in event]
+            self.recorder.start_from(min([news.step, *steps]))
         self._news = news
         self._ending = news.end
         self.recorder.step = news.step
@@ -141,9 +137,7 @@ class ScriptFit:
             self.recorder.record(kind, **event)
 
     def _on_grouped(self, position: int) -> None:
-        members = [member.index for member in self.driver.group]
-        step = self.recorder.step
-        self.recorder.record("regroup", step=step, workers=len(members), members=members)
+        self.recorder.record_group([member.index for member in self.driver.group])
 
     def _on_returned(self, reports: dict[Member, Report]) -> None:
         """A worker's own step is its position in the script's journal, which means nothing here."""

@@ -24,6 +24,7 @@ from orchestrator.driver.operation import Operation
 from orchestrator.driver.pool import Member
 from orchestrator.driver.progress import Progress, RunSchedule
 from orchestrator.driver.recorder import Recorder
+from orchestrator.driver.requests import RequestWatch
 from orchestrator.driver.retries import EVALUATING, SCORING
 from orchestrator.driver.save_times import SaveTimes
 from orchestrator.driver.saver import Saver, SaveRequest
@@ -49,7 +50,7 @@ from orchestrator.protocols import (
 )
 from orchestrator.runs.checkpoints import Checkpoint, Damaged
 from orchestrator.runs.events import finite
-from orchestrator.runs.folder import SCAN, RunFolder, UserRequests
+from orchestrator.runs.folder import SCAN, RunFolder
 
 _LAST_SAVE = 60  # seconds for which a run that has failed waits for a checkpoint under way
 
@@ -97,7 +98,7 @@ class Training:
         self._written = self._progress  # of the newest checkpoint that is in the store
         self._save_times = SaveTimes(spec, clock)
         self._reading: Future[tuple[Checkpoint | None, list[Damaged]]] | None = None
-        self._wanted = UserRequests()
+        self._requests = RequestWatch(self.recorder, self.driver.provisioner)
         self._pending_error: OrchError | None = None  # fails the run once the state is saved
         self._warned_topics: set[str] = set()
         self._steps_per_heartbeat = 0  # a recent maximum
@@ -106,7 +107,7 @@ class Training:
 
     @property
     def is_stopping(self) -> bool:
-        return bool(self._wanted.stop or self._pending_error)
+        return bool(self._requests.stop or self._pending_error)
 
     @property
     def group_may_grow(self) -> bool:
@@ -114,7 +115,7 @@ class Training:
         return not self._saver.holders
 
     def update(self) -> None:
-        self._read_requests()
+        self._requests.tick()
         self._saver.tick()
         self._time_budget.tick()
         if self._sidecar:
@@ -166,14 +167,6 @@ class Training:
 
     # Looking
 
-    def _read_requests(self) -> None:
-        """Take up what `orch pause`, `orch cancel` and `orch scale` have asked."""
-        wanted = self.recorder.link.wanted()
-        if wanted != self._wanted:
-            self._wanted = wanted
-            self.recorder.record("asked", stop=wanted.stop, workers=wanted.workers)
-            self.driver.provisioner.target = wanted.workers or self._spec.cluster.most
-
     def _view(self) -> policy.View:
         driver = self.driver
         chosen = driver.chosen()
@@ -189,7 +182,7 @@ class Training:
             enough_actors=driver.provisioner.is_enough(chosen),
             enough_services=driver.services.are_enough,
             suspect_steps=driver.retries.suspect_steps,
-            stop="paused" if self._pending_error else self._wanted.stop,
+            stop="paused" if self._pending_error else self._requests.stop,
             exported=self._export.is_done,
             out_of_time=self._time_budget.is_spent,
             has_async_score=bool(self._sidecar and self._progress.pending in self._sidecar.scores),
@@ -255,8 +248,7 @@ class Training:
 
     def _on_grouped(self, step: int) -> None:
         self._set_step(step)
-        members = [member.index for member in self.driver.group]
-        self.recorder.record("regroup", step=step, workers=len(members), members=members)
+        self.recorder.record_group([member.index for member in self.driver.group])
 
     def _train(self, decision: policy.Train) -> None:
         step = self._progress.step
@@ -423,9 +415,8 @@ class Training:
         reason = str(member.lost)
         retries = self.driver.retries
         if member in self._saver.holders[:1]:
-            retries.count(
-                f"to save step {self._saver.request.progress.step}", reason, extra_tries=1
-            )
+            step = self._saver.request.progress.step
+            retries.count(f"to save step {step}", reason, extra_tries=1)
         if self._sidecar and member in self._sidecar.busy:
             retries.count(SCORING.format(self._progress.pending), reason)
 

@@ -1,4 +1,4 @@
-"""What the driver needs from the work that plugs into it: `Training`, or `Inference`."""
+"""What the driver needs from the work that plugs into it: `Training`, `Inference`, `ScriptFit`."""
 
 from __future__ import annotations
 

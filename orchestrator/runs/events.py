@@ -31,6 +31,11 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def scalars(metrics: Metrics) -> dict[str, float]:
+    """The metrics that are one number. A per-class metric is a list, and a NaN is None."""
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+
+
 def write(store: Store, events: list[Event]) -> None:
     store.append(EVENTS, encode(events))
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from ray.util.metrics import Gauge
 
 from orchestrator.driver.recorder import Recorder
+from orchestrator.runs.events import scalars
 
 _PACE = 2  # seconds between updates
 _COUNTS = {
@@ -35,9 +36,8 @@ def published(run: str, recorder: Recorder) -> Iterator[None]:
             for gauge, value in zip(counts.values(), figures, strict=True):
                 gauge.set(value, {"run": run})
             for split, values in history.metrics.items():
-                for name, value in values.items():
-                    if isinstance(value, int | float):
-                        metric.set(value, {"run": run, "split": split, "metric": name})
+                for name, value in scalars(values).items():
+                    metric.set(value, {"run": run, "split": split, "metric": name})
             for part, value in history.step_time.items():
                 seconds.set(value, {"run": run, "part": part})
             ended.wait(_PACE)
