@@ -68,8 +68,8 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
             f"{fixed[0]} can't change when a run resumes, or its weights would depend on when it "
             f"stopped. Only {_changeable(spec)} can."
         )
-    pace = Pace(**history.plan.get("pace", {}))
-    last = pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1)))
+    length = spec.length(history.plan.get("steps_per_epoch", 1))
+    last = Pace(**history.plan.get("pace", {})).reaching(length)
     if last < (saved := folder.checkpoints.newest_step()):
         raise JobError(f"the run is at step {saved}, so it can't be cut to {last} steps.")
     extended = history.state == "succeeded" and last != history.plan.get("steps")
@@ -79,7 +79,7 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
             "callback, and a longer one would too. Submit it anew, without that."
         )
     spec = _with_new_rate(folder, spec, of_the_rate)
-    rate = spec.train.rate_at(spec.length(history.plan.get("steps_per_epoch", 1))).schedule
+    rate = spec.train.rate_at(length).schedule
     is_new = any(key.startswith(rate_changes.SCHEDULE) for key in of_the_rate)
     ends_at_0 = rate and (rate.steps or rate.epochs) and not rate.end
     if ends_at_0 and not is_new and spec.length(1) != stored.length(1):
@@ -101,10 +101,14 @@ def _with_new_rate(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
 
 def _changeable(spec: Spec) -> str:
     keys = ["cluster.*", "tracking.*", rate_changes.RATE, rate_changes.SCHEDULE]
-    keys += ["data.cache_limit"] if spec.data.stream else []
-    keys += ["ps.shards"] if spec.ps else []
-    keys += ["checkpoint.interim"] if spec.interim_seconds else []
-    keys += ["train.max_time", *(["rl.steps"] if spec.rl else ["train.epochs", "train.steps"])]
+    if spec.data.stream:
+        keys.append("data.cache_limit")
+    if spec.ps:
+        keys.append("ps.shards")
+    if spec.interim_seconds:
+        keys.append("checkpoint.interim")
+    keys.append("train.max_time")
+    keys += ["rl.steps"] if spec.rl else ["train.epochs", "train.steps"]
     return f"{', '.join(keys[:-1])} and {keys[-1]}"
 
 

@@ -125,6 +125,8 @@ def decode(
     rows = [
         (given, output, reference) for given, output, reference in triples if given and reference
     ]
+    if not rows:
+        raise JobError("no line has both an input and a reference, so there is nothing to score.")
     if view.predicts_class:
         return done | {"metrics": scoring.class_scores(rows)}
     by_characters = view.kind(view.target) == "characters"

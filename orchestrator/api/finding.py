@@ -51,11 +51,11 @@ def folder_to_resume(
 ) -> RunFolder:
     """Like `folder_of`. But a fit can go on only within its script, so it stands for that."""
     folder = folder_of(run, address, cluster)
-    if fit := FIT.fullmatch(folder.location) if folder.is_fit else None:
+    if not folder.is_fit:
+        return folder
+    if fit := FIT.fullmatch(folder.location):
         return locating.locate(fit["script"] + fit["options"], address, cluster)
-    if folder.is_fit:
-        raise JobError(f"{folder.location} is one fit of a script. Resume the script's own run.")
-    return folder
+    raise JobError(f"{folder.location} is one fit of a script. Resume the script's own run.")
 
 
 def _or_fetched_copy(folder: RunFolder) -> RunFolder:

@@ -176,9 +176,9 @@ def start_supervisor(
         "address": address,
         "lease": lease,
         "detach": detach,
+        "preloads": can_preload(spec, address),
+        "tracking": destination(spec),
     }
-    request["preloads"] = can_preload(spec, address)
-    request["tracking"] = destination(spec)
     module = "sweeps.sweeper" if spec.sweep else "runtime.supervisor"
     with folder.open_log("supervisor.log") as log:
         supervisor = processes.spawn(module, request, log, descriptors, variables=variables)

@@ -22,10 +22,8 @@ from orchestrator.spec.models import MODELS
 from orchestrator.spec.registry import BUILT_IN, Entry
 from orchestrator.spec.sections import Values
 
-_EXTRA_SECTIONS = {
-    "hparams_set": "train",
-    "algorithm": "hparams",
-}  # a nested section that each may set
+# For each kind of preset, a nested section that it may set.
+_EXTRA_SECTIONS = {"hparams_set": "train", "algorithm": "hparams"}
 
 
 def resolve(job: Values, folder: Path) -> None:

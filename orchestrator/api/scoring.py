@@ -8,11 +8,9 @@ from itertools import zip_longest
 from rapidfuzz.distance import Levenshtein
 from sacrebleu import BLEU
 
-from orchestrator.errors import JobError
-
 
 def scores(rows: Sequence[tuple[str, str, str]], by_characters: bool) -> dict[str, float]:
-    """Each row is an input, its output and its reference.
+    """Each row is an input, its output and its reference. There must be at least one.
 
     Rows with the same input are one example with several references. Its errors are counted
     against the nearest of them.
@@ -20,8 +18,6 @@ def scores(rows: Sequence[tuple[str, str, str]], by_characters: bool) -> dict[st
     examples: dict[str, tuple[str, list[str]]] = {}
     for given, output, reference in rows:
         examples.setdefault(given, (output, []))[1].append(reference)
-    if not examples:
-        raise JobError("no line has both an input and a reference, so there is nothing to score.")
 
     split: Callable[[str], list[str]] = list if by_characters else str.split
     edits = []
@@ -48,7 +44,5 @@ def scores(rows: Sequence[tuple[str, str, str]], by_characters: bool) -> dict[st
 
 def class_scores(rows: Sequence[tuple[str, str, str]]) -> dict[str, float]:
     """The same rows, whose outputs and references are classes."""
-    if not rows:
-        raise JobError("no line has both an input and a reference, so there is nothing to score.")
     right = sum(output == reference for _, output, reference in rows)
     return {"accuracy": right / len(rows), "examples": len(rows)}

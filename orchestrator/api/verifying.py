@@ -18,6 +18,7 @@ from orchestrator.api.finding import get_run
 from orchestrator.api.run import Run
 from orchestrator.driver.progress import Progress
 from orchestrator.errors import JobError, JobRefused, RunFailed
+from orchestrator.remote.copying import Copier
 from orchestrator.runs import events, trail
 from orchestrator.runs.folder import REPLAYED_SAVES, RunFolder
 from orchestrator.runs.trail import Comparison, Trail
@@ -48,7 +49,8 @@ def verify(
     if folder.spec().train.callbacks:
         say("The job's callbacks run again, except ModelCheckpoint and Keras's loggers.")
 
-    caveats, compared = folder.history().caveats, []
+    caveats = folder.history().caveats
+    compared = []
     for steps in stretches:
         start = steps.start - 1
         origin = f"its checkpoint of step {start}" if start else "its start"
@@ -163,11 +165,14 @@ def _on_one_worker(spec: Spec) -> Spec:
 
 def _copy_job(source: RunFolder, copy: RunFolder, saves: list[int]) -> None:
     """The replay saves where the run did, since a checkpoint has a digest of the whole state."""
-    for name in (name for folder in _FOLDERS for name in source.store.files(folder)):
-        copy.store.write(name, source.read(name), durable=False)
+    names = [name for folder in _FOLDERS for name in source.store.files(folder)]
     if source.shipment and not source.remote:
-        for name in _SHIPMENT:
-            copy.store.write(name, source.read(name), durable=False)
+        names += _SHIPMENT
+    copier = Copier(source.store, copy.location)
+    for name in names:
+        if not copier.copy(name):
+            raise JobError(f"{source.location}/{name} is missing, so the run can't be replayed.")
+    copier.finish()
     copy.store.write("run.json", json.dumps(source.about | {REPLAYED_SAVES: saves}).encode())
     events.write(copy.store, [source.history().plan])
 
