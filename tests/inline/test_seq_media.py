@@ -5,8 +5,10 @@ from click.testing import CliRunner
 
 import orchestrator as orch
 from orchestrator.api.dry_run import run_inline
+from orchestrator.api.media_inputs import paths_in
 from orchestrator.cli.decode import decode
 from orchestrator.formats import inventory
+from orchestrator.spec.media import Frames
 from tests.support import agents, media, spelling
 from tests.support.commands import events_of
 from tests.support.inline import assert_close, weights_of
@@ -62,6 +64,13 @@ def test_a_file_that_cannot_be_decoded_is_named(learned):
 
 
 @pytest.mark.slow
+def test_a_converted_copy_of_a_sound_is_not_decoded_too(tmp_path):
+    for name in "SA1.WAV", "SA1.WAV.wav", "SA2.WAV.wav":
+        (tmp_path / name).write_bytes(b"RIFF")
+    paths, _ = paths_in(str(tmp_path), Frames(), None)
+    assert paths == [str(tmp_path / "SA1.WAV"), str(tmp_path / "SA2.WAV.wav")]
+
+
 def test_a_table_s_files_are_sent_checked_and_noticed_when_they_change(tmp_path):
     tunes = media.write_tunes(tmp_path / "tunes", 6)
     (tmp_path / "a.csv").write_text(
