@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import JobError
 from orchestrator.formats import audio, images, media, texts
-from orchestrator.formats.discovery import expand
+from orchestrator.formats.discovery import expand, sounds_among
 from orchestrator.formats.files import AUDIO_ENDINGS, IMAGE_ENDINGS, File
 from orchestrator.references import absolute
 from orchestrator.spec.media import Frames, Patches
@@ -22,7 +22,7 @@ def paths_in(source: str, medium: Patches | Frames, encoding: str | None) -> tup
     files = expand([absolute(source, Path.cwd())], any_kind=True, encoding=encoding)
     endings = AUDIO_ENDINGS if is_audio else IMAGE_ENDINGS
     if found := [file.name for file in files if file.name.lower().endswith(endings)]:
-        return _without_converted_copies(found) if is_audio else found, False
+        return sounds_among(found) if is_audio else found, False
     first = files[0]
     if first.kind:
         raise JobError(
@@ -35,12 +35,6 @@ def paths_in(source: str, medium: Patches | Frames, encoding: str | None) -> tup
         )
     folders = [os.path.dirname(first.name), os.getcwd()]
     return [line and images.located(line, folders).name for line in texts.lines(first)], True
-
-
-def _without_converted_copies(sounds: list[str]) -> list[str]:
-    """As in training, `SA1.WAV.wav` is left out if `SA1.WAV` is there."""
-    present = set(sounds)
-    return [path for path in sounds if os.path.splitext(path)[0] not in present]
 
 
 def as_line(path: str, medium: Patches | Frames) -> str:

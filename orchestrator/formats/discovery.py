@@ -82,7 +82,7 @@ def _files_of(source: str, any_kind: bool, run_format: int) -> list[File]:
     if listing.form == "folder" and not any_kind:
         pictures = tuple(path for path in paths if path.lower().endswith(IMAGE_ENDINGS))
         tables = [path for path in paths if file_at(listing.name(path)).kind]
-        sounds = _sounds_among(paths) if run_format > 1 else []
+        sounds = sounds_among(paths) if run_format > 1 else []
         if len(sounds) > len(pictures) and not tables:
             transcripts = [path for path in paths if path.lower().endswith(_TRANSCRIPT_ENDINGS)]
             return [AudioFolder(source, (*sounds, *transcripts))]
@@ -100,7 +100,7 @@ def _files_of(source: str, any_kind: bool, run_format: int) -> list[File]:
     return _detect_kinds([file_at(listing.name(path), partitions=each) for path, each in pairs])
 
 
-def _sounds_among(paths: list[str]) -> list[str]:
+def sounds_among(paths: list[str]) -> list[str]:
     """Copies of TIMIT often have each file twice: `SA1.WAV`, and `SA1.WAV.wav` made from it."""
     sounds = [path for path in paths if path.lower().endswith(AUDIO_ENDINGS)]
     present = set(sounds)

@@ -7,16 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from orchestrator.references import is_function
-from orchestrator.spec import (
-    job_defaults,
-    job_rules,
-    rl_defaults,
-)
+from orchestrator.spec import job_defaults, job_rules, rl_defaults
 from orchestrator.spec.keys import JobKeys
-from orchestrator.spec.keys import Rl as Rl
-from orchestrator.spec.sections import (
-    checked,
-)
+from orchestrator.spec.sections import checked
 
 
 class Spec(JobKeys):

@@ -1,8 +1,5 @@
 """Every key of a job, with its type and its default. The larger sections have their own modules."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from __future__ import annotations
 
 import re

@@ -27,8 +27,8 @@ from workers.features.schedules import RATE
 from workers.protocols import Arrays, Hooks, SavedArrays
 from workers.state import TrainState
 
-_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-_ON_EVERY_WORKER = ("on_train_begin", *_BATCH_HOOKS)  # if the callback has a batch hook
+BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_ON_EVERY_WORKER = ("on_train_begin", *BATCH_HOOKS)  # if the callback has a batch hook
 # These change nothing in a run. In a replay they would only overwrite what the run wrote.
 _ONLY_WRITE = (
     keras_callbacks.CSVLogger,
@@ -244,7 +244,7 @@ class Callbacks(Hooks):
             is_first = hook == "on_train_begin" and self._progress.epoch_begin < 0
             if is_first and self._may_single_out and each in self._batch_callbacks:
                 self._begin_on_leader(each)
-            elif hook in _BATCH_HOOKS and self._is_leader_only(each):
+            elif hook in BATCH_HOOKS and self._is_leader_only(each):
                 self._call_alone(each, hook, *arguments)
             elif (
                 hook in _ON_EVERY_WORKER
@@ -339,4 +339,4 @@ def _is_from_mlflow(callback: Callback) -> bool:
 def _watches_batches(callback: Callback) -> bool:
     if isinstance(callback, keras_callbacks.ModelCheckpoint):  # it may only save at an epoch's end
         return False
-    return any(overrides(callback, hook) for hook in _BATCH_HOOKS)
+    return any(overrides(callback, hook) for hook in BATCH_HOOKS)

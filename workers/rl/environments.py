@@ -19,7 +19,8 @@ from orchestrator.errors import JobError, OrchError, RunFailed, nearest
 from orchestrator.protocols import RUN_FORMAT
 from orchestrator.references import is_function
 from orchestrator.spec.algorithms import ALGORITHMS
-from orchestrator.spec.job import Rl, Spec
+from orchestrator.spec.job import Spec
+from orchestrator.spec.keys import Rl
 from workers.failures import user_traceback
 from workers.rl import advice, masks
 from workers.rl.actions import Actions

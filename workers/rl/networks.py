@@ -18,7 +18,8 @@ from keras import layers
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.spec.algorithms import ALGORITHMS, OffPolicy
-from orchestrator.spec.job import Rl, Spec
+from orchestrator.spec.job import Spec
+from orchestrator.spec.keys import Rl
 from workers.backend import keras_private
 from workers.rl.actions import Actions
 from workers.rl.flat_network import Network as Network  # algorithms import it here

@@ -11,9 +11,9 @@ from keras.callbacks import Callback, CallbackList
 from workers.attributes import Attributes
 from workers.backend import keras_private
 from workers.backend.patches import patched
+from workers.features.callbacks import BATCH_HOOKS
 from workers.protocols import Arrays
 
-_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 # The state of these is on the screen, in a file, or in the run itself.
 _NOT_SAVED = (keras.callbacks.ProgbarLogger, keras.callbacks.CSVLogger)
 
@@ -104,5 +104,5 @@ def _watches_batches(callback: Callback) -> bool:
         return bool(callback.save_freq != "epoch")
     return any(
         getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
-        for hook in _BATCH_HOOKS
+        for hook in BATCH_HOOKS
     )
