@@ -49,6 +49,9 @@ class Schedules(Protocol):
     def set_step(self, done: int, lr_reductions: int = 0) -> None:
         """Move to the values after that many steps (in an RL job, environment steps)."""
 
+    def start_steps(self, done: int) -> None:
+        """Make any change that comes once, just before the step after that many."""
+
 
 class TrainState:
     def __init__(
@@ -71,6 +74,12 @@ class TrainState:
     def set_step(self, step: int) -> None:
         self.step = step
         self.schedules.set_step(self.timeline.pace.units_at(step), self.lr_reductions)
+
+    def start_steps(self, lr_reductions: int) -> None:
+        """Call this before each stretch of steps."""
+        self.lr_reductions = lr_reductions
+        self.set_step(self.step)
+        self.schedules.start_steps(self.timeline.pace.units_at(self.step))
 
     def get(self) -> Arrays:
         """Return the whole state, as arrays that no later step changes."""

@@ -201,8 +201,7 @@ class Worker(BaseRole):
             return ticket <= self._interrupted
 
         self._services.interrupted = is_interrupted
-        self._state.lr_reductions = lr_reductions
-        self._state.set_step(self.step)
+        self._state.start_steps(lr_reductions)
         if sharing.counts != self._counts:
             self._share_shards(sharing.counts)
         assert self._parts

@@ -55,7 +55,7 @@ def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
 def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     stored, history = folder.spec(), folder.history()
     given = parse_overrides(overrides)
-    of_the_rate = rate_changes.among(given, stored)
+    of_the_rate = rate_changes.rate_overrides(given, stored)
     others = {key: value for key, value in given.items() if key not in of_the_rate}
     spec = _checked(Settings(stored.values()).override(others))
     if stored.sweep and (fixed := [*of_the_rate, *_changed(stored, spec)]):

@@ -21,7 +21,7 @@ RATE = "train.optimizer.learning_rate"
 SCHEDULE = "train.schedule"
 
 
-def among(overrides: Values, spec: Spec) -> Values:
+def rate_overrides(overrides: Values, spec: Spec) -> Values:
     """The overrides that change the learning rate or its schedule."""
     knows_lr = spec.rl or spec.model in MODELS  # a user's own model may do anything with hparams.lr
     rate_keys = [RATE, "train.optimizer.lr", *(["hparams.lr"] if knows_lr else [])]
@@ -55,7 +55,7 @@ def with_change(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
     if new_rates:
         if type(new_rates[-1]) not in (int, float) or not 0 <= new_rates[-1] < float("inf"):
             raise JobError(f"give a number from 0 up. For a schedule, set {SCHEDULE}.", RATE)
-        reductions = folder.checkpoints.newest_progress().get("cuts", 0)
+        reductions = folder.checkpoints.newest_progress().get("cuts", 0)  # its stored name
         train |= {"learning_rate": new_rates[-1], "lr_reductions": reductions}
     change = _completed(checked(RateChange, train, "train."), spec)
     if new_rates and change.schedule and change.schedule.states_its_values:

@@ -19,7 +19,7 @@ from orchestrator.cli.output import (
     show_json,
     where,
 )
-from orchestrator.cli.watch import Signals, watch
+from orchestrator.cli.watch import Signals, report_outcome, watch
 from orchestrator.errors import JobError
 from orchestrator.text import short
 
@@ -151,6 +151,9 @@ def _report_started(run: Run, detach: bool, as_json: bool) -> None:
         say(f"It goes on without this machine. Bring its results here with: orch fetch {name}")
     if remote and not detach:
         watch(run, as_json)
+    elif not detach and not run.folder.lease.is_held() and run.status()["state"] == "succeeded":
+        say("It has finished already.")
+        report_outcome(run, as_json)
     elif not detach:
         watch(run, as_json, Signals())
     elif as_json:

@@ -52,7 +52,7 @@ def watch(run: Run, as_json: bool, signals: Signals | None = None) -> None:
     except (KeyboardInterrupt, Unreachable):
         say(f"The run is left as it is. Watch it again with: orch wait {short(run.output)}")
         raise
-    _report_outcome(run, as_json)
+    report_outcome(run, as_json)
 
 
 def _follow(run: Run, signals: Signals | None) -> None:
@@ -80,7 +80,7 @@ def _latest_start(events: list[Event]) -> int:
     return max((index for index, event in enumerate(events) if event.get("submitted")), default=0)
 
 
-def _report_outcome(run: Run, as_json: bool) -> None:
+def report_outcome(run: Run, as_json: bool) -> None:
     status = run.status()
     if as_json:
         show_json(status)

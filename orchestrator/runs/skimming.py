@@ -10,14 +10,15 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 from orchestrator.runs.events import EVENTS, MALFORMED, Event, Tail, parse
 from orchestrator.runs.history import History
 from orchestrator.storage.store import Store
 
-_LAST_COUNTS = (b"step", b"eval", b"checkpoint", b"timing", b"print")
+_ORDINARY_KINDS = (b"step", b"eval", b"checkpoint", b"timing", b"print")
 _ORDINARY_LINE = rb'\{"time": [^,\n]*+, "event": "(?:%s)", [^\n]*+(?<=\})\n'
-_STRETCH = re.compile(b"(?:%s)*+" % (_ORDINARY_LINE % b"|".join(_LAST_COUNTS)))
+_STRETCH = re.compile(b"(?:%s)*+" % (_ORDINARY_LINE % b"|".join(_ORDINARY_KINDS)))
 _TIMING = re.compile(rb', "event": "timing", ([^\n]*+)')
 
 Span = tuple[int, int]  # the offsets of some whole lines
@@ -52,9 +53,9 @@ class Skim:
             self._history, self._offset = History(), 0
             self._catch_up()
             return
-        for index in reversed(range(len(parts) - 1)):
-            rollbacks[index] = min(rollbacks[index : index + 2])
-        for (stretch, event), lowest_rollback in zip(parts, rollbacks, strict=True):
+        # For each stretch, the lowest step to which any later event rolls the run back.
+        lowest_later = reversed(list(accumulate(reversed(rollbacks), min)))
+        for (stretch, event), lowest_rollback in zip(parts, lowest_later, strict=True):
             for each in self._needed_events(text, stretch, lowest_rollback):
                 self._history.add(each)
             if event:

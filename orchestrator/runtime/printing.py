@@ -39,6 +39,7 @@ class Capture:
         self._step = step
         self._clock = clock
         self._lock = threading.RLock()  # a signal's handler may print
+        self._streams: list[_Tee] = []
         self._lines: list[Line] = []
         self._counted_step = 0
         self._counts = Counter[str]()
@@ -47,8 +48,11 @@ class Capture:
 
     def install(self) -> None:
         """Libraries fill stderr with their own notices, so only the user's part of it is taken."""
-        sys.stdout = _Tee(sys.stdout, self.add, is_wanted=lambda: True)
-        sys.stderr = _Tee(sys.stderr, self.add, _is_in_user_code)
+        self._streams = [
+            _Tee(sys.stdout, self.add, is_wanted=lambda: True),
+            _Tee(sys.stderr, self.add, _is_in_user_code),
+        ]
+        sys.stdout, sys.stderr = self._streams
 
     def add(self, text: str) -> None:
         with self._lock:
@@ -67,6 +71,9 @@ class Capture:
                 self._lines.append(notice)
 
     def take(self) -> list[Line]:
+        """The lines since the last call, and any that the calling thread has left unfinished."""
+        for stream in self._streams:
+            stream.finish_line()
         with self._lock:
             lines = self._lines
             self._lines = []
@@ -114,6 +121,10 @@ class _Tee:
                 if not line.startswith(_RAYS_OWN):
                     self._on_line(_as_shown(line))
         return written
+
+    def finish_line(self) -> None:
+        if unfinished := vars(self._threads).pop("unfinished", ""):
+            self._on_line(_as_shown(unfinished))
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:

@@ -101,6 +101,22 @@ def _capability_kinds(spec: JobKeys) -> list[str]:
     return [kind for kind, does in applies.items() if does]
 
 
+def _named_set_rules(spec: JobKeys) -> Rules:
+    """With named evaluation sets, every metric that is watched must begin with one of the names."""
+    if not isinstance(spec.data.eval, dict):
+        return []
+    stopping, plateau = spec.train.early_stopping, spec.train.reduce_lr_on_plateau
+    watched = {
+        "checkpoint.best": spec.checkpoint.best,
+        "train.early_stopping.metric": stopping and stopping.metric,
+        "train.reduce_lr_on_plateau.metric": plateau and plateau.metric,
+        "sweep.metric": spec.sweep and spec.sweep.metric,
+    }
+    prefixes = tuple(f"{name}/" for name in spec.data.eval)
+    message = f"each evaluation set has its own metrics, so begin this with {' or '.join(prefixes)}"
+    return [(name and not name.startswith(prefixes), key, message) for key, name in watched.items()]
+
+
 def _rules(spec: JobKeys) -> Rules:
     """The rules between keys: each is (whether it is broken, the key to blame, the message)."""
     data, train, cluster = spec.data, spec.train, spec.cluster
@@ -122,6 +138,7 @@ def _rules(spec: JobKeys) -> Rules:
         (not (spec.length(1) or spec.script), "train", "set train.epochs or train.steps."),
         (train.epochs and train.steps, "train.steps", "set train.epochs or train.steps, not both."),
         *data.rules(),
+        *_named_set_rules(spec),
         (train.early_stopping and not spec.has_eval, "train.early_stopping", no_eval),
         (spec.checkpoint.best and not spec.has_eval, "checkpoint.best", no_eval),
         (train.reduce_lr_on_plateau and not spec.has_eval, "train.reduce_lr_on_plateau", no_eval),

@@ -198,6 +198,7 @@ def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobErr
         return JobError("this key is required.", key)
     wanted = re.sub(r"^(Value error, )?\w+ should", "this should", found["msg"])
     wanted = wanted.replace("a valid ", "a ").replace("a int", "an int")
+    wanted = re.sub(r" after validation, not \d+", "", wanted)
     if found["type"] in ("model_type", "dict_type"):
         wanted = "this should be a mapping of keys to values"
     return JobError(f"{wanted}, not {found['input']!r:.60}.", key)

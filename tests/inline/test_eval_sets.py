@@ -91,3 +91,9 @@ def test_a_bad_set_is_named(sets, message):
     with pytest.raises(JobError, match=message):
         data = {"train": ROWS, "eval": sets, "label": "y"}
         orch.Job(model=model, data=data, train={"steps": 1}).validate()
+
+
+def test_a_watched_metric_must_name_a_set():
+    data = {"train": ROWS, "eval": {"a": NEAR, "b": FLIPPED}, "label": "y"}
+    with pytest.raises(JobError, match=r"checkpoint\.best: .* begin this with a/ or b/"):
+        orch.Job(model=model, data=data, train={"steps": 1}, checkpoint={"best": "loss"})

@@ -111,12 +111,31 @@ def test_a_lookup_of_text_and_a_normalization_are_part_of_the_file(tmp_path):
     np.testing.assert_allclose(found, model([tf.constant(names), tf.constant(masses)]), atol=1e-5)
 
 
+def test_negative_numbers_are_floored_and_one_hot_encoded_as_in_keras(tmp_path):
+    day = keras.Input((), dtype="int32", name="Day-Offset")
+    hour = keras.ops.cast(day, "float32") * 1.5
+    outputs = [day % 7, day // 7, hour % 4, hour // 4, keras.ops.one_hot(day, 3)]
+    onnx_export.write(keras.Model(day, outputs), tmp_path / "model.onnx")
+    found = served(tmp_path / "model.onnx", **{"Day-Offset": np.array([-3, 1, 9], "int32")})
+    expected = [
+        [4, 1, 2],
+        [-1, 0, 1],
+        [3.5, 1.5, 1.5],
+        [-2, 0, 3],
+        [[0, 0, 0], [0, 1, 0], [0, 0, 0]],
+    ]
+    assert [each.tolist() for each in found] == expected
+
+
 def test_a_file_that_would_be_wrong_is_refused(tmp_path, monkeypatch):
     with pytest.raises(JobError, match="operations that ONNX lacks: Digamma"):
         onnx_export.write(linear(layers.Lambda(tf.math.digamma)), tmp_path / "model.onnx")
     run = onnx_export._run
-    monkeypatch.setattr(
-        onnx_export, "_run", lambda *given: {k: v * 1.01 for k, v in run(*given).items()}
-    )
+
+    def wrong_below_zero(session, inputs):
+        factor = 1.01 if min(values.min() for values in inputs.values()) < 0 else 1
+        return {name: factor * values for name, values in run(session, inputs).items()}
+
+    monkeypatch.setattr(onnx_export, "_run", wrong_below_zero)
     with pytest.raises(JobError, match="other values for output_0 than Keras"):
         onnx_export.write(linear(), tmp_path / "model.onnx")

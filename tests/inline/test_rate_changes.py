@@ -1,6 +1,7 @@
 """`orch resume` with a new learning rate, against `model.fit` with an assignment between epochs."""
 
 import keras
+import numpy as np
 import pytest
 
 import orchestrator as orch
@@ -73,13 +74,24 @@ def test_earlier_plateaus_do_not_lower_the_new_rate(train):
     assert_close(weights_of(run), oracle([0.1, 0.1, 0.02, 0.01]))
 
 
-def test_a_callback_goes_on_lowering_the_new_rate(train):
+def test_a_callback_goes_on_lowering_the_new_rate(train, tmp_path):
     def callbacks():
-        return [keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9)]
+        return [
+            keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9),
+            keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        ]
 
-    run = train(adam, IN_ORDER, {"epochs": 2, "callbacks": callbacks})
+    settings = {"epochs": 2, "callbacks": callbacks}
+    run = train(adam, IN_ORDER, settings)
     orch.resume(run, {"train.epochs": 4, RATE: 0.02})
     assert_close(weights_of(run), oracle([0.1, 0.1, 0.02, 0.01]))
+
+    # In a job that lists the change from its start, the epoch before it still ends at the old rate.
+    changes = run.folder.settings()["train"]["rate_changes"]
+    again = train(adam, IN_ORDER, settings | {"epochs": 4, "rate_changes": changes})
+    assert again.wait().weights_sha256 == run.wait().weights_sha256
+    logged = np.genfromtxt(tmp_path / "log.csv", delimiter=",", names=True)["learning_rate"]
+    assert logged[-4:] == pytest.approx([0.1, 0.1, 0.02, 0.01])
 
 
 def test_a_refused_change_leaves_the_run_as_it_was(train):
@@ -116,3 +128,18 @@ def test_an_agent_takes_a_new_rate_in_environment_steps(tmp_path):
     assert run.wait().metrics["eval"]["env_steps"] == 512
     assert_close(run.wait().load_model().trainable_weights, before, 0)
     assert orch.verify(run)["matches"]
+
+
+@pytest.mark.slow
+def test_a_resumed_sequence_job_takes_a_new_rate_and_stays_reproducible(tmp_path):
+    job = orch.Job(
+        model="lstm",
+        hparams={"width": 4, "layers": 1},
+        problems=[{"name": "copy", "train": lambda: {"text": ["ab", "ba"]}, "target": "text"}],
+        train={"steps": 1, "shards": 1, "log_every": 1},
+    )
+    run = run_inline(job, str(tmp_path / "run"))
+    status = orch.resume(run, {"train.steps": 2, "hparams.lr": 0.5}).status()
+    warmup = run.folder.spec().train.schedule.warmup  # the built-in model's schedule goes on
+    assert status["metrics"]["train"]["learning_rate"] == 0.5 * 2 / warmup
+    assert status["reproducible"]

@@ -6,7 +6,6 @@ no file is handed over before it has been run.
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import sys
 import tempfile
@@ -20,10 +19,13 @@ import tensorflow as tf
 from orchestrator.errors import JobError, listed
 from orchestrator.formats.arrays import Array
 from workers.backend import keras_private
+from workers.features import onnx_operations
 from workers.protocols import Arrays
 
 _OPSET = 18
-_ROWS = 3
+_ROWS = 8
+_MODEST = (0, 1)  # the span of the made-up values that nearly any input takes
+_WIDER = [(0, 4), (-4, 4)]
 _LENGTH = 32  # of any other axis whose size is left open
 
 
@@ -34,28 +36,47 @@ def write(model: keras.Model, path: Path) -> None:
         )
     # Keras's own ONNX export turns a Normalization's statistics into inputs, and has no lookups.
     with tempfile.TemporaryDirectory() as folder:
-        model.export(folder, format="tf_saved_model", verbose=False)
+        try:
+            model.export(folder, format="tf_saved_model", verbose=False)
+        except (ValueError, TypeError) as error:
+            raise JobError(f"Keras can't export the model for serving: {_gist(error)}.") from None
         _convert(folder, path)
         saved = tf.saved_model.load(folder)
     _check_operations(path)
 
-    serve = saved.signatures["serving_default"]
-    inputs = {name: _example(spec) for name, spec in serve.structured_input_signature[1].items()}
-    found = _run(path, inputs)
-    expected, again = (_outputs(serve, inputs) for _ in range(2))
-    for name, values in expected.items():
-        if found[name].shape != values.shape:
-            raise _refusal(f"ONNX Runtime gives {name} another shape than Keras")
-        is_random = not np.array_equal(values, again[name])
-        if not (is_random or _is_close(found[name], values, _tolerance(model))):
-            raise _refusal(f"ONNX Runtime computes other values for {name} than Keras")
+    _check_values(path, saved.signatures["serving_default"], _tolerance(model))
+
+
+def _check_values(path: Path, serve: Any, tolerance: float) -> None:
+    """Compare on modest values, and then on wider ones in each input that takes them."""
+    specs = serve.structured_input_signature[1]
+    modest = {key: _example(spec, _MODEST) for key, spec in specs.items()}
+    widened = [modest | {key: _example(specs[key], span)} for key in specs for span in _WIDER]
+    session = _session(path)
+    for inputs in modest, *widened:
+        tensors = {key: tf.constant(values) for key, values in inputs.items()}
+        try:
+            expected, again = serve(**tensors), serve(**tensors)
+        except tf.errors.OpError as error:
+            if inputs is not modest:  # as when an Embedding is given a negative id
+                continue
+            cause = f"the file can't be checked, as the model fails on made-up rows: {_gist(error)}"
+            raise _refusal(cause) from None
+        found = _run(session, {specs[key].name: values for key, values in inputs.items()})
+        for name, tensor in expected.items():
+            values = np.asarray(tensor)
+            if found[name].shape != values.shape:
+                raise _refusal(f"ONNX Runtime gives {name} another shape than Keras")
+            is_random = not _is_close(np.asarray(again[name]), values, 0)
+            if not (is_random or _is_close(found[name], values, tolerance)):
+                raise _refusal(f"ONNX Runtime computes other values for {name} than Keras")
 
 
 def _convert(saved_model: str, path: Path) -> None:
     """Only the converter's command line takes a SavedModel."""
     import tf2onnx.convert
 
-    _add_missing_operations()
+    onnx_operations.register()
     own_arguments = sys.argv
     sys.argv = ["tf2onnx", f"--saved-model={saved_model}", f"--output={path}", f"--opset={_OPSET}"]
     try:
@@ -66,23 +87,6 @@ def _convert(saved_model: str, path: Path) -> None:
         sys.argv = own_arguments
 
 
-@functools.cache
-def _add_missing_operations() -> None:
-    from tf2onnx.handler import tf_op
-
-    @tf_op("Erfc")
-    class Erfc:
-        """TensorFlow's GELU is made of this, which is 1 - erf(x)."""
-
-        @classmethod
-        def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
-            one = graph.make_const(f"{node.name}/one", np.array(1, np.float32))
-            like = graph.make_node("CastLike", [one.output[0], node.input[0]])
-            erf = graph.make_node("Erf", [node.input[0]])
-            node.type = "Sub"
-            graph.replace_inputs(node, [like.output[0], erf.output[0]])
-
-
 def _check_operations(path: Path) -> None:
     import onnx
 
@@ -91,38 +95,38 @@ def _check_operations(path: Path) -> None:
         raise _refusal(f"the model uses operations that ONNX lacks: {listed(sorted(unknown))}")
 
 
-def _example(spec: tf.TensorSpec) -> Array:
-    """Random values that any input takes: numbers from 0 to 1, the ids 0 and 1, or short words."""
+def _example(spec: tf.TensorSpec, span: tuple[int, int]) -> Array:
+    """Random numbers within that span, or short words."""
     shape = [size or (_LENGTH if axis else _ROWS) for axis, size in enumerate(spec.shape)]
-    values = np.random.default_rng(0).random(shape)
+    values = np.random.default_rng(0).uniform(*span, shape)
     if spec.dtype == tf.string:
         return np.where(values < 0.5, "a", "b").astype(object)
-    return np.asarray(values if spec.dtype.is_floating else values.round(), spec.dtype.name)
+    if spec.dtype.is_floating:
+        return values.astype(spec.dtype.name)
+    return values.round().astype(int).astype(spec.dtype.name)
 
 
-def _outputs(serve: Any, inputs: Arrays) -> Arrays:
-    try:
-        outputs = serve(**{name: tf.constant(values) for name, values in inputs.items()})
-    except tf.errors.OpError as error:
-        message = f"the file can't be checked, as the model fails on made-up rows: {_gist(error)}"
-        raise _refusal(message) from None
-    return {name: np.asarray(values) for name, values in outputs.items()}
-
-
-def _run(path: Path, inputs: Arrays) -> Arrays:
+def _session(path: Path) -> Any:
     import onnxruntime
 
     try:
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        outputs = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})
+        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no class
+        raise _refusal(f"ONNX Runtime can't load the converted model: {_gist(error)}") from None
+
+
+def _run(session: Any, inputs: Arrays) -> Arrays:
+    used = {each.name: inputs[each.name] for each in session.get_inputs()}
+    try:
+        outputs = session.run(None, used)
+    except Exception as error:
         raise _refusal(f"ONNX Runtime can't run the converted model: {_gist(error)}") from None
     return {each.name: values for each, values in zip(session.get_outputs(), outputs, strict=True)}
 
 
 def _is_close(found: Array, expected: Array, tolerance: float) -> bool:
     if expected.dtype == object:
-        return [text.encode() for text in found.flat] == list(expected.flat)
+        return list(map(tf.compat.as_bytes, found.flat)) == list(expected.flat)
     found, expected = found.astype(float), expected.astype(float)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return bool(np.allclose(found, expected, 0, tolerance * scale + 1e-6, equal_nan=True))

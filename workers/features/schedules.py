@@ -13,6 +13,7 @@ from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
 from orchestrator.spec.job import Spec
 from orchestrator.spec.schedules import Schedule
+from orchestrator.spec.train import RateChange
 from workers.backend import keras_private
 from workers.backend.optimizers import unwrapped
 from workers.features.scheduled import Scheduled
@@ -66,27 +67,38 @@ class Schedules:
         for change in train.rate_changes or []:
             rate = base if change.learning_rate is None else change.learning_rate
             self._rate_curves[change.step] = self._curve(change.schedule, rate)
-        self._assign(self._schedules, 0, 0)  # a change at step 0 is no part of the initial state
+        # A run's initial state is compared at each resume, so it must not have a change at step 0.
+        self._assign(self._schedules, 0, 0)
 
     def set_step(self, done: int, lr_reductions: int = 0) -> None:
         """Move to the values for the step that follows `done` steps."""
-        if not self._rate_curves or done < min(self._rate_curves):
-            self.has_new_schedule = False
+        change = self._change_at(done)
+        self.has_new_schedule = bool(change and change.schedule)
+        if change is None:
             self._assign(self._schedules, done, lr_reductions)
             return
-        train = self._spec.train
-        change = train.rate_at(done)
-        self.has_new_schedule = change.schedule is not None
-        changed = {RATE: (self._rate_curves[change.step], self._rate_variable)}
-        # A constant rate is set only once if a callback, such as ReduceLROnPlateau, may move it on.
-        is_constant = not (change.schedule or train.reduce_lr_on_plateau)
-        callback_has_rate = is_constant and train.callbacks and self._rate_variable is not None
-        followed = self._schedules | changed
-        if callback_has_rate and done > change.step:
+        followed = self._schedules | {RATE: (self._rate_curves[change.step], self._rate_variable)}
+        if self._is_left_to_callbacks(change):
             del followed[RATE]
         self._assign(followed, done, max(0, lr_reductions - change.lr_reductions))
-        if callback_has_rate:
-            self.now.pop(RATE, None)
+
+    def start_steps(self, done: int) -> None:
+        """Call this before a stretch of steps, once the callbacks have ended the last one."""
+        change = self._change_at(done)
+        if change and change.step == done and self._is_left_to_callbacks(change):
+            assert self._rate_variable is not None
+            self._rate_variable.assign(self._rate_curves[done](done))
+
+    def _change_at(self, done: int) -> RateChange | None:
+        """The entry of `train.rate_changes` that is in force after that many steps."""
+        has_begun = self._rate_curves and done >= min(self._rate_curves)
+        return self._spec.train.rate_at(done) if has_begun else None
+
+    def _is_left_to_callbacks(self, change: RateChange) -> bool:
+        """A constant rate is then set only once, since ReduceLROnPlateau may go on to lower it."""
+        train = self._spec.train
+        is_constant = not (change.schedule or train.reduce_lr_on_plateau)
+        return bool(is_constant and train.callbacks and self._rate_variable is not None)
 
     def _assign(self, schedules: Followed, done: int, lr_reductions: int) -> None:
         self.now = {name: curve(done) for name, (curve, _) in schedules.items()}

@@ -94,10 +94,11 @@ class SequenceTask(Task):
     def info(self) -> TaskInfo:
         if self._setup.purpose != "train":
             return TaskInfo()
-        draws_globally = probes.draws_globally(lambda: self.program)
         warnings = []
         for view, corpus in zip(self._views, self._corpora, strict=True):
             warnings += _left_out(view, corpus, "training")
+        # The rows come first: reading a source function seeds the generators that this watches.
+        draws_globally = probes.draws_globally(lambda: self.program)
         for problem, corpus in self._held_out.items():
             warnings += _left_out(self._views[problem], corpus, "evaluation")
         for stamp in self._library.stamps.values():

@@ -44,9 +44,10 @@ def test_stdout_and_the_users_own_stderr_are_taken_and_the_log_keeps_all(capsys,
     print("10%\r50%\r100%", end="")
     print("\ntwo", "words")
     print("mine", file=sys.stderr)
+    print("no newline", end="")
     record = logging.makeLogRecord({"msg": "a library's"})
     library = threading.Thread(target=logging.StreamHandler(sys.stderr).emit, args=[record])
     library.start()
     library.join()
-    assert [line.text for line in capture.take()] == ["100%", "two words", "mine"]
+    assert [line.text for line in capture.take()] == ["100%", "two words", "mine", "no newline"]
     assert capsys.readouterr().err == "mine\na library's\n"
