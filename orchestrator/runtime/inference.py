@@ -150,7 +150,9 @@ def _convert(folder: RunFolder, request: Request) -> Answer:
 
 def _target_of(request: Request) -> ExportTarget:
     formats: dict[str, Any] = {".keras": "keras", ".onnx": "onnx"}
-    return ExportTarget(formats.get(Path(request["output"]).suffix, "saved_model"), request["part"])
+    ending = Path(request["output"]).suffix
+    part = request.get("part")  # the first release's clients don't send it
+    return ExportTarget(formats.get(ending, "saved_model"), part)
 
 
 def _write_model(model: Saved, request: Request) -> Answer:

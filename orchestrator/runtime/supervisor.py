@@ -85,6 +85,8 @@ class Supervisor:
                 )
                 break
             folder.record("state", state="recovering", reason="restarting the driver")
+        if folder.lease.renew():
+            folder.store.seal()
 
     def _attempt(self, again: bool) -> str:
         """Run a driver to its end, and return why it ended."""
@@ -181,8 +183,6 @@ def main(request: dict[str, Any]) -> None:
                 processes.when_orphaned(supervisor.orphaned)
             with tracked(folder, request["tracking"]):
                 supervisor.run()
-            if folder.lease.renew():
-                folder.store.seal()
     except OrchError as error:
         if folder.lease.renew():
             folder.fail(error)

@@ -46,6 +46,7 @@ def tracked(folder: RunFolder, where: Sequence[str] | None) -> Iterator[None]:
     finally:
         if (problem := tracker.finish()) and folder.lease.renew():
             folder.record("warning", message=_lacks(where[0], problem))
+            folder.store.seal()
 
 
 def catch_up(folder: RunFolder, where: tuple[str, str]) -> None:

@@ -234,7 +234,7 @@ def segmenting(label, loss="sparse_categorical_crossentropy", channels=3, masks=
 )
 def test_a_mask_beside_an_rgb_image_has_the_files_own_classes(label, loss, wanted):
     task = segmenting(label, loss)
-    for feed in task.feed, task._held_out:
+    for feed in task.feed, task._held_out[""]:
         images, masks, _ = given(task, feed)
         assert images.shape == (2, 6, 6, 3)
         assert masks.tolist() == [wanted.tolist()] * 2
@@ -265,7 +265,7 @@ def test_a_finished_run_evaluates_on_masks_too():
     summary = segmenting(png(MASK))._data.summary.to_files()
     assert Summary.from_files(summary).masks == ["mask"]
     task = segmenting(png(MASK), setup={"purpose": "evaluate", "summary": summary})
-    assert given(task, task._held_out)[1][0].tolist() == SMALL.tolist()
+    assert given(task, task._held_out[""])[1][0].tolist() == SMALL.tolist()
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_large_ids_group_rows_and_name_classes_exactly(file):
     task = task_of(
         taking(who="uint64"), file(who=who, y=labels), group="who", eval_fraction=0.3, **data
     )
-    kept, held = (set(given(task, feed)[0]["who"].tolist()) for feed in (None, task._held_out))
+    kept, held = (set(given(task, feed)[0]["who"].tolist()) for feed in (None, task._held_out[""]))
     assert not kept & held and len(kept | held) == 11
     assert task._data.summary.classes["y"] == [HASH, HASH + 1]
 
@@ -183,7 +183,7 @@ def test_it_is_refused_before_the_first_step_and_in_other_rows_too(file, monkeyp
     with pytest.raises(JobError, match=message):
         _ = task_of(build, bad).feed
     with pytest.raises(JobError, match=message):
-        _ = task_of(build, good, eval=str(bad))._held_out
+        _ = task_of(build, good, eval=str(bad))._held_out[""]
     with pytest.raises(JobError, match=message):
         task_of(build, good, setup={"purpose": "predict", "rows": [str(bad)]}).info()
 
@@ -267,7 +267,7 @@ def test_lists_of_them_are_padded_with_zeros_and_other_rows_must_hold_integers_t
     assert inputs_of(build, rows, missing=-1)["n"] == [[10, 0], [2, -1]]
     task = task_of(build, rows, missing=-1, eval=str(file(n=[["1"], ["2", "2.5"]])))
     with pytest.raises(JobError, match=r"rows1.parquet, row 2, holds '2.5'"):
-        given(task, task._held_out)
+        given(task, task._held_out[""])
 
 
 def test_labels_that_look_alike_are_shown(file):

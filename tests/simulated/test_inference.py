@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from orchestrator.errors import ActorLost, RunFailed
-from orchestrator.protocols import Search, TaskInfo
+from orchestrator.protocols import ExportTarget, Search, TaskInfo
 from tests.simulated.test_driver import RL
 from tests.support.simulation import SHARDS, FakeService, World, advance, weights_at
 
@@ -231,6 +231,6 @@ def test_a_decoder_survives_a_death_in_a_request_and_one_while_it_is_idle():
 def test_an_export_gives_a_replacement_the_tables_again():
     world = trained(**PS)
     pending = once_at(world, "export", die)
-    assert world.inference("export", 1).export(False).digest == str(weights_at(20))
+    assert world.inference("export", 1).export(ExportTarget()).digest == str(weights_at(20))
     (worker,) = world.placed
     assert not pending and worker.segments == 4

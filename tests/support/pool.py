@@ -12,7 +12,7 @@ from unittest import mock
 from safetensors import numpy as safetensors
 
 from orchestrator.driver.plan import plan
-from orchestrator.protocols import RankAssignment, RoleSpec, Setup
+from orchestrator.protocols import ExportTarget, RankAssignment, RoleSpec, Setup
 from orchestrator.runtime import processes
 from orchestrator.runtime.connect import connect
 
@@ -79,7 +79,9 @@ class Pool:
         return safetensors.load(self.save()["state.safetensors"])
 
     def export(self, path):
-        path.write_bytes(self.group[0].call("export", False).result(120).files["model.keras"])
+        path.write_bytes(
+            self.group[0].call("export", ExportTarget()).result(120).files["model.keras"]
+        )
         return path
 
 

@@ -22,6 +22,7 @@ from orchestrator.protocols import (
     LANES,
     Decoded,
     Dispute,
+    ExportTarget,
     Logged,
     PartialScore,
     Report,
@@ -452,7 +453,7 @@ class FakeWorker(FakeActor):
         return Saved(str(self.weights), {"model.keras": b"model"})
 
     def export_in_pieces(self):
-        model = yield from self.export(False)
+        model = yield from self.export(ExportTarget())
         return Saved(model.digest, {}, pieces=self.listed(b"mo", b"del"))
 
     def interrupt(self, ticket):

@@ -199,5 +199,7 @@ def test_a_sweeper_that_is_replaced_leaves_the_events_to_its_successor(uri, monk
     monkeypatch.setattr(sweeper.signal, "signal", lambda *_: None)
     before = folder.store.versions("")
     token, _ = folder.lease.share_with_child()
-    sweeper.main({"location": uri, "lease": token, "detach": True, "address": None})
+    sweeper.main(
+        {"location": uri, "lease": token, "detach": True, "address": None, "tracking": None}
+    )
     assert folder.store.versions("").keys() == before.keys()
