@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
-from targets import ratios_of, spread
+from summary import ratios_of, spread
 
 import orchestrator as orch
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-import targets
+import summary
 from contest import BATCH_SIZES
 from ours import MEGABYTES
-from targets import TIMES, ratios_of, spread
+from summary import TIMES, ratios_of, spread
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 WITH_PEERS = {"mlp": "MLP", "resnet": "ResNet", "transformer": "transformer"}
@@ -22,7 +22,7 @@ def write(found: dict[str, Any]) -> None:
     plot = "![Rows a second, for orch and its peers](performance.svg)"
     on_one, on_two = ["1 worker", *PEERS_OF_ONE], ["2 workers", "limit", "Horovod", "Ray Train"]
     sections = [
-        _table(["measure", "result"], targets.rows(found, list(ON_ONE))),
+        _table(["measure", "result"], summary.rows(found, list(ON_ONE))),
         _speeds(found, "1 worker", PEERS_OF_ONE, ON_ONE),
         _step_times(found, on_one, ON_ONE),
         plot,
