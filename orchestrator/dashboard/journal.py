@@ -15,6 +15,7 @@ from orchestrator.runs.events import MALFORMED, Event, describe
 from orchestrator.runs.history import ENDED, History
 
 _RATE_WINDOW = 30  # seconds over which the step rate is measured
+_MOST_PRINTS = 100  # in one answer; a job may print at every step, and the logs have it all
 
 
 class Journal:
@@ -26,6 +27,7 @@ class Journal:
         self.state_changed = 0.0  # the time of the latest `state` event
         self._clock = TrainingClock()
         self._events: list[Event] = []  # those whose kind is not in BULK
+        self._prints = 0  # how many of those are `print` events
         self._generation = secrets.token_hex(4)  # changes at a rollback, to void cursors
         self._attempt_began = 0.0
 
@@ -59,6 +61,8 @@ class Journal:
                 series.roll_back(event["step"])
             # The history sees only the last evaluation of each block, so it can't roll back alone.
             self.history.metrics["eval"] = self.series["eval"].latest()
+        if event["event"] == "print":
+            self._prints += 1
         if event["event"] not in BULK:
             position = {"last_step": self.history.step, "ran": self.history.ran}
             self._events.append(event | position | {"text": describe(event)})
@@ -66,7 +70,7 @@ class Journal:
     @property
     def checkpoint_version(self) -> tuple[int, int]:
         """A value that changes with every event that may add or remove a checkpoint."""
-        return len(self._events), len(self.series["checkpoint"])
+        return len(self._events) - self._prints, len(self.series["checkpoint"])
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -100,7 +104,7 @@ class Journal:
         return {
             "cursor": ".".join(map(str, [self._generation, *sizes])),
             "whole": whole,
-            "events": self._events[events:],
+            "events": _without_old_prints(self._events[events:]),
             "series": {
                 kind: series.downsampled(
                     seen, Zoom() if kind == "checkpoint" else zoom, self._clock
@@ -108,3 +112,9 @@ class Journal:
                 for (kind, series), seen in zip(self.series.items(), points, strict=True)
             },
         }
+
+
+def _without_old_prints(events: list[Event]) -> list[Event]:
+    prints = [index for index, event in enumerate(events) if event["event"] == "print"]
+    old = set(prints[:-_MOST_PRINTS])
+    return [event for index, event in enumerate(events) if index not in old]

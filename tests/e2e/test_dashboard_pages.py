@@ -90,6 +90,28 @@ def test_a_failure_is_headlined_by_its_exception_and_is_whole_in_the_tabs(page, 
     expect(page.locator(".listing")).to_have_text(KERAS_ERROR)
 
 
+def test_colour_codes_and_redrawn_lines_show_as_on_a_terminal(page, shown_runs):
+    bold = KERAS_ERROR.replace("the shapes differ", "\x1b[1mthe shapes differ\x1b[0m")
+    Script(shown_runs, "a").begin().say("print", text="1/2\r\x1b[32m2/2").end("failed", bold)
+    page.goto("/")
+    expect(page.locator(".reason")).to_have_text(HEADLINES[KERAS_ERROR])
+    page.goto("/#/run?run=a&tab=events")
+    expect(page.locator("pre")).to_have_text([KERAS_ERROR] * 2)
+    expect(page.locator("tr:has([data-event=print]) .prose")).to_have_text("2/2")
+
+
+def test_prints_do_not_crowd_out_the_other_events(page, shown_runs):
+    run = Script(shown_runs, "a").begin().lose_worker(0)
+    for number in range(600):
+        run.say("print", text=f"line {number}")
+    run.end()
+    assert "line 499" not in page.request.get("/api/run?run=a").text()
+    page.goto("/#/run?run=a&tab=events")
+    expect(page.locator("[data-event=fault]")).to_have_count(1)
+    expect(page.locator("[data-event=print]")).to_have_count(100)
+    expect(page.locator(".footnote")).to_contain_text("The rest are in Logs")
+
+
 def test_faults_that_end_a_run_are_not_survived_and_are_drawn_at_their_step(page, shown_runs):
     run = Script(shown_runs, "a").begin().start_workers(2).train([10])
     run.lose_worker(0).train([20, 50])  # as an older run records it, with no step

@@ -161,6 +161,36 @@ def test_an_open_job_tab_and_comparison_take_up_new_settings(page, shown_runs):
     expect(page.locator("td.setting")).to_have_text(["0.001 0.01 until step 2", "0.1"])
 
 
+def test_a_comparison_has_the_rate_and_the_schedule_that_a_resume_set(page, shown_runs):
+    job = "train: {optimizer: {learning_rate: 0.1}, schedule: {decay: cosine}}"
+    changes = {
+        "a": {"train.optimizer.learning_rate": {"from": None, "to": 0.5}},
+        "b": {"train.schedule": {"from": {"decay": "cosine"}, "to": {"decay": "linear"}}},
+    }
+    for name, own in changes.items():
+        run = Script(shown_runs, name, job=job).begin().train([1, 2])
+        run.say("settings", step=2, changes=own).train([3]).end()
+    page.goto("/#/compare?run=a&run=b")
+    rates = ["0.5 unset until step 2", "0.1"]
+    schedules = ["{decay: cosine}", "{decay: linear} {decay: cosine} until step 2"]
+    expect(page.locator("td.setting")).to_have_text(rates + schedules)
+
+    plot = chart(page, "loss, in training").locator("orch-plot")
+    for key in "End", "ArrowUp":
+        plot.press(key)
+    for name in changes:
+        expect(page.get_by_text(f"{name}: Settings changed at step 2")).to_be_visible()
+
+
+def test_the_metrics_that_most_runs_were_evaluated_on_come_first(page, shown_runs):
+    Script(shown_runs, "agent").begin().evaluate(1, {"return_mean": 9}).end()
+    for name in "ab":
+        Script(shown_runs, name).begin().train([1]).evaluate(1, {"clean/loss": 0.5}).end()
+    page.goto("/")
+    titles = page.locator("th:has(small) span")
+    expect(titles).to_have_text(["clean/loss"] * 2 + ["return_mean"] * 2 + ["loss"])
+
+
 def test_a_sweep_ranks_its_trials_and_leads_to_them(page, shown_runs):
     sweep = Script(shown_runs, "sweep").say("plan", steps=3, metric="accuracy", mode="max")
     for number, (state, value) in enumerate(
@@ -175,6 +205,7 @@ def test_a_sweep_ranks_its_trials_and_leads_to_them(page, shown_runs):
     page.goto("/#/run?run=sweep")
     expect(page.locator("tbody .name")).to_have_text(["trial 1", "trial 0", "trial 2"])
     expect(tile(page, "Best eval accuracy")).to_have_text("0.9")
+    expect(page.locator(".tiles")).to_contain_text("end of trial 1")
     expect(page.locator("orch-parallel .line")).to_have_count(2)
     follow(page, "Compare them")
     expect(chart(page, "loss, in training").locator(".line")).to_have_count(3)

@@ -1,5 +1,7 @@
 // Choosing one line to stand for a failure, whose reason may be a whole traceback.
 
+import { asOnATerminal } from "./terminal.js";
+
 const TRACEBACK = /^(?!\s).*Traceback \(most recent call last\):$/;
 const EXCEPTION = /^(.*?\b[\w.]*(?:Error|Exception)): ?(.*)$/;
 const FRAME = /^\s*File ["<]/;
@@ -10,7 +12,7 @@ const PREAMBLE =
   /^(Exception encountered when calling |in user code:|Graph execution error:|Detected at node |$)/;
 
 export function headlineOf(reason) {
-  const lines = reason.split("\n");
+  const lines = asOnATerminal(reason).split("\n");
   const lastTraceback = lines.findLastIndex((line) => TRACEBACK.test(line));
   const [first = "", ...rest] = withoutFrames(lines.slice(lastTraceback + 1));
   const [, type, message] = first.match(EXCEPTION) ?? [];

@@ -1,6 +1,7 @@
 // What the browser knows of one run. Each poll brings only what came after the last.
 
 import { Refusal, get } from "./api.js";
+import { asOnATerminal } from "./terminal.js";
 
 const MOST_POINTS = 1500; // past this, have the server thin the curves anew
 const ENDED = ["succeeded", "failed", "paused", "cancelled"];
@@ -64,13 +65,21 @@ export class Feed {
   }
 
   #take({ run, cursor, whole, events, series }) {
-    this.run = run;
+    this.run = withPlainText(run);
     this.#cursor = cursor;
-    this.events = whole ? events : this.events.concat(events);
+    this.events = (whole ? [] : this.events).concat(events.map(withPlainText));
     for (const [kind, more] of Object.entries(series)) {
       this.series[kind] = whole ? more : joined(this.series[kind], more);
     }
   }
+}
+
+function withPlainText(record) {
+  const plain = { ...record };
+  for (const field of ["reason", "text"]) {
+    if (typeof record[field] === "string") plain[field] = asOnATerminal(record[field]);
+  }
+  return plain;
 }
 
 function joined(old, { values, ...positions }) {

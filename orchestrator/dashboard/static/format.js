@@ -78,8 +78,13 @@ export const ago = orNone((time) => {
 /** A value from a job file, with all its digits. */
 export function setting(value) {
   if (value === undefined) return NONE;
+  if (value === null) return "unset";
   if (typeof value === "string") return value;
   if (Array.isArray(value)) return `[${value.map(setting).join(", ")}]`;
+  if (value?.constructor === Object) {
+    const fields = Object.entries(value).map(([key, each]) => `${key}: ${setting(each)}`);
+    return `{${fields.join(", ")}}`;
+  }
   const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-4;
   return isTiny ? value.toExponential() : JSON.stringify(value);
 }

@@ -17,7 +17,7 @@ export class JobFile {
 
   /** Read it again if the run has new events, or if it was read a while ago. */
   async poll(signal) {
-    const eventCount = this.#feed.events.length;
+    const eventCount = this.#feed.events.filter(({ event }) => event !== "print").length;
     if (eventCount === this.#eventCount && Date.now() - this.#readAt < MAX_AGE) return;
     const { text, settings } = await get("job", { run: this.#feed.name }, signal);
     this.text = text;

@@ -362,3 +362,11 @@ def test_the_command_says_what_is_wrong(tmp_path):
 def test_other_commands_do_not_import_the_server(tmp_path):
     code = "import sys, orchestrator.cli; print({'starlette', 'uvicorn'} & set(sys.modules))"
     assert Shell(tmp_path).run(sys.executable, "-c", code).stdout == "set()\n"
+
+
+def test_a_print_does_not_make_the_checkpoints_be_listed_again():
+    journal = Journal()
+    before = journal.checkpoint_version
+    journal.add(b'{"time": 1, "event": "print", "text": "hello"}\n')
+    assert journal.offset > 0
+    assert journal.checkpoint_version == before

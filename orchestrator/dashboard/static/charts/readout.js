@@ -61,7 +61,7 @@ export class Readout {
 
   /** Return the `tip`, and the `dots` to light up. */
   describe(target) {
-    if (target.mark) return { tip: { title: target.mark.title, note: target.mark.note }, dots: [] };
+    if (target.mark) return { tip: this.#tipOfMark(target), dots: [] };
     const { axis } = this.#spec;
     const { datum } = target;
     const others = this.#readings
@@ -88,6 +88,15 @@ export class Readout {
     const step = axis.isTime ? `, step ${format.count(datum.step)}` : "";
     const tip = { title: axis.describe(datum.x) + step, rows, note: notes.join("\n") };
     return { tip, dots: [target, ...shown] };
+  }
+
+  /** A mark may cover others, as when several runs changed their settings at one step. */
+  #tipOfMark({ mark, x }) {
+    const covered = this.#marks.filter((each) => each.mark !== mark && Math.abs(each.x - x) < 1);
+    const shown = covered.slice(0, MOST_ROWS);
+    const notes = [mark.note, ...shown.flatMap((each) => [each.mark.title, each.mark.note])];
+    if (covered.length > shown.length) notes.push(`and ${covered.length - shown.length} more`);
+    return { title: mark.title, note: notes.filter(Boolean).join("\n") };
   }
 
   #row({ name, colour }, { y }, ...qualifiers) {

@@ -1,14 +1,13 @@
 // Several runs on the same charts, with the settings in which they differ.
 
 import { unlessRefused } from "../api.js";
-import { colourOf, swatch } from "../charts/swatch.js";
+import { colourOf } from "../charts/swatch.js";
 import { h } from "../dom.js";
 import { Feed } from "../feed.js";
-import * as format from "../format.js";
 import { JobFile } from "../jobfile.js";
 import { nameColumn, scoreColumns, stateColumn, stepColumn, timeColumn } from "../views/columns.js";
+import { differences } from "../views/differences.js";
 import { overlays } from "../views/overlays.js";
-import { heading } from "../views/parts.js";
 import { table } from "../views/table.js";
 
 export class ComparePage {
@@ -62,30 +61,4 @@ function summaryOf({ name, colour, feed: { run, problem } }) {
     stalled: null,
   };
   return { state: "loading", ...run, ...unreachable, name, colour };
-}
-
-function differences(entries) {
-  const changesOf = ({ feed }, key) =>
-    feed.eventsOf("settings").filter(({ changes }) => Object.hasOwn(changes, key));
-  const differs = (key) =>
-    new Set(entries.map(({ job }) => JSON.stringify(job.settings[key]))).size > 1 ||
-    entries.some((entry) => changesOf(entry, key).length);
-  const keys = [...new Set(entries.flatMap(({ job }) => Object.keys(job.settings)))].filter(
-    differs,
-  );
-  const earlier = (key, { step, changes }) =>
-    h("small", `${format.setting(changes[key]?.from)} until step ${format.count(step)}`);
-  const column = (entry) => ({
-    title: h("span.name", swatch(entry.colour), entry.name),
-    look: "setting",
-    cell: (key) => [
-      format.setting(entry.job.settings[key]),
-      changesOf(entry, key).map((event) => [" ", earlier(key, event)]),
-    ],
-  });
-  const columns = [
-    { title: "Setting", look: "subject quiet", cell: (key) => key },
-    ...entries.map(column),
-  ];
-  return keys.length > 0 && [heading("Settings that differ"), table(columns, keys)];
 }

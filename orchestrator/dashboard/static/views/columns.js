@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { toRun } from "../route.js";
 import { hasAnyWord } from "../search.js";
-import { ofLearning, scoreOf, scoredNames, splitName } from "./metrics.js";
+import { endOfTrial, ofLearning, scoreOf, scoredNames, splitName } from "./metrics.js";
 import { reasonFor, status } from "./parts.js";
 
 const KINDS = { best: "best eval", eval: "last eval", train: "last train" };
@@ -49,6 +49,7 @@ export const timeColumn = {
 };
 
 /** For each metric that matches the filter: its best and last evaluation, and its training value.
+ * The metrics that the most runs were evaluated on come first.
  * The column that sorts the table stays, whatever the filter. */
 export function scoreColumns(runs, route) {
   const kinds = Object.keys(KINDS);
@@ -61,7 +62,11 @@ export function scoreColumns(runs, route) {
     kinds.filter((kind) => names[kind].includes(name)).map((kind) => scoreColumn(runs, name, kind));
   const isWanted = ({ key, title, subtitle }) =>
     key === route.get("sort") || hasAnyWord(`${title} ${subtitle}`, route.get("metrics"));
-  return ofLearning(Object.values(names).flat()).flatMap(columnsOf).filter(isWanted);
+  const evaluatedRuns = (name) => runs.filter((run) => scoreOf(run, "eval", name)).length;
+  return ofLearning(Object.values(names).flat())
+    .sort((a, b) => evaluatedRuns(b) - evaluatedRuns(a))
+    .flatMap(columnsOf)
+    .filter(isWanted);
 }
 
 /** Once a run has evaluations, a metric that only training has is shown if a filter asks for it. */
@@ -81,7 +86,7 @@ function scoreColumn(runs, name, kind) {
   const cell = (run) => {
     const score = scoreOf(run, kind, name);
     if (!score) return h("span.quiet", format.NONE);
-    const where = "trial" in score ? `trial ${score.trial}` : `step ${format.count(score.step)}`;
+    const where = "trial" in score ? endOfTrial(score) : `step ${format.count(score.step)}`;
     const look = score.value === null ? "alarm" : score.value === leader && "leader";
     return [h("span", { class: look }, print(score.value)), " ", h("small", where)];
   };

@@ -7,7 +7,7 @@ import { hasAnyWord } from "../search.js";
 import { chart, controls } from "./chart.js";
 import { Lines } from "./lines.js";
 import { atStep, ofLearning, scoreOf, splitName, unitOf } from "./metrics.js";
-import { empty, heading, trainingFootnote } from "./parts.js";
+import { THROUGHPUT_FOOTNOTE, empty, heading, trainingFootnote } from "./parts.js";
 
 const PARTS = { compute: "c0", data: "c2", exchange: "c4", waiting: "c1" }; // of a step's time
 const LEARNING_MARKS = ["fault", "audit", "settings"];
@@ -94,7 +94,7 @@ function systemCharts(feed, lines) {
   return [
     {
       title: "Throughput",
-      footnote: "Each point is a mean since the one before, with evaluations and recoveries.",
+      footnote: THROUGHPUT_FOOTNOTE,
       lines: [{ name: `${unit.name}/s`, colour: "c2", points: lines.rate(unit.perStep) }],
     },
     {

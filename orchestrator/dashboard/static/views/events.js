@@ -8,6 +8,7 @@ import { empty } from "./parts.js";
 import { table } from "./table.js";
 
 const MOST = 500;
+const MOST_PRINTS = 100; // counted apart, so that they never crowd out a fault
 
 // `orch logs` passes over these, so they come with no text.
 const WORDS = new Map(
@@ -37,9 +38,15 @@ export function events(feed) {
     { title: "Step", look: "quiet", cell: ({ step }) => step != null && `step ${count(step)}` },
     { title: "What", look: "prose", cell: wordsFor },
   ];
+  const prints = feed.eventsOf("print");
+  const others = feed.events.filter(({ event }) => event !== "print");
+  const recent = new Set([...others.slice(-MOST), ...prints.slice(-MOST_PRINTS)]);
+  const rows = feed.events.filter((event) => recent.has(event)).reverse();
   return [
-    h("div.stacking", table(columns, feed.events.slice(-MOST).reverse())),
-    feed.events.length > MOST &&
+    h("div.stacking", table(columns, rows)),
+    others.length > MOST &&
       h("p.footnote", `These are the last ${MOST}. The rest are in `, h("code", "events.jsonl")),
+    prints.length >= MOST_PRINTS &&
+      h("p.footnote", `Only the last ${MOST_PRINTS} prints are here. The rest are in Logs.`),
   ];
 }

@@ -42,6 +42,9 @@ export const envStepsAt = (step, { lead, steps, units }) =>
 export const atStep = (step, { pace }) =>
   pace ? `at env step ${count(envStepsAt(step, pace))}` : `at step ${count(step)}`;
 
+/** A sweep ranks its trials by their final scores, and a trial may have scored better before. */
+export const endOfTrial = ({ trial }) => `end of trial ${trial}`;
+
 /** What a step gets through. */
 export function unitOf({ pace, batch_tokens, batch_size }) {
   if (pace) return { name: "env steps", perStep: pace.units / pace.steps };

@@ -5,7 +5,7 @@ import { hasAnyWord } from "../search.js";
 import { chart, controls } from "./chart.js";
 import { Lines } from "./lines.js";
 import { ofLearning, unitOf } from "./metrics.js";
-import { empty, heading, legend, trainingFootnote } from "./parts.js";
+import { THROUGHPUT_FOOTNOTE, empty, heading, legend, trainingFootnote } from "./parts.js";
 
 /** Each entry has a `name`, a `colour` and a `feed`. */
 export function overlays(entries, route) {
@@ -43,7 +43,7 @@ export function overlays(entries, route) {
     overlay(
       `Throughput, in ${units.size === 1 ? [...units] : "steps"}/s`,
       ({ lines, feed }) => lines.rate(perStep(feed)),
-      { domain: [0], footnote: "Each point is a mean since the one before." },
+      { domain: [0], footnote: THROUGHPUT_FOOTNOTE },
     ),
   ].filter(Boolean);
   return [

@@ -50,6 +50,9 @@ export const filterBox = (route, name, label) =>
 
 export const metricFilter = (route) => filterBox(route, "metrics", "Filter metrics");
 
+export const THROUGHPUT_FOOTNOTE =
+  "Each point is a mean since the one before, with evaluations, recoveries and restarts.";
+
 export const trainingFootnote = () =>
   h("p.footnote", "Each training point is the mean over the steps since the last logged one.");
 

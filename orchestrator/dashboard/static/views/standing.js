@@ -5,7 +5,7 @@ import { hasEnded } from "../feed.js";
 import * as format from "../format.js";
 import { toRun } from "../route.js";
 import { actorName } from "./incidents.js";
-import { atStep, envStepsAt, scoreOf, scoredNames, unitOf } from "./metrics.js";
+import { atStep, endOfTrial, envStepsAt, scoreOf, scoredNames, unitOf } from "./metrics.js";
 import { notices } from "./notices.js";
 import { badge, progress } from "./parts.js";
 
@@ -119,7 +119,7 @@ function sweepTiles({ trials, sweep }) {
   const best = trials.find(({ state }) => state === "succeeded");
   const those = (state) => format.count(trials.filter((trial) => trial.state === state).length);
   return [
-    tile(`Best eval ${sweep}`, format.number(best?.value), null, best && `trial ${best.trial}`),
+    tile(`Best eval ${sweep}`, format.number(best?.value), null, best && endOfTrial(best)),
     tile("Succeeded", those("succeeded")),
     tile("Pruned", those("pruned")),
     tile("Failed", those("failed")),

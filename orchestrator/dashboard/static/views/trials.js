@@ -71,7 +71,7 @@ function columns(all, keys, { metric, mode }) {
     },
     {
       title: metric,
-      subtitle: "eval",
+      subtitle: "final eval", // the last, or with `restore_best` the best
       look: "number strong",
       key: "score",
       order: mode === "max" ? "desc" : "asc",
