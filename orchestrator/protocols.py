@@ -125,6 +125,7 @@ class TaskInfo:
     reports: dict[str, tuple[str, str]] = field(default_factory=dict)  # (note, table) by log name
     couples_rows: str = ""  # what makes the objective depend on how a batch is cut into shards
     notes: list[str] = field(default_factory=list)
+    first_rate: float | None = None  # the learning rate before any schedule or change, if one acts
 
 
 def coupling_warning(cause: str) -> str:

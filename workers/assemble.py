@@ -70,6 +70,7 @@ def assemble(
         warnings=[*info.warnings, *warnings, *task.program.warnings(), *state.hooks.warnings()],
         notes=[*info.notes, *task.program.notes()],
         reports=reports,
+        first_rate=task.schedules.first_rate,
         platform=info.platform | task.program.platform(),
     )
     parts = _watched(setup, task, *task.in_turns(feed), updater, workers)

@@ -60,7 +60,7 @@ def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder
             recorder.link.append(f"logs/{name}.log", f"{table}\n".encode())
             recorder.record("note", message=f"{note}. See logs/{name}.log")
     compare_platform(expected["platform"], task_info, recorder)
-    _record_rate_change(spec, task_info.pace, recorder)
+    _record_rate_change(spec, task_info, recorder)
     is_same_platform = task_info.platform.items() >= expected["platform"].items()
     if task_info.initial_state != expected["initial_state"] and is_same_platform:
         recorder.caveats("the model's initial weights differ from build to build. Seed them.")
@@ -71,14 +71,13 @@ def _step_of(change: RateChange, pace: Pace) -> int:
     return pace.reaching(change.step) if change.step else 0
 
 
-def _record_rate_change(spec: Spec, pace: Pace, recorder: Recorder) -> None:
+def _record_rate_change(spec: Spec, task_info: TaskInfo, recorder: Recorder) -> None:
     """A new learning rate becomes part of the run's job only now that a worker has accepted it."""
     changes = spec.train.rate_changes
     if not changes or changes == (stored := recorder.job).train.rate_changes:
         return
     before, after = stored.train.rate_at(changes[-1].step), changes[-1]
-    given = (stored.train.optimizer or {}).get("learning_rate")
-    old_rate = given if before.learning_rate is None else before.learning_rate
+    old_rate = task_info.first_rate if before.learning_rate is None else before.learning_rate
     differences: dict[str, dict[str, Any]] = {}
     if (after.learning_rate, after.lr_reductions) != (before.learning_rate, before.lr_reductions):
         differences["train.optimizer.learning_rate"] = {"from": old_rate, "to": after.learning_rate}
@@ -86,7 +85,7 @@ def _record_rate_change(spec: Spec, pace: Pace, recorder: Recorder) -> None:
         old, new = (each.model_dump(exclude_none=True).get("schedule") for each in (before, after))
         differences["train.schedule"] = {"from": old, "to": new}
     recorder.write_job(stored.replace("train", rate_changes=changes))
-    recorder.record("settings", step=_step_of(after, pace), changes=differences)
+    recorder.record("settings", step=_step_of(after, task_info.pace), changes=differences)
 
 
 def compare_platform(expected: dict[str, str], task_info: TaskInfo, recorder: Recorder) -> None:

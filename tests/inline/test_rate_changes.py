@@ -46,7 +46,7 @@ def test_the_optimizer_keeps_its_state_and_verify_holds_through_two_changes(trai
     orch.resume(run, ["train.epochs=4", "train.schedule={decay: step, rate: 0.5, at: [12]}"])
     assert_close(weights_of(run), oracle([0.1, 0.01, 0.01, 0.005]))
     first, second = events_of(run, "settings")
-    assert (first["step"], first["changes"][RATE]["to"]) == (4, 0.01)
+    assert (first["step"], first["changes"]) == (4, {RATE: {"from": 0.1, "to": 0.01}})
     assert (second["step"], list(second["changes"])) == (8, ["train.schedule"])
     verdict = orch.verify(run)
     assert verdict["matches"] and verdict["stretches"] == [[0, 16]] and not verdict["caveats"]

@@ -34,6 +34,7 @@ class Schedules:
         self._spec, self._load, self._steps_per_epoch = spec, load, steps_per_epoch
         self._schedules: Followed = {}
         self._unread: set[str] = set()
+        self.first_rate: float | None = None
         self._rate_variable: tf.Variable | None = None
         self._rate_curves: dict[int, Callable[[int], float]] = {}  # by the step of each change
         self.has_new_schedule = False  # a change of the rate has brought a schedule
@@ -61,6 +62,7 @@ class Schedules:
 
     def add_rate(self, base: float, variable: tf.Variable | None = None) -> None:
         train = self._spec.train
+        self.first_rate = base
         self._rate_variable = variable
         if train.schedule or train.reduce_lr_on_plateau:
             self._schedules[RATE] = self._curve(train.schedule, base), variable
