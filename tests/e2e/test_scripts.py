@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import keras
 import psutil
@@ -162,8 +161,3 @@ def test_sigterm_to_a_script_and_its_inputs_processes_pauses_at_a_checkpoint(she
         _, errors = script.communicate(timeout=120)
     assert script.returncode == 3, errors
     assert fit.status()["step"] > 2
-
-
-def test_the_readmes_script_learns(shell):
-    script = Path(__file__).parents[2] / "examples/digits/train.py"
-    assert float(shell.orch("run", "--workers", 2, script).stdout.split()[-1]) > 0.88

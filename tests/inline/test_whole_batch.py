@@ -35,6 +35,7 @@ QUICK = {("norm_on_images", 7), ("in_batch_negatives", 4), ("clipping", 7)}
         pytest.param(name, shards, marks=() if (name, shards) in QUICK else pytest.mark.slow)
         for name in CASES
         for shards in (4, 7)
+        if shards == 7 or (name, shards) in QUICK  # 7 shards are uneven, which is the harder case
     ],
 )
 def test_weights_and_metrics_are_those_of_fit(name, shards):

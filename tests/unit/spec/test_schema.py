@@ -34,7 +34,7 @@ def test_it_takes_every_job_of_the_examples_and_the_manual():
     jobs = {str(path): jobfile.read(path).values for path in files}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for index, text in enumerate(re.findall(r"(?ms)^```yaml\n(.*?)^```", page.read_text())):
-            values = YAML(typ="safe").load(text) if not _has_alternatives(text) else {}
+            values = YAML(typ="safe", pure=True).load(text) if not _has_alternatives(text) else {}
             if values.keys() & Spec.model_fields.keys():
                 jobs[f"{page.name} {index}"] = values
     assert len(jobs) > 50
