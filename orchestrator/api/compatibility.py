@@ -55,6 +55,8 @@ def resubmitted(folder: RunFolder, job: JobBundle) -> Spec:
 def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     stored, history = folder.spec(), folder.history()
     given = parse_overrides(overrides)
+    if isinstance(given.get("train.optimizer"), dict):  # its learning rate may be all that is new
+        given |= flattened(given.pop("train.optimizer"), "train.optimizer.")
     of_the_rate = rate_changes.rate_overrides(given, stored)
     others = {key: value for key, value in given.items() if key not in of_the_rate}
     spec = _checked(Settings(stored.values()).override(others))

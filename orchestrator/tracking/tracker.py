@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -51,10 +52,18 @@ def tracked(folder: RunFolder, where: Sequence[str] | None) -> Iterator[None]:
 
 def catch_up(folder: RunFolder, where: tuple[str, str]) -> None:
     """Send what the server lacks of a run that has ended."""
+    if problem := _problem_in_updating(Mirror(folder, *where)):
+        warnings.warn(_lacks(where[0], problem), stacklevel=2)
+
+
+def _problem_in_updating(mirror: Mirror) -> str:
     try:
-        Mirror(folder, *where).update()
-    except TrackerError as error:
-        raise OrchError(_lacks(where[0], str(error))) from None
+        mirror.update()
+    except (TrackerError, OrchError) as error:
+        return str(error).rstrip(".")
+    except (LookupError, TypeError, ValueError) as error:
+        return f"its answer is not that of an MLflow server ({error!r})"
+    return ""
 
 
 def _lacks(url: str, problem: str) -> str:
@@ -90,13 +99,7 @@ class _Tracker:
         self._update()
 
     def _update(self) -> None:
-        problem = ""
-        try:
-            self._mirror.update()
-        except (TrackerError, OrchError) as error:
-            problem = str(error).rstrip(".")
-        except (LookupError, TypeError, ValueError) as error:
-            problem = f"its answer is not that of an MLflow server ({error!r})"
+        problem = _problem_in_updating(self._mirror)
         if problem != self._problem:
             news = f"can't log: {problem}" if problem else "up to date again"
             print(f"{time.strftime('%F %T')} MLflow: {news}", file=sys.stderr, flush=True)

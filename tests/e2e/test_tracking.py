@@ -63,7 +63,7 @@ def test_one_run_has_each_point_once_through_an_outage_a_fault_and_a_resume(serv
     server.is_up = False
     status = trial.finish()
     assert "`orch resume` sends the rest" in events_of(trial.handle, "warning")[-1]["message"]
-    assert "lacks some" in trial.orch("resume", trial.output, exits=1).stderr
+    assert "lacks some" in trial.orch("resume", trial.output).stderr
     server.is_up = True
     trial.orch("resume", trial.output)
 

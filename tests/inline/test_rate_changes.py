@@ -61,7 +61,7 @@ def test_a_run_that_diverged_before_any_checkpoint_starts_again_at_the_new_rate(
     run = train(adam, IN_ORDER, {"epochs": 1, "optimizer": {"name": "adam", "lr": 1e30}})
     assert run.status()["state"] == "failed"
     assert "became" in run.folder.store.read("logs/failure.log").decode()
-    orch.resume(run, {RATE: 0.1})
+    orch.resume(run, ["train.optimizer={name: adam, learning_rate: 0.1}"])
     assert_close(weights_of(run), oracle([0.1]))
     assert run.status()["reproducible"]
 
