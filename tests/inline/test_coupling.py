@@ -394,3 +394,14 @@ def test_the_probe_changes_no_bit_of_a_run(train, monkeypatch, name):
     monkeypatch.setattr(SupervisedTask, "_choose_whole_batch", lambda _: Choice())
     unprobed = train(build, {"train": rows}, {"whole_batch": False}).wait()
     assert (probed.weights_sha256, probed.metrics) == (unprobed.weights_sha256, unprobed.metrics)
+
+
+def test_a_model_with_large_activations_is_probed_on_few_rows():
+    from workers.checks.coupling import _larger_sample
+
+    def rows_for(depth):
+        convolutions = [layers.Conv2D(16, 1) for _ in range(depth)]
+        model = keras.Sequential([keras.Input((64, 64, 3)), *convolutions])
+        return _larger_sample(model, [np.zeros((7, 64, 64, 3))], 64)
+
+    assert (rows_for(2), rows_for(17), rows_for(100)) == (64, 31, 0)

@@ -22,6 +22,7 @@ from workers.checks.conditions import HIGH_DRAW, LOW_DRAW, Conditions
 
 METRIC_TOLERANCE = 1e-3  # the relative difference that rounding can't explain, in float32
 
+_MOST_ACTIVATIONS = 1 << 25
 _MOST_ROWS = 64  # of the larger sample
 _MOST_VALUES = 1 << 20  # in its rows
 _MOST_WORK = 1 << 28  # its rows times the model's parameters
@@ -115,11 +116,24 @@ def probe(
 
 
 def _larger_sample(model: keras.Model, example: Sequence[Array], batch_rows: int) -> int:
-    """How many rows the probe's last round gets. It is 0 if they would take too long."""
+    """How many rows the probe's last round gets. It is 0 if they would cost too much."""
     values = max(1, sum(math.prod(array.shape[1:]) for array in example))
     parameters = max(1, sum(math.prod(weight.shape) for weight in model.weights))
     rows = min(batch_rows, _MOST_ROWS, _MOST_VALUES // values, _MOST_WORK // parameters)
+    rows = min(rows, _MOST_ACTIVATIONS // max(1, _activations_of_a_row(model)))
     return rows if rows > len(example[0]) else 0
+
+
+def _activations_of_a_row(model: keras.Model) -> int:
+    """Roughly how many values the layers take in. An eager probe keeps them all, many times."""
+    configs = (layer.get_build_config() or {} for layer in keras_private.all_layers(model))
+    shapes = (config.get("input_shape") for config in configs)
+    plain = (s for s in shapes if isinstance(s, list | tuple) and all(map(_is_size, s)))
+    return sum(math.prod(size or 1 for size in shape[1:]) for shape in plain)
+
+
+def _is_size(size: object) -> bool:
+    return size is None or isinstance(size, int)
 
 
 def _needing_whole_batch(model: keras.Model) -> Coupling:
