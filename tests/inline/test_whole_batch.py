@@ -293,3 +293,18 @@ def test_xla_is_refused_for_a_loop_whose_gradient_is_in_another_segment():
     job = job_of("token_mean_by_hand", 4, {"xla": True})
     with pytest.raises(orch.JobError, match="can't run under XLA"), worker_of(job):
         pass
+
+
+def test_a_residual_block_whose_convolution_has_a_bias_is_that_of_fit(train):
+    def build():
+        images = keras.Input((4, 4, 2))
+        block = layers.Conv2D(2, 3, padding="same")(layers.BatchNormalization()(images))
+        summed = layers.BatchNormalization()(images + block)
+        model = keras.Model(images, layers.Dense(1)(layers.Flatten()(summed)))
+        model.compile("sgd", "mse")
+        return model
+
+    rows = {"x": np.random.default_rng(0).random((40, 4, 4, 2), "float32"), "y": ROWS["y"]}
+    run = train(build, {"train": rows, "shuffle": False}, {"epochs": 1, "whole_batch": True})
+    expected = fitted(build, *rows.values()).get_weights()
+    assert largest_difference(weights_of(run), expected) < 1e-4

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from workers.backend import tf_private
+from workers.backend import residuals, tf_private
 from workers.backend.memory import ALIGNMENT, aligned
 
 Tensors = list[tf.Tensor]
@@ -33,7 +33,13 @@ class Graph:
         attributes = {tf_private.NO_INLINE: True}
         if not orders_effects:
             attributes[tf_private.NO_AUTOMATIC_ORDER] = True
-        apart = tf.function(function, autograph=False, experimental_attributes=attributes)
+
+        def thread_safe(*inputs: tf.Tensor) -> Tensors:
+            outputs = function(*inputs)
+            residuals.keep_unfused(tf.compat.v1.get_default_graph())
+            return outputs
+
+        apart = tf.function(thread_safe, autograph=False, experimental_attributes=attributes)
         self.traced = apart.get_concrete_function(*signature)
         self.captured: Tensors = self.traced.captured_inputs
         self.function = function
