@@ -39,6 +39,8 @@ class Graph:
             residuals.keep_unfused(tf.compat.v1.get_default_graph())
             return outputs
 
+        # The graph takes this name, which also decides how TensorFlow words an error inside it.
+        thread_safe.__name__ = getattr(function, "__name__", "function")
         apart = tf.function(thread_safe, autograph=False, experimental_attributes=attributes)
         self.traced = apart.get_concrete_function(*signature)
         self.captured: Tensors = self.traced.captured_inputs
