@@ -12,6 +12,7 @@ from orchestrator.mappings import flattened
 from orchestrator.protocols import Pace
 from orchestrator.references import IN_RUN, is_function
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.history import History
 from orchestrator.runs.stamps import check_unchanged
 from orchestrator.spec.job import Spec
 from orchestrator.spec.jobfile import Overrides, Settings, parse_overrides
@@ -80,7 +81,7 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
             f"the run stopped at step {end.step}, by rl.stop_at_return, train.early_stopping or a "
             "callback, and a longer one would too. Submit it anew, without that."
         )
-    spec = _with_new_rate(folder, spec, of_the_rate)
+    spec = _with_new_rate(folder, history, spec, of_the_rate)
     rate = spec.train.rate_at(length).schedule
     is_new = any(key.startswith(rate_changes.SCHEDULE) for key in of_the_rate)
     ends_at_0 = rate and (rate.steps or rate.epochs) and not rate.end
@@ -94,9 +95,9 @@ def resumed(folder: RunFolder, overrides: Overrides) -> Spec:
     return spec
 
 
-def _with_new_rate(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
+def _with_new_rate(folder: RunFolder, history: History, spec: Spec, overrides: Values) -> Spec:
     try:
-        return Spec.parse(rate_changes.with_change(folder, spec, overrides).values())
+        return Spec.parse(rate_changes.with_change(folder, history, spec, overrides).values())
     except JobError as error:
         raise error.located({}) from None
 

@@ -17,6 +17,7 @@ from orchestrator.references import absolute, is_uri
 from orchestrator.remote import inference as remote
 from orchestrator.remote.folder import RemoteFolder
 from orchestrator.runs.folder import MODEL, RunFolder
+from orchestrator.runs.history import History
 from orchestrator.runtime import inference_client as local
 from orchestrator.spec import problems
 from orchestrator.storage.store import DiskStore
@@ -114,9 +115,10 @@ def export(
     if not is_file and taken and not (path / "saved_model.pb").exists():
         raise JobError(f"{output} exists, and is not a SavedModel. Choose another path.")
     if folder.spec().script:
-        _check_has_final_model(folder, which)
+        history = folder.history()
+        _check_has_final_model(folder, history, which)
         if path.suffix == ".keras" and not part:
-            return _copy_final_model(folder, path)
+            return _copy_final_model(folder, history, path)
     return _send(folder, "export", which, 1, None, output=str(path), part=part)
 
 
@@ -128,8 +130,8 @@ def refuse_script(folder: RunFolder) -> None:
         )
 
 
-def _check_has_final_model(folder: RunFolder, which: Which) -> None:
-    has_model = folder.is_fit and folder.history().state == "succeeded"
+def _check_has_final_model(folder: RunFolder, history: History, which: Which) -> None:
+    has_model = folder.is_fit and history.state == "succeeded"
     if which is not None or not has_model:
         raise JobError(
             "a script's fit can give only its final model, once it has finished. For an earlier "
@@ -137,8 +139,7 @@ def _check_has_final_model(folder: RunFolder, which: Which) -> None:
         )
 
 
-def _copy_final_model(folder: RunFolder, path: Path) -> dict[str, Any]:
-    history = folder.history()
+def _copy_final_model(folder: RunFolder, history: History, path: Path) -> dict[str, Any]:
     DiskStore(str(path.parent)).write(path.name, folder.read(MODEL))
     return {"step": history.step, "output": str(path), "weights_sha256": history.weights_sha256}
 

@@ -10,6 +10,7 @@ from orchestrator.errors import JobError
 from orchestrator.protocols import Pace
 from orchestrator.references import is_function
 from orchestrator.runs.folder import ASKED_SPEC, RunFolder
+from orchestrator.runs.history import History
 from orchestrator.spec.job import Spec
 from orchestrator.spec.job_defaults import completed_schedule
 from orchestrator.spec.jobfile import Settings
@@ -32,12 +33,12 @@ def rate_overrides(overrides: Values, spec: Spec) -> Values:
     }
 
 
-def with_change(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
+def with_change(folder: RunFolder, history: History, spec: Spec, overrides: Values) -> Spec:
     """The job, with those overrides in force from the checkpoint that the run goes on from."""
-    spec = _with_pending(folder, spec)
+    if not history.refused:
+        spec = _with_pending(folder, spec)
     if not overrides:
         return spec
-    history = folder.history()
     pace = Pace(**history.plan.get("pace", {}))
     saved = folder.checkpoints.newest_step()
     if saved >= pace.reaching(spec.length(history.plan.get("steps_per_epoch", 1))):
@@ -55,7 +56,7 @@ def with_change(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
     if new_rates:
         if type(new_rates[-1]) not in (int, float) or not 0 <= new_rates[-1] < float("inf"):
             raise JobError(f"give a number from 0 up. For a schedule, set {SCHEDULE}.", RATE)
-        reductions = folder.checkpoints.newest_progress().get("cuts", 0)  # its stored name
+        reductions = folder.checkpoints.newest_progress().get("cuts", 0)  # `Progress.cuts`
         train |= {"learning_rate": new_rates[-1], "lr_reductions": reductions}
     change = _completed(checked(RateChange, train, "train."), spec)
     if new_rates and change.schedule and change.schedule.states_its_values:
@@ -72,7 +73,7 @@ def with_change(folder: RunFolder, spec: Spec, overrides: Values) -> Spec:
 
 def _with_pending(folder: RunFolder, spec: Spec) -> Spec:
     """Keep a change that the last resume asked for, if it ended before a worker could check it."""
-    if folder.history().refused or folder.store.read(ASKED_SPEC) is None:
+    if folder.store.read(ASKED_SPEC) is None:
         return spec
     return spec.replace("train", rate_changes=folder.spec(ASKED_SPEC).train.rate_changes)
 

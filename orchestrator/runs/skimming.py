@@ -31,26 +31,29 @@ class Skim:
         """Without the timings, which must all be parsed, the history lacks its step time."""
         self._store = store
         self._with_timings = with_timings
-        self._history = History()
-        self._offset = 0
+        self._start_over()
 
     def history(self) -> History:
         """A copy of the history as it stands now."""
         try:
             self._catch_up()
         except MALFORMED:  # this reads every line, and names the one that is damaged
-            self._history, self._offset = History(), 0
+            self._start_over()
             whole = History()
             Tail(self._store).replay(whole.add)
             return whole
         return self._history.snapshot()
+
+    def _start_over(self) -> None:
+        self._history = History()
+        self._offset = 0
 
     def _catch_up(self) -> None:
         text = self._store.read_appended(EVENTS, self._offset)
         parts = list(_parts(text))
         rollbacks = [_rollback_in(event) for _, event in parts]
         if self._offset and min(rollbacks) < math.inf:  # it may go back to lines that were skipped
-            self._history, self._offset = History(), 0
+            self._start_over()
             self._catch_up()
             return
         # For each stretch, the lowest step to which any later event rolls the run back.
@@ -72,7 +75,8 @@ class Skim:
                 found[offset] = event
                 if event["step"] <= lowest_rollback:
                     break
-        # The time of the last line tells how long the run has been running.
+        # The time of the last line tells how long the run has been running. If nothing else of
+        # that line is needed, it is added under a kind that `History` doesn't act on.
         last = max(start, text.rfind(b"\n", start, end - 1) + 1)
         found.setdefault(last, {"time": parse(text[last:end])["time"], "event": "skipped"})
         timings = _timings(text, stretch) if self._with_timings else []

@@ -1,7 +1,7 @@
 """Keeping TensorFlow from fusing a convolution with the residual sum that follows it.
 
 With oneDNN, TensorFlow turns `x + (conv(y) + bias)` into one kernel that is not thread-safe. Shards
-call one graph side by side, so now and then a shard got a wrong sum, or the process crashed.
+call one graph side by side, so that kernel can give a shard a wrong sum, or crash the process.
 """
 
 from __future__ import annotations

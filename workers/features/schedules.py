@@ -34,7 +34,7 @@ class Schedules:
         self._spec, self._load, self._steps_per_epoch = spec, load, steps_per_epoch
         self._schedules: Followed = {}
         self._unread: set[str] = set()
-        self.first_rate: float | None = None
+        self.first_rate: float | None = None  # before any schedule or change
         self._rate_variable: tf.Variable | None = None
         self._rate_curves: dict[int, Callable[[int], float]] = {}  # by the step of each change
         self.has_new_schedule = False  # a change of the rate has brought a schedule

@@ -5,7 +5,7 @@ import { colourOf } from "../charts/swatch.js";
 import { h } from "../dom.js";
 import { Feed } from "../feed.js";
 import { JobFile } from "../jobfile.js";
-import { nameColumn, scoreColumns, stateColumn, stepColumn, timeColumn } from "../views/columns.js";
+import { comparisonColumns } from "../views/columns.js";
 import { differences } from "../views/differences.js";
 import { overlays } from "../views/overlays.js";
 import { table } from "../views/table.js";
@@ -37,13 +37,7 @@ export class ComparePage {
 
   view(route) {
     const runs = this.#entries.map(summaryOf);
-    const columns = [
-      nameColumn("Run"),
-      stateColumn,
-      ...scoreColumns(runs, route),
-      stepColumn,
-      timeColumn,
-    ];
+    const columns = comparisonColumns("Run", runs, route);
     return [
       h("div.title", h("h1", "Comparison")),
       table(columns, runs, route),

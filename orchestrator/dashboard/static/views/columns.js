@@ -31,7 +31,7 @@ export const stateColumn = {
   cell: status,
 };
 
-export const stepColumn = {
+const stepColumn = {
   title: "Step",
   look: "number",
   key: "step",
@@ -99,4 +99,9 @@ function scoreColumn(runs, name, kind) {
     value,
     cell,
   };
+}
+
+/** The columns of a table whose runs are drawn on the same charts. `title` heads their names. */
+export function comparisonColumns(title, runs, route) {
+  return [nameColumn(title), stateColumn, ...scoreColumns(runs, route), stepColumn, timeColumn];
 }

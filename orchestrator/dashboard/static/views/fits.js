@@ -4,7 +4,7 @@ import { unlessRefused } from "../api.js";
 import { colourOf } from "../charts/swatch.js";
 import { h } from "../dom.js";
 import { Feed } from "../feed.js";
-import { nameColumn, scoreColumns, stateColumn, stepColumn, timeColumn } from "./columns.js";
+import { comparisonColumns } from "./columns.js";
 import { overlays } from "./overlays.js";
 import { empty } from "./parts.js";
 import { table } from "./table.js";
@@ -36,13 +36,7 @@ export class Fits {
       label: `fit ${fit.name.split("-").at(-1)}`,
       colour: this.#feeds.has(fit.name) && colourOf(i),
     }));
-    const columns = [
-      nameColumn("Fit"),
-      stateColumn,
-      ...scoreColumns(rows, route),
-      stepColumn,
-      timeColumn,
-    ];
+    const columns = comparisonColumns("Fit", rows, route);
     const entries = rows
       .filter(({ colour }) => colour)
       .map(({ name, label, colour }) => ({ name: label, colour, feed: this.#feeds.get(name) }));
