@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ from workers.ps.remote_embedding import (
 from workers.ps.tables import Tables
 from workers.services import Services
 from workers.tasks.supervised import SupervisedTask
+from workers.tasks.supervised_model import SupervisedModel
 from workers.tasks.with_tables import WeightsWithStubs, WithTables
 from workers.updaters.noise import GradientNoise
 from workers.updaters.ps_async import AsyncUpdate, ClaimedBatches
@@ -57,7 +59,28 @@ class _BoundToTables(BoundModel):
         return f"in column {listed(map(repr, columns))}" if columns else "which the model computed"
 
 
+class _ModelWithStubs(SupervisedModel):
+    """A layer may only be built by the model's first pass, so that pass needs stubs too."""
+
+    def _bind(self, kind: Callable[..., BoundModel] = BoundModel) -> BoundModel:
+        with self._stubs():
+            bound = super()._bind(_BoundToTables)
+            if not overrides(bound.model, "train_step"):
+                self.compiled = CompiledModel(bound)
+        return bound
+
+    def _trace_train_step(self) -> TracedStep:
+        with self._stubs():
+            return super()._trace_train_step()
+
+    def _stubs(self) -> AbstractContextManager[Any]:
+        assert self._spec.ps
+        return remote_embeddings(self._spec.ps.tables)
+
+
 class RemoteTablesTask(WithTables, SupervisedTask):
+    _builder = _ModelWithStubs
+
     def __init__(
         self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]
     ) -> None:
@@ -66,9 +89,10 @@ class RemoteTablesTask(WithTables, SupervisedTask):
         super().__init__(setup, load, note)
         optimizers = self._own_step.optimizers if self._own_step else []
         self._optimizer = self._table_optimizer()
-        assert isinstance(self._bound, _BoundToTables)
-        self._bound.tables = Tables(self._model, self._optimizer, setup, services)
-        self._use(self._bound.tables)
+        bound = self._built.bound
+        assert isinstance(bound, _BoundToTables)
+        bound.tables = Tables(self._model, self._optimizer, setup, services)
+        self._use(bound.tables)
         self.weights = self._variables = WeightsWithStubs(self._model, optimizers)
         if self._ps.mode == "async":  # a worker's batch is not that of its step
             self.places = None
@@ -90,22 +114,9 @@ class RemoteTablesTask(WithTables, SupervisedTask):
 
     def export(self, target: ExportTarget) -> ExportedModel:
         """The user's own model, built anew. Its optimizer starts afresh, with no slots to store."""
-        model = self._built_anew()
+        model = self._built.anew()
         self._fill(model)
         return self._with_columns(as_files(model, target, self._binding.standalone))
-
-    # Building. A layer may only be built by the model's first pass, so that needs stubs too.
-
-    def _bind(self, kind: Callable[..., BoundModel] = BoundModel) -> BoundModel:
-        with remote_embeddings(self._ps.tables):
-            bound = super()._bind(_BoundToTables)
-            if not overrides(bound.model, "train_step"):
-                self._compiled = CompiledModel(bound)
-        return bound
-
-    def _trace_train_step(self) -> TracedStep:
-        with remote_embeddings(self._ps.tables):
-            return super()._trace_train_step()
 
     def _table_optimizer(self) -> keras.Optimizer:
         if not self._own_step:

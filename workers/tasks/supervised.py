@@ -10,7 +10,6 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from orchestrator.bundle.code import Load
 from orchestrator.errors import JobError
@@ -18,8 +17,6 @@ from orchestrator.formats import pretrained
 from orchestrator.formats.arrays import Array
 from orchestrator.formats.pretrained import Pretrained
 from orchestrator.protocols import ExportTarget, Files, Metrics, Score, Setup, TaskInfo
-from orchestrator.spec import capabilities
-from orchestrator.spec.train import OF_THE_OPTIMIZER
 from workers.backend import gpu
 from workers.backend.weights import parameters
 from workers.checks import coupling, probes, whole_batch
@@ -27,20 +24,15 @@ from workers.comm.communicator import ALONE, Communicator
 from workers.data.binding.binding import overrides
 from workers.data.blocks import Columns
 from workers.data.feed import Batch, RowFeed, prefetched
-from workers.data.summary import EXAMPLE_ROWS
 from workers.features.evaluation import Evaluation
-from workers.features.export import exported, rebuilt, unsavable
+from workers.features.export import exported, unsavable
 from workers.features.prediction import Predictor
 from workers.features.schedules import Schedules
-from workers.models.building import bound_model, call_with_hparams, data_for, takes_data
 from workers.programs.compiled import CompiledProgram
-from workers.programs.fed_model import BoundModel, CompiledModel
 from workers.programs.forward import Forward, Scoring
-from workers.programs.own_objective import OwnObjective
 from workers.programs.own_step import OwnStepProgram
 from workers.programs.several_steps import SeveralSteps, can_take_several
-from workers.programs.sharded import ShardThreads
-from workers.programs.traced_step import OwnStepScorer, TracedStep
+from workers.programs.traced_step import OwnStepScorer
 from workers.programs.variables import KerasWeights
 from workers.programs.xla import Compiler
 from workers.protocols import ExportedModel, Feed, Program, Updater
@@ -48,6 +40,7 @@ from workers.state_file import StateFile
 from workers.tasks.base import Task
 from workers.tasks.programs import program_class
 from workers.tasks.supervised_data import SupervisedData
+from workers.tasks.supervised_model import SupervisedModel
 from workers.tasks.supervised_probes import CouplingProbe
 
 _WHOLE_SCORES = "scores_whole_batches.json"  # a run's summary has it, if rows are coupled
@@ -64,6 +57,8 @@ class Scorer(Protocol):
 class SupervisedTask(Task):
     """The model learns by its compiled loss, by its own train_step, or by the job's objective."""
 
+    _builder = SupervisedModel
+
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         super().__init__(setup, load)
         self._shards = range(setup.spec.train.shards or 1)
@@ -74,12 +69,10 @@ class SupervisedTask(Task):
 
         note("building the model")
         self.schedules = Schedules(self._spec, load, self.steps_per_epoch)
-        self._example_rows = EXAMPLE_ROWS
-        try:
-            self._build()
-        except (tf.errors.InvalidArgumentError, ValueError) as error:
-            self._build_on_whole_batch(error)
-        self.metric_count = self._metric_sums.size
+        self._built = self._builder(setup, load, self._data, self.schedules)
+        self._model, self._binding = self._built.model, self._built.binding
+        self._objective, self._own_step = self._built.objective, self._built.own_step
+        self.metric_count = self._built.metric_sums.size
         self.schedules.drive(self._model.optimizer)
         optimizers = self._own_step.optimizers if self._own_step else []
         self.weights = self._variables = KerasWeights(self._model, optimizers)
@@ -117,7 +110,8 @@ class SupervisedTask(Task):
 
     @cached_property
     def feed(self) -> RowFeed:
-        return self._data.training(self._binding.encoding, partial(self._encode, training=True))
+        encode = partial(self._built.encode, training=True)
+        return self._data.training(self._binding.encoding, encode)
 
     @cached_property
     def program(self) -> Program[Sequence[Batch]]:
@@ -140,10 +134,10 @@ class SupervisedTask(Task):
         else:
             noise = self._spec.train.weight_noise
             passes = partial(
-                Forward, self._compiled, True, noise, is_on_gpu=compiler.is_on_gpu, plan=plan
+                Forward, self._built.compiled, True, noise, is_on_gpu=compiler.is_on_gpu, plan=plan
             )
             program = program_class(self._spec)(
-                self._model, self._spec, passes, first, compiler, self._has_fits_slices
+                self._model, self._spec, passes, first, compiler, self._built.has_fits_slices
             )
             program.warm_up(self._as_applied(program.layout, program.take_example()))
         self._variables.set(before)
@@ -167,7 +161,7 @@ class SupervisedTask(Task):
         return self.feed.seconds
 
     def metrics(self, sums: Array) -> Metrics:
-        return self._metric_sums.results(sums)
+        return self._built.metric_sums.results(sums)
 
     def caveats(self) -> list[str]:
         own = self._objective.caveats() if self._objective else []
@@ -185,7 +179,7 @@ class SupervisedTask(Task):
     # For the features
 
     def call_user_function(self, reference: str) -> Any:
-        return self._call(reference, {})
+        return self._built.call(reference, {})
 
     def untracked_variables(self) -> list[Any]:
         return self._variables.untracked(self.program.variables())
@@ -256,7 +250,7 @@ class SupervisedTask(Task):
             )
 
     def export(self, target: ExportTarget) -> ExportedModel:
-        anew = self._built_anew if self._spec.train.schedules else None
+        anew = self._built.anew if self._spec.train.schedules else None
         if target.format != "keras" and not target.part and not self._binding.output_names:
             raise JobError(
                 "the model can't be called on its rows, as a served model is. Name a .keras file, "
@@ -274,11 +268,13 @@ class SupervisedTask(Task):
             if not self._objective.scoring:
                 raise JobError("the objective has no method evaluate.", "train.objective")
             return self._objective.scoring
-        bound = self._bound.for_whole_batches() if self._scores_whole_batches else self._bound
+        bound = self._built.bound
+        if self._scores_whole_batches:
+            bound = bound.for_whole_batches()
         if overrides(model, "test_step"):
             return OwnStepScorer(bound)
         if not self._own_step:
-            return Scoring(self._compiled.fed_by(bound))
+            return Scoring(self._built.compiled.fed_by(bound))
         if not (self._binding.output_names and (model.loss or overrides(model, "compute_loss"))):
             raise JobError(
                 "to be evaluated, the model needs its own test_step, or a compiled loss.", "model"
@@ -287,7 +283,7 @@ class SupervisedTask(Task):
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._bound)
+        return Predictor(self._built.bound)
 
     # Rows
 
@@ -297,100 +293,12 @@ class SupervisedTask(Task):
 
     @cached_property
     def _held_out(self) -> dict[str, RowFeed]:
-        encode = partial(self._encode, training=False)
+        encode = partial(self._built.encode, training=False)
         return self._data.held_out(self._binding.encoding, encode, self._scores_whole_batches)
 
     @cached_property
     def _unlabelled(self) -> RowFeed:
         return self._data.unlabelled(self._binding.encoding, self._binding.encode_inputs)
-
-    def _encode(self, columns: Columns, training: bool) -> Columns:
-        if not self._spec.train.objective:
-            return self._binding.encode(columns, training)
-        whole = self._binding.encoding.after(columns, training)
-        return {
-            name: whole[name]
-            for name in sorted(whole)
-            if name not in (self._spec.data.exclude or [])
-        }
-
-    # Building
-
-    def _build(self) -> None:
-        with self._data.locating():
-            self._bound = self._data.bound(self._bind)
-            self._model, self._binding = self._bound.model, self._bound.binding
-            self._objective = self._users_objective()
-            self._own_step = self._users_train_step()
-            self._metric_sums = self._objective or self._own_step or self._compiled.metrics
-
-    def _build_on_whole_batch(self, error: Exception) -> None:
-        """The step may count on the batch's size. If that is not the cause, raise the `error`."""
-        self._example_rows = self._spec.train.batch_size
-        keras.backend.clear_session(free_memory=False)
-        try:
-            self._build()
-        except Exception:
-            raise error from error.__cause__
-        if self._data.summary.rows % self._example_rows and not self._spec.data.drop_remainder:
-            raise JobError(
-                f"the step fails on fewer than {self._example_rows} rows, and the last batch of an "
-                "epoch is short. Set data.drop_remainder: true.",
-                "model",
-            )
-
-    def _bind(self, kind: Callable[..., BoundModel] = BoundModel) -> BoundModel:
-        spec, summary = self._spec, self._data.summary
-        model, binding = bound_model(
-            spec, self._load, summary, self.schedules.hparams, self._example_rows
-        )
-        rows = min(spec.train.batch_size, summary.rows)
-        return kind(model, binding, rows, len(self._shards), ShardThreads.of(self._setup))
-
-    @cached_property
-    def _compiled(self) -> CompiledModel:
-        return CompiledModel(self._bound)
-
-    def _users_objective(self) -> OwnObjective | None:
-        if not self._spec.train.objective:
-            return None
-        objective = self._call(self._spec.train.objective, {"model": self._model})
-        example = self._encode(self._binding.example, training=True)
-        return OwnObjective(objective, self._model, self._spec, example)
-
-    def _users_train_step(self) -> TracedStep | None:
-        if not overrides(self._model, "train_step"):
-            return None
-        if self._setup.purpose == "train":
-            capabilities.check(self._spec, capabilities.OWN_STEP)
-        step = self._trace_train_step()
-        setting = self._spec.train.first_set(*OF_THE_OPTIMIZER)
-        if setting and step.optimizers != [self._model.optimizer]:
-            raise JobError(
-                "this acts on the optimizer that the model was compiled with, but its own "
-                "train_step calls others. Leave it out.",
-                setting,
-            )
-        return step
-
-    def _trace_train_step(self) -> TracedStep:
-        return TracedStep(self._bound, "train_step", self._has_fits_slices)
-
-    @property
-    def _has_fits_slices(self) -> bool:
-        """Does the optimizer get each embedding's gradient in the same slices as in `fit`?"""
-        return self._setup.run_format > 1 and not self._spec.ps
-
-    def _call(self, reference: str, named: dict[str, Any]) -> Any:
-        """A function of the user's that may take `hparams` and `data`, as `build` does."""
-        if takes_data(function := self._load(reference)):
-            named |= {"data": data_for(self._spec, self._load, self._binding.encoding)}
-        return call_with_hparams(function, self._spec.hparams, **named)
-
-    def _built_anew(self) -> keras.Model:
-        """With plain numbers for the hyperparameters that follow a schedule."""
-        summary, hparams = self._data.summary, self.schedules.plain
-        return rebuilt(self._spec, self._load, summary, hparams, self._example_rows)[0]
 
     # What to tell the user
 
@@ -406,7 +314,7 @@ class SupervisedTask(Task):
         return [
             *self._data.warnings(),
             *unsavable(self._model).values(),
-            *probes.unmasked(self._bound),
+            *probes.unmasked(self._built.bound),
             *probes.skipped_by_orch(self._model, self._binding.preprocessing is not None),
             *self._choice.warnings,
         ]
@@ -429,13 +337,13 @@ class SupervisedTask(Task):
         return whole_batch.choose(found, spec, shard_rows, self._model, step)
 
     def _probe_step(self) -> tuple[coupling.Coupling, whole_batch.SplittableStep]:
-        return self._probe.of_step(self._own_step or self._compiled)
+        return self._probe.of_step(self._own_step or self._built.compiled)
 
     @cached_property
     def _probe(self) -> CouplingProbe:
-        encode = partial(self._encode, training=True)
-        fails_on_few_rows = self._example_rows != EXAMPLE_ROWS  # see `_build_on_whole_batch`
-        return CouplingProbe(self._spec, self._data, self._bound, encode, fails_on_few_rows)
+        encode = partial(self._built.encode, training=True)
+        built = self._built
+        return CouplingProbe(self._spec, self._data, built.bound, encode, built.fails_on_few_rows)
 
     @property
     def _scores_whole_batches(self) -> bool:
