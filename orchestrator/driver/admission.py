@@ -60,7 +60,6 @@ def admit(task_info: TaskInfo, spec: Spec, folder: RunFolder, recorder: Recorder
             recorder.link.append(f"logs/{name}.log", f"{table}\n".encode())
             recorder.record("note", message=f"{note}. See logs/{name}.log")
     compare_platform(expected["platform"], task_info, recorder)
-    _record_rate_change(spec, task_info, recorder)
     is_same_platform = task_info.platform.items() >= expected["platform"].items()
     if task_info.initial_state != expected["initial_state"] and is_same_platform:
         recorder.caveats("the model's initial weights differ from build to build. Seed them.")
@@ -71,11 +70,11 @@ def _step_of(change: RateChange, pace: Pace) -> int:
     return pace.reaching(change.step) if change.step else 0
 
 
-def _record_rate_change(spec: Spec, task_info: TaskInfo, recorder: Recorder) -> None:
-    """A new learning rate becomes part of the run's job only now that a worker has accepted it."""
+def accept_rate_change(stored: Spec, spec: Spec, task_info: TaskInfo, recorder: Recorder) -> Spec:
+    """Add a new learning rate to the `stored` job, once a worker has taken it. Return that job."""
     changes = spec.train.rate_changes
-    if not changes or changes == (stored := recorder.job).train.rate_changes:
-        return
+    if not changes or changes == stored.train.rate_changes:
+        return stored
     before, after = stored.train.rate_at(changes[-1].step), changes[-1]
     old_rate = task_info.first_rate if before.learning_rate is None else before.learning_rate
     differences: dict[str, dict[str, Any]] = {}
@@ -84,8 +83,10 @@ def _record_rate_change(spec: Spec, task_info: TaskInfo, recorder: Recorder) -> 
     if after.schedule != before.schedule:
         old, new = (each.model_dump(exclude_none=True).get("schedule") for each in (before, after))
         differences["train.schedule"] = {"from": old, "to": new}
-    recorder.write_job(stored.replace("train", rate_changes=changes))
+    changed = stored.replace("train", rate_changes=changes)
+    recorder.write_job(changed)
     recorder.record("settings", step=_step_of(after, task_info.pace), changes=differences)
+    return changed
 
 
 def compare_platform(expected: dict[str, str], task_info: TaskInfo, recorder: Recorder) -> None:

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -37,7 +36,6 @@ class Recorder:
         self.cursor = self.history.logged  # steps are logged once, whichever worker reports them
         self.step = self.history.step
         self.link = open_link(folder, clock)
-        self._folder = folder
         self._pace = folder.store.pace  # seconds between two writes
         self._clock = clock
         self._events: list[Event] = []
@@ -50,13 +48,7 @@ class Recorder:
         self._noted: set[str] = set()
         self._boards_begun: set[str] = set()
 
-    @cached_property
-    def job(self) -> Spec:
-        """The job as the run's folder has it."""
-        return self._folder.spec()
-
     def write_job(self, spec: Spec) -> None:
-        self.job = spec
         self.link.write("job.yaml", jobfile.dump(spec.values()).encode())
 
     def record(self, kind: str, **fields: Any) -> None:

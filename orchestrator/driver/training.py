@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.driver import policy, resharding
-from orchestrator.driver.admission import admit
+from orchestrator.driver.admission import accept_rate_change, admit
 from orchestrator.driver.audits import Audits
 from orchestrator.driver.driver import TICK, Driver
 from orchestrator.driver.evaluation import EvaluationProgress
@@ -73,6 +73,8 @@ class Training:
         self._folder = folder
         self._cluster = cluster
         self._spec = spec
+        # It is read now, so that a store that fails later doesn't hold up the driver's thread.
+        self._stored_job = folder.spec() if spec.train.rate_changes else spec
         self._clock = clock
         self.recorder = Recorder(folder, clock)
         self.driver = Driver(self, cluster, roles, setup, self.recorder, clock)
@@ -400,6 +402,9 @@ class Training:
         if is_new and (scan := self.driver.scanning.scan):
             self.recorder.link.write(SCAN, scan)
         self._timetable = admit(task_info, self._spec, self._folder, self.recorder)
+        self._stored_job = accept_rate_change(
+            self._stored_job, self._spec, task_info, self.recorder
+        )
         # A run of an earlier format may keep a rule that has since been found wrong.
         if is_new or self._folder.format < RUN_FORMAT:
             self._warn_once({message: message for message in task_info.warnings})
