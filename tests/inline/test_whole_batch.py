@@ -295,10 +295,15 @@ def test_xla_is_refused_for_a_loop_whose_gradient_is_in_another_segment():
         pass
 
 
-def test_a_residual_block_whose_convolution_has_a_bias_is_that_of_fit(train):
+@pytest.mark.parametrize("is_in_a_loop", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_residual_block_whose_convolution_has_a_bias_is_that_of_fit(train, is_in_a_loop):
     def build():
         images = keras.Input((4, 4, 2))
-        block = layers.Conv2D(2, 3, padding="same")(layers.BatchNormalization()(images))
+        normal = layers.BatchNormalization()(images)
+        if is_in_a_loop:  # each gate adds a convolution with a bias to one without
+            block = layers.ConvLSTM2D(2, 3, padding="same")(ops.stack([normal, images], 1))
+        else:
+            block = layers.Conv2D(2, 3, padding="same")(normal)
         summed = layers.BatchNormalization()(images + block)
         model = keras.Model(images, layers.Dense(1)(layers.Flatten()(summed)))
         model.compile("sgd", "mse")

@@ -81,6 +81,8 @@ def _graphs() -> None:
     negation = tf_private.create_operation(graph, "Neg", [first], [tf.float32], attrs=attributes)
     tf_private.replace_input(negation, 0, second)
     _expect(negation.inputs[0] is second, "`_update_input` replaces an operation's input")
+    tf_private.replace_attribute(drawn.op, "seed", tf.compat.v1.AttrValue(i=7))
+    _expect(drawn.op.get_attr("seed") == 7, "`_set_attr` replaces an operation's attribute")
     _expect(tf_private.is_stateful(drawn.op), "a random operation has `_is_stateful` set")
 
 
@@ -124,6 +126,11 @@ def _shipping() -> None:
         experimental_attributes={tf_private.NO_AUTOMATIC_ORDER: True},
     )()
     _expect(float(result) == 3, "a graph calls the eager context's `FunctionDef` by its name")
+
+    definition.signature.name += "_again"
+    graph = tf.Graph()
+    tf_private.add_function_to_graph(graph, definition)
+    _expect(graph.as_graph_def().library.function, "a graph takes an `AtomicFunction`")
 
     used: list[Any] = []
     with tf_private.watching_resources(lambda handle, _: used.append(handle)):

@@ -208,6 +208,18 @@ def replace_input(operation: Any, index: int, tensor: Any) -> None:
     operation._update_input(index, tensor)
 
 
+def replace_attribute(operation: Any, name: str, value: Any) -> None:
+    operation._set_attr(name, value)
+
+
+def add_function_to_graph(graph: Any, definition: Any) -> None:
+    """Put a `FunctionDef` in the graph's library. The runtime has it while the graph lives."""
+    from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+
+    add_function(definition.SerializeToString())
+    graph._add_function_recursive(AtomicFunction(definition.signature.name, _context(), None))
+
+
 def create_operation(graph: Any, *args: Any, **kwargs: Any) -> Any:
     """Add an operation to the graph. The arguments are those of the deprecated `create_op`."""
     return graph._create_op_internal(*args, **kwargs)
