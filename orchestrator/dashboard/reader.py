@@ -111,6 +111,7 @@ class RunReader:
             "reason": reason,
             "step": step,
             "steps": history.plan.get("steps"),
+            "rl_pace": history.plan.get("pace"),  # it converts steps to environment steps
             **self._progress.measure(state, step, now),
             "read_at": now,
             "metrics": self._journal.metrics,

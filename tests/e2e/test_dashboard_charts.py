@@ -123,3 +123,8 @@ def test_returns_replay_and_staleness(page, shown_runs):
         "Replay fill": ["full50%"],
     }.items():
         expect(chart(page, title).locator(".legend span")).to_contain_text(legend)
+
+    page.goto("/")
+    expect(page.locator("td.number small")).to_have_text(
+        ["env step 300", "env step 300", "env step 280"]
+    )

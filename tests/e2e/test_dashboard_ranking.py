@@ -131,6 +131,7 @@ def test_agents_of_different_paces_zoom_to_the_same_environment_steps(page, show
     lines = chart(page, "loss, in training").locator(".line")
     expect(lines).to_have_count(2)
     assert [line.get_attribute("d").count("L") for line in lines.all()] == [40, 4]
+    expect(page.get_by_role("cell", name="1,000 env steps")).to_have_count(2)
 
 
 def test_ten_runs_and_their_close_rates_are_told_apart(page, shown_runs):

@@ -5,7 +5,15 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { toRun } from "../route.js";
 import { hasAnyWord } from "../search.js";
-import { endOfTrial, ofLearning, scoreOf, scoredNames, splitName } from "./metrics.js";
+import {
+  endOfTrial,
+  ofLearning,
+  scoreOf,
+  scoredNames,
+  shownStep,
+  splitName,
+  stepLabel,
+} from "./metrics.js";
 import { reasonFor, status } from "./parts.js";
 
 const KINDS = { best: "best eval", eval: "last eval", train: "last train" };
@@ -36,8 +44,11 @@ const stepColumn = {
   look: "number",
   key: "step",
   order: "desc",
-  value: ({ step }) => step,
-  cell: ({ step }) => format.count(step),
+  value: ({ step, rl_pace }) => shownStep(step, rl_pace),
+  cell: ({ step, rl_pace }) => [
+    format.count(shownStep(step, rl_pace)),
+    rl_pace && [" ", h("small", "env steps")],
+  ],
 };
 
 export const timeColumn = {
@@ -86,7 +97,7 @@ function scoreColumn(runs, name, kind) {
   const cell = (run) => {
     const score = scoreOf(run, kind, name);
     if (!score) return h("span.quiet", format.NONE);
-    const where = "trial" in score ? endOfTrial(score) : `step ${format.count(score.step)}`;
+    const where = "trial" in score ? endOfTrial(score) : stepLabel(score.step, run.rl_pace);
     const look = score.value === null ? "alarm" : score.value === leader && "leader";
     return [h("span", { class: look }, print(score.value)), " ", h("small", where)];
   };

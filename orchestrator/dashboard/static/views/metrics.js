@@ -39,8 +39,13 @@ export function scoreOf(run, kind, name) {
 export const envStepsAt = (step, { lead, steps, units }) =>
   step && lead + Math.floor(step / steps) * units;
 
-export const atStep = (step, { pace }) =>
-  pace ? `at env step ${count(envStepsAt(step, pace))}` : `at step ${count(step)}`;
+/** A step as the pages count it. Only an RL run has a `pace`. */
+export const shownStep = (step, pace) => (pace ? envStepsAt(step, pace) : step);
+
+export const stepLabel = (step, pace) =>
+  `${pace ? "env step" : "step"} ${count(shownStep(step, pace))}`;
+
+export const atStep = (step, { pace }) => `at ${stepLabel(step, pace)}`;
 
 /** A sweep ranks its trials by their final scores, and a trial may have scored better before. */
 export const endOfTrial = ({ trial }) => `end of trial ${trial}`;

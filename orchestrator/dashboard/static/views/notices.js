@@ -11,7 +11,7 @@ export function notices(feed) {
   const { caveats = [] } = feed.run;
   return [
     stateNotice(feed.run),
-    stallNotice(feed.run),
+    stallNotice(feed),
     nanNotice(feed),
     auditNotice(feed),
     caveats.length > 0 && notice("warning", "Not reproducible", h("p", caveats.join(" "))),
@@ -29,9 +29,9 @@ function stateNotice({ state, reason, read_at }) {
   return notice("failure", headlineOf(reason), h("pre", reason));
 }
 
-function stallNotice({ stalled, step }) {
+function stallNotice({ run: { stalled, step }, plan }) {
   if (!stalled) return null;
-  const text = `It is still at step ${format.count(step)}. It may be in a long evaluation, or stuck: Events has the workers' stacks after cluster.stall_warning seconds.`;
+  const text = `It is still ${atStep(step, plan)}. It may be in a long evaluation, or stuck: Events has the workers' stacks after cluster.stall_warning seconds.`;
   return notice("warning", `No progress for ${format.duration(stalled)}`, h("p", text));
 }
 

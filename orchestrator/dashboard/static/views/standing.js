@@ -5,7 +5,7 @@ import { hasEnded } from "../feed.js";
 import * as format from "../format.js";
 import { toRun } from "../route.js";
 import { actorName } from "./incidents.js";
-import { atStep, endOfTrial, envStepsAt, scoreOf, scoredNames, unitOf } from "./metrics.js";
+import { atStep, endOfTrial, scoreOf, scoredNames, shownStep, unitOf } from "./metrics.js";
 import { notices } from "./notices.js";
 import { badge, progress } from "./parts.js";
 
@@ -50,9 +50,7 @@ const tile = (name, value, unit, detail) =>
   );
 
 function progressTile({ run, plan: { pace } }) {
-  const [done, all] = [run.step, run.steps].map((step) =>
-    format.count(pace ? envStepsAt(step, pace) : step),
-  );
+  const [done, all] = [run.step, run.steps].map((step) => format.count(shownStep(step, pace)));
   return tile(run.sweep ? "Trials" : pace ? "Env step" : "Step", done, `of ${all}`, progress(run));
 }
 
@@ -76,8 +74,9 @@ function throughputTile({ run, plan }) {
   const unit = unitOf(plan);
   const isOver = hasEnded(run.state);
   const pace = isOver || run.state === "running" ? run.pace : null;
+  const steps = plan.pace ? "optimizer steps" : "steps";
   const detail = pace
-    ? `${format.rough(pace)} steps/s, ${isOver ? "mean at the end" : "recent mean"}`
+    ? `${format.rough(pace)} ${steps}/s, ${isOver ? "mean at the end" : "recent mean"}`
     : run.stalled && "no progress";
   return tile("Throughput", format.rough(pace && pace * unit.perStep), `${unit.name}/s`, detail);
 }

@@ -9,6 +9,7 @@ import * as format from "../format.js";
 import { toComparison } from "../route.js";
 import { chart } from "./chart.js";
 import { nameColumn } from "./columns.js";
+import { shownStep, stepLabel } from "./metrics.js";
 import { card, empty, heading, status } from "./parts.js";
 import { table } from "./table.js";
 
@@ -65,8 +66,7 @@ function columns(all, keys, { metric, mode }) {
       value: ({ state }) => state,
       cell: ({ state, run }) => [
         status({ state, stalled: run?.stalled }),
-        run?.steps > 0 &&
-          h("small", `step ${format.count(run.step)} of ${format.count(run.steps)}`),
+        run?.steps > 0 && h("small", stepOfAll(run)),
       ],
     },
     {
@@ -133,3 +133,6 @@ function lifetimes(all, feed) {
     timeline({ title: "Timeline", lanes, lines: [], end: clock(feed.run.until) }),
   );
 }
+
+const stepOfAll = ({ step, steps, rl_pace }) =>
+  `${stepLabel(step, rl_pace)} of ${format.count(shownStep(steps, rl_pace))}`;
