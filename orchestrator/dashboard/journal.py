@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from orchestrator.dashboard.clock import TrainingClock
-from orchestrator.dashboard.parsing import BULK, Points, parse
+from orchestrator.dashboard.parsing import BULK, MOST_PRINTS, Points, parse
 from orchestrator.dashboard.series import Series, Zoom
 from orchestrator.runs.events import MALFORMED, Event, describe
 from orchestrator.runs.history import ENDED, History
 
 _RATE_WINDOW = 30  # seconds over which the step rate is measured
-_MOST_PRINTS = 100  # in one answer; a job may print at every step, and the logs have it all
 
 
 class Journal:
@@ -116,5 +115,5 @@ class Journal:
 
 def _without_old_prints(events: list[Event]) -> list[Event]:
     prints = [index for index, event in enumerate(events) if event["event"] == "print"]
-    old = set(prints[:-_MOST_PRINTS])
+    old = set(prints[:-MOST_PRINTS])
     return [event for index, event in enumerate(events) if index not in old]

@@ -1,7 +1,7 @@
 """Parsing `events.jsonl` into columns and events, at a million lines a second.
 
 Nearly every line of a long run is a point on a curve. Arrow parses those straight into columns, and
-only the rest become Python objects. Malformed lines are skipped.
+only the rest become Python objects. Malformed lines are skipped, and so are old prints.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ BULK = {"step": "metrics", "eval": "metrics", "timing": "seconds", "checkpoint":
 # In a column, NaN means that the event lacks the value. This means that the event has it as `null`.
 NOT_FINITE = np.inf
 
+MOST_PRINTS = 100  # that a page shows; a job may print at every step, and the logs have it all
+
+_PRINT = r'^\{"time": ?[^,]*, ?"event": ?"print"'
 _CHUNK = 2 << 20  # bytes
 _USAGE = ("steps", "peak_memory", "peak_gpu_memory")
 _NULL = type(None)
@@ -116,6 +119,11 @@ def _parse_chunk(chunk: memoryview) -> list[Points | Event]:
         rest = rest.filter(pc.invert(matches))
         numbers = numbers[~mask]
 
+    # Each remaining line splits the columns, which is slow if there is a print at every step.
+    is_needed = ~_is_old_print(rest)
+    rest = rest.filter(is_needed)
+    numbers = numbers[is_needed]
+
     # Put each remaining event after the points that precede it. An empty last line flushes those
     # at the end of the chunk.
     items: list[Points | Event] = []
@@ -128,6 +136,19 @@ def _parse_chunk(chunk: memoryview) -> list[Points | Event]:
             items.append(event)
         start = end + 1
     return items
+
+
+def _is_old_print(lines: pa.Array) -> NDArray[np.bool_]:
+    """Mark the prints that no page shows, and whose time doesn't matter.
+
+    The last print before another event is kept. If the driver was killed after it, that print is
+    the only sign of how long the run had trained.
+    """
+    is_print = pc.match_substring_regex(lines, _PRINT).to_numpy(zero_copy_only=False)
+    old = np.flatnonzero(is_print)[:-MOST_PRINTS]
+    is_old = np.zeros(len(lines), np.bool_)
+    is_old[old] = is_print[old + 1]
+    return is_old
 
 
 def _with_summary(points: Points, lines: pa.Array) -> list[Points | Event]:

@@ -4,6 +4,7 @@ import { Refusal, get } from "./api.js";
 import { asOnATerminal } from "./terminal.js";
 
 const MOST_POINTS = 1500; // past this, have the server thin the curves anew
+export const MOST_PRINTS = 100; // counted apart, so that they never crowd out a fault
 const ENDED = ["succeeded", "failed", "paused", "cancelled"];
 
 export const hasEnded = (state) => ENDED.includes(state);
@@ -67,11 +68,16 @@ export class Feed {
   #take({ run, cursor, whole, events, series }) {
     this.run = withPlainText(run);
     this.#cursor = cursor;
-    this.events = (whole ? [] : this.events).concat(events.map(withPlainText));
+    this.events = withoutOldPrints((whole ? [] : this.events).concat(events.map(withPlainText)));
     for (const [kind, more] of Object.entries(series)) {
       this.series[kind] = whole ? more : joined(this.series[kind], more);
     }
   }
+}
+
+function withoutOldPrints(events) {
+  const old = new Set(events.filter(({ event }) => event === "print").slice(0, -MOST_PRINTS));
+  return events.filter((event) => !old.has(event));
 }
 
 function withPlainText(record) {

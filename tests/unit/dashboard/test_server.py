@@ -16,7 +16,7 @@ from orchestrator.dashboard import files, parsing, reader, series, server
 from orchestrator.dashboard.journal import Journal
 from orchestrator.dashboard.progress import ProgressWatch
 from orchestrator.errors import JobError, OrchError
-from orchestrator.runs.events import EVENTS
+from orchestrator.runs.events import EVENTS, encode, event
 from orchestrator.runs.folder import STEP
 from orchestrator.storage.object_store import ObjectStore
 from orchestrator.storage.store import DiskStore
@@ -370,3 +370,23 @@ def test_a_print_does_not_make_the_checkpoints_be_listed_again():
     journal.add(b'{"time": 1, "event": "print", "text": "hello"}\n')
     assert journal.offset > 0
     assert journal.checkpoint_version == before
+
+
+def test_old_prints_are_not_parsed_and_take_no_training_time_away():
+    def attempt(steps, began):
+        yield event("attempt", time=began, number=1)
+        yield event("state", time=began, state="running")
+        for second, step in enumerate(steps, began + 1):
+            yield event("step", time=second, step=step, metrics={"loss": 1.0})
+            yield event("print", time=second + 0.5, text=f"line {step}")
+
+    text = encode([*attempt(range(1, 1001), 0), *attempt(range(1001, 2001), 5000)])
+    assert len(list(parsing.parse(text))) < 4 * parsing.MOST_PRINTS
+
+    journal = Journal()
+    journal.add(text)
+    assert journal.series["step"].step.tolist() == list(range(1, 2001))
+    assert journal.history.ran == 2 * 1000.5
+    shown = journal.since("", series.Zoom())["events"]
+    prints = [each["text"] for each in shown if each["event"] == "print"]
+    assert prints == [f"line {step}" for step in range(1901, 2001)]

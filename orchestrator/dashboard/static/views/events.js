@@ -2,13 +2,13 @@
 
 import { h } from "../dom.js";
 import { headlineOf } from "../failures.js";
+import { MOST_PRINTS } from "../feed.js";
 import { count, moment } from "../format.js";
 import { changesOf } from "./incidents.js";
 import { empty } from "./parts.js";
 import { table } from "./table.js";
 
 const MOST = 500;
-const MOST_PRINTS = 100; // counted apart, so that they never crowd out a fault
 
 // `orch logs` passes over these, so they come with no text.
 const WORDS = new Map(
@@ -40,7 +40,7 @@ export function events(feed) {
   ];
   const prints = feed.eventsOf("print");
   const others = feed.events.filter(({ event }) => event !== "print");
-  const recent = new Set([...others.slice(-MOST), ...prints.slice(-MOST_PRINTS)]);
+  const recent = new Set([...others.slice(-MOST), ...prints]);
   const rows = feed.events.filter((event) => recent.has(event)).reverse();
   return [
     h("div.stacking", table(columns, rows)),
