@@ -238,6 +238,7 @@ class Report:
     moved: bool = False  # as training ended, a callback changed the weights
     usage: Usage | None = None
     audited: int = 0  # the last step that passed an audit in this call
+    audits_passed: int = 0  # how many audits passed in this call, unless it ended in a failure
     dispute: Dispute | None = None  # an audit has failed, so the state is not to be trusted
     has_diverged: bool = False  # a loss is not finite, after steps that were not all audited
     details: bytes = b""  # a TensorBoard summary of this step

@@ -227,6 +227,7 @@ class Worker(BaseRole):
             self._training_report(),
             usage=self._stopwatch.read(),
             audited=audits.passed,
+            audits_passed=audits.passed_count,
             details=details,
             files=self._tracer.files(),
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.dashboard.audits import PassedAudits
 from orchestrator.dashboard.clock import TrainingClock
 from orchestrator.dashboard.parsing import BULK, MOST_PRINTS, Points, parse
 from orchestrator.dashboard.series import Series, Zoom
@@ -22,6 +23,7 @@ class Journal:
         self.offset = 0  # how many bytes of `events.jsonl` have been parsed
         self.history = History()
         self.series = {kind: Series() for kind in BULK}
+        self.audits = PassedAudits()
         self.updated: float | None = None  # the time of the latest event
         self.state_changed = 0.0  # the time of the latest `state` event
         self._clock = TrainingClock()
@@ -35,6 +37,7 @@ class Journal:
         for item in parse(text):
             if isinstance(item, Points):
                 self.series[item.kind].extend(item)
+                self.audits.extend(item)
             else:
                 with suppress(*MALFORMED):
                     self._add_event(item)
@@ -58,6 +61,7 @@ class Journal:
             self._generation = secrets.token_hex(4)
             for series in self.series.values():
                 series.roll_back(event["step"])
+            self.audits.roll_back(event["step"])
             # The history sees only the last evaluation of each block, so it can't roll back alone.
             self.history.metrics["eval"] = self.series["eval"].latest()
         if event["event"] == "print":

@@ -34,6 +34,7 @@ MOST_PRINTS = 100  # that a page shows; a job may print at every step, and the l
 _PRINT = r'^\{"time": ?[^,]*, ?"event": ?"print"'
 _CHUNK = 2 << 20  # bytes
 _USAGE = ("steps", "peak_memory", "peak_gpu_memory")
+_AUDITS = ("audits_passed", "last_audited")  # a `timing` event has them only if an audit passed
 _NULL = type(None)
 _ACTOR = {"role": str, "index": int}
 _DEPARTURE = _ACTOR | {"step": int | _NULL, "reason": str | _NULL}
@@ -67,7 +68,7 @@ class Points:
     step: Column
     time: Column
     values: dict[str, Column]
-    usage: dict[str, Column]  # the fields in `_USAGE`; empty except for `timing` events
+    usage: dict[str, Column]  # the fields in `_USAGE` and `_AUDITS`; only `timing` events have any
 
     def between(self, first_line: int, end_line: int) -> Points:
         rows = slice(*np.searchsorted(self.line, [first_line, end_line]))
@@ -81,7 +82,7 @@ class Points:
             return last
         steps = self.usage["steps"]
         seconds = {part: float(np.nansum(each * steps)) for part, each in self.values.items()}
-        peaks = {name: int(column.max()) for name, column in self.usage.items()}
+        peaks = {name: int(self.usage[name].max()) for name in _USAGE}
         return last | peaks | {"steps": int(steps.sum()), "seconds": seconds}
 
 
@@ -197,7 +198,8 @@ def _to_points(kind: str, lines: pa.Array, numbers: NDArray[np.intp]) -> Points:
             if each.type in (pa.float64(), pa.int64(), pa.null()):
                 values[each.name] = _metric_column(each.name, column, lines)
     if kind == "timing":  # convert the totals to seconds per step
-        usage = {name: np.nan_to_num(_floats(table[name])) for name in _USAGE}
+        names = [*_USAGE, *(name for name in _AUDITS if name in table.column_names)]
+        usage = {name: np.nan_to_num(_floats(table[name])) for name in names}
         values = {part: seconds / np.maximum(1, usage["steps"]) for part, seconds in values.items()}
     return Points(kind, numbers, step, time, values, usage)
 

@@ -134,6 +134,7 @@ class RunReader:
             "until": time.time() if is_live else None,
             "workers": history.workers,
             "stragglers": list(history.stragglers.values()) if is_live else [],
+            "audits": self._journal.audits.summary(),
             "best": history.best,
             "weights_sha256": history.weights_sha256,
             "caveats": [*history.caveats, *filter(None, [history.out_of_time])],

@@ -110,6 +110,7 @@ class Recorder:
                 },
                 peak_memory=max(each.peak_memory for each in used),
                 peak_gpu_memory=max(each.peak_gpu_memory for each in used),
+                **_passed_audits(reports[0]),
             )
 
     def start_from(self, step: int) -> None:
@@ -167,6 +168,13 @@ class Recorder:
             self._boards_begun.add(curve)
         point = event_pb2.Event(wall_time=when, step=step, summary=summary)
         writer.write(point.SerializeToString())
+
+
+def _passed_audits(report: Report) -> dict[str, int]:
+    """Every worker takes part in every audit, so one report stands for all."""
+    if not report.audits_passed:
+        return {}
+    return {"audits_passed": report.audits_passed, "last_audited": report.audited}
 
 
 def _scalars(metrics: Metrics) -> Any:

@@ -1,12 +1,15 @@
 """A run's page in Chromium: its figures, its timeline and its tabs."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from orchestrator.dashboard import server
+from orchestrator.driver.recorder import Recorder
 from orchestrator.errors import OrchError
+from orchestrator.protocols import Report, Usage
 from orchestrator.runs.folder import STEP
 from orchestrator.storage.object_store import ObjectStore
 from orchestrator.storage.store import DiskStore
@@ -155,6 +158,34 @@ def test_stragglers_shards_notices_audits_and_new_settings_are_marked(page, show
 
         run.say("straggler", slowness=None, node="n", **worker)
         expect(workers).not_to_contain_text("slow")
+
+
+def test_passed_audits_are_counted_and_add_no_events(page, shown_runs):
+    def train_to(step, **audits):
+        usage = Usage(20, {"compute": 1.0}, 0, 0)
+        recorder = Recorder(run.folder, time.monotonic)
+        report = Report(pid=1, step=step, activity="", logged=[], usage=usage, **audits)
+        recorder.record_reports([report, report])
+        recorder.flush(now=True)
+
+    run = Script(shown_runs, "a", age=3).begin()
+    audits = page.locator('[data-tile="Audits passed"] dd')
+    with run.live():
+        train_to(20)
+        page.goto("/#/run?run=a&tab=events")
+        expect(tile(page, "Step")).to_be_visible()
+        expect(audits).to_have_count(0)
+
+        train_to(40, audits_passed=3, audited=40)
+        train_to(60, audits_passed=2, audited=60)
+        expect(audits).to_have_text(["5or more", "last recorded at step 60"])
+        run.say("rollback", step=40)
+        train_to(50, audits_passed=1, audited=50)
+        run.end()
+    expect(audits).to_have_text(["4", "last at step 50"])
+    expect(page.locator("[data-event]")).to_have_text(
+        ["state", "rollback", "state", "plan", "state"]
+    )
 
 
 def test_a_huge_run_stays_readable_on_a_phone(phone, shown_runs):

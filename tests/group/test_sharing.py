@@ -53,6 +53,7 @@ def test_moved_and_audited_shards_reach_the_same_bits(pool, kind):
     for until, counts in (2, (3, 1, 1)), (4, (1, 1, 3)), (6, ()):
         reports = run(pool, until * turn, counts, 1.0)
         assert {(each.audited, each.dispute) for each in reports} == {(until * turn, None)}
+        assert {each.audits_passed for each in reports} == {2}
     assert pool.save() == wanted
 
 

@@ -42,6 +42,7 @@ class AuditedUpdate:
     ) -> None:
         self.is_owed = True  # the next turn is audited, whether or not it is in the sample
         self.passed = 0  # the last step that has passed since `plan`
+        self.passed_count = 0  # how many turns have passed since `plan`
         self._updater = updater
         self._workers = workers
         self._shards = shards
@@ -54,6 +55,7 @@ class AuditedUpdate:
 
     def plan(self, until: int, sharing: Sharing) -> None:
         self.passed = 0
+        self.passed_count = 0
         self._until = until
         self._sharing = sharing
 
@@ -79,6 +81,7 @@ class AuditedUpdate:
     def finish(self, result: StepResult) -> StepResult:
         if self._witness:
             self.passed = self._step + result.steps
+            self.passed_count += 1
             self.is_owed = False
         elif self._is_on and result.interrupted:  # the same worker will ask again
             self.is_owed = True

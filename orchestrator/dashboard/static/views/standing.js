@@ -67,6 +67,7 @@ function trainingTiles(feed) {
     scoreTile(feed),
     workersTile(feed.run),
     faultsTile(feed.run, last && `last lost: ${actorName(last)}`),
+    auditsTile(feed),
   ];
 }
 
@@ -112,6 +113,14 @@ function workersTile({ state, workers, stragglers = [], peak_memory }) {
 function faultsTile({ recoveries, faults }, detail) {
   const outOf = faults > recoveries && `of ${format.count(faults)}`;
   return tile("Faults survived", format.count(recoveries), outOf, faults ? detail : "nothing lost");
+}
+
+/** Audits are recorded at the end of each stretch of steps, which a fault may cut short. */
+function auditsTile({ run: { audits, faults, state }, plan }) {
+  if (!audits) return null;
+  const isComplete = !faults && hasEnded(state) && state !== "failed";
+  const last = `last ${isComplete ? "" : "recorded "}${atStep(audits.last_step, plan)}`;
+  return tile("Audits passed", format.count(audits.passed), !isComplete && "or more", last);
 }
 
 function sweepTiles({ trials, sweep }) {
