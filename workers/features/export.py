@@ -21,7 +21,7 @@ from orchestrator.spec.sections import Values
 from workers.backend import keras_private
 from workers.data.binding.binding import Binding, overrides
 from workers.data.summary import Summary
-from workers.features import onnx_export
+from workers.features import onnx_export, saved_model
 from workers.models.building import bound_model
 from workers.programs.fed_model import BoundModel, first_pass
 from workers.programs.sharded import ShardThreads
@@ -124,7 +124,7 @@ def _is_among(value: Any, parts: list[keras.Model]) -> bool:
 def saved_files(model: keras.Model, target: ExportTarget) -> dict[str, Spool]:
     with tempfile.TemporaryDirectory() as folder:
         if target.format == "saved_model":
-            model.export(folder, format="tf_saved_model", verbose=False)
+            saved_model.write(model, folder)
         elif target.format == "onnx":
             onnx_export.write(model, Path(folder, "model.onnx"))
         else:
