@@ -15,7 +15,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runtime import inference, inference_client
 from tests.support.agents import job_of
 from tests.support.inline import X, linear
-from workers.features import onnx_export
+from workers.features import onnx_export, saved_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANDOM = np.random.default_rng(0)
@@ -125,6 +125,51 @@ def test_negative_numbers_are_floored_and_one_hot_encoded_as_in_keras(tmp_path):
         [[0, 0, 0], [0, 1, 0], [0, 0, 0]],
     ]
     assert [each.tolist() for each in found] == expected
+
+
+def test_integer_lookups_buckets_and_mask_tokens_are_exact(tmp_path):
+    code, age = keras.Input((1,), dtype="int64", name="code"), keras.Input((1,), name="age")
+    word = keras.Input((1,), dtype="string", name="word")
+    outputs = [
+        layers.IntegerLookup(vocabulary=[2**40, 7], mask_token=0)(code),
+        layers.IntegerLookup(vocabulary=[2**40, 7], output_mode="multi_hot")(code),
+        layers.Discretization([0.1, 30])(age),
+        layers.StringLookup(vocabulary=["01", "é"], mask_token="1")(word),
+    ]
+    onnx_export.write(keras.Model([code, age, word], outputs), tmp_path / "model.onnx")
+    found = served(
+        tmp_path / "model.onnx",
+        code=np.array([[7], [2**40], [2**40 + 1], [0]]),
+        age=np.array([[0.09], [0.1], [30], [np.nan]], "float32"),
+        word=np.array([["01"], ["1"], ["é"], [""]], object),
+    )
+    assert [each.squeeze().tolist() for each in found] == [
+        [3, 2, 1, 0],
+        [[0, 0, 1], [0, 1, 0], [1, 0, 0], [1, 0, 0]],
+        [0, 1, 2, 2],
+        [2, 0, 3, 1],
+    ]
+
+
+def test_augmentation_is_off_in_both_formats_and_a_grouped_convolution_converts(tmp_path):
+    convolution = layers.Conv2D(2, 3, groups=2)
+    augmentation = [layers.RandomFlip(), layers.RandomBrightness(0.5)]
+    model = keras.Sequential([keras.Input((4, 4, 2)), *augmentation, convolution])
+    x = RANDOM.uniform(size=(5, 4, 4, 2)).astype("float32")
+    saved_model.write(model, str(tmp_path / "saved"))
+    saved = tf.saved_model.load(tmp_path / "saved")
+    np.testing.assert_allclose(saved.serve(x), convolution(x), atol=1e-5)
+    onnx_export.write(model, tmp_path / "model.onnx")
+    np.testing.assert_allclose(served(tmp_path / "model.onnx", x)[0], convolution(x), atol=1e-5)
+
+
+def test_a_feature_map_of_one_pixel_is_normalized_over_its_channels(tmp_path):
+    model = keras.Sequential(
+        [keras.Input((1, 1, 3)), layers.Conv2D(4, 1), layers.LayerNormalization()]
+    )
+    onnx_export.write(model, tmp_path / "model.onnx")
+    x = X.reshape(-1, 1, 1, 3)
+    np.testing.assert_allclose(served(tmp_path / "model.onnx", x)[0], model(x), atol=1e-4)
 
 
 def test_a_file_that_would_be_wrong_is_refused(tmp_path, monkeypatch):

@@ -15,11 +15,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 
 from orchestrator.errors import JobError, listed
 from orchestrator.formats.arrays import Array
 from workers.backend import keras_private
-from workers.features import onnx_operations
+from workers.features import onnx_operations, saved_model
 from workers.protocols import Arrays
 
 _OPSET = 18
@@ -37,11 +38,12 @@ def write(model: keras.Model, path: Path) -> None:
     # Keras's own ONNX export turns a Normalization's statistics into inputs, and has no lookups.
     with tempfile.TemporaryDirectory() as folder:
         try:
-            model.export(folder, format="tf_saved_model", verbose=False)
+            saved_model.write(model, folder)
         except (ValueError, TypeError) as error:
             raise JobError(f"Keras can't export the model for serving: {_gist(error)}.") from None
-        _convert(folder, path)
         saved = tf.saved_model.load(folder)
+        _allow_inlining(Path(folder, "saved_model.pb"))
+        _convert(folder, path)
     _check_operations(path)
 
     _check_values(path, saved.signatures["serving_default"], _tolerance(model))
@@ -72,13 +74,26 @@ def _check_values(path: Path, serve: Any, tolerance: float) -> None:
                 raise _refusal(f"ONNX Runtime computes other values for {name} than Keras")
 
 
-def _convert(saved_model: str, path: Path) -> None:
+def _allow_inlining(graph_file: Path) -> None:
+    """The converter can't see into a function that is marked for XLA, like a grouped Conv2D."""
+    saved = saved_model_pb2.SavedModel.FromString(graph_file.read_bytes())
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        for each in function, *function.node_def:
+            for mark in "_XlaMustCompile", "_noinline":
+                each.attr.pop(mark, None)
+    graph_file.write_bytes(saved.SerializeToString())
+
+
+def _convert(folder: str, path: Path) -> None:
     """Only the converter's command line takes a SavedModel."""
     import tf2onnx.convert
+    import tf2onnx.optimizer
 
     onnx_operations.register()
+    # This pass turns the transposes of a 1x1 image into reshapes, from shapes that may be stale.
+    tf2onnx.optimizer.TransposeOptimizer.post_optimize_action = lambda optimizer: None
     own_arguments = sys.argv
-    sys.argv = ["tf2onnx", f"--saved-model={saved_model}", f"--output={path}", f"--opset={_OPSET}"]
+    sys.argv = ["tf2onnx", f"--saved-model={folder}", f"--output={path}", f"--opset={_OPSET}"]
     try:
         tf2onnx.convert.main()
     except Exception as error:  # it has no error class of its own
