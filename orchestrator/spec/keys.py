@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from orchestrator.errors import JobError
 from orchestrator.spec.data import Data
 from orchestrator.spec.problems import Problem
 from orchestrator.spec.sections import (
@@ -111,9 +112,12 @@ class Environment(Section):
 
 
 def _check_server_url(url: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
-        raise ValueError(
-            "Input should be the URL of an `mlflow server`, like http://HOST:5000, with no password"
+    """A `ValueError` would be shown with the URL, which may hold a password or a token."""
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s@?#]*)?", url):
+        raise JobError(
+            "this should be the URL of an `mlflow server`, like http://HOST:5000, with no password "
+            "or token. Put those in MLFLOW_TRACKING_PASSWORD or MLFLOW_TRACKING_TOKEN.",
+            "tracking.mlflow",
         )
     return url
 

@@ -201,7 +201,8 @@ def _explain(error: ValidationError, root: type[Section], prefix: str) -> JobErr
     wanted = re.sub(r" after validation, not \d+", "", wanted)
     if found["type"] in ("model_type", "dict_type"):
         wanted = "this should be a mapping of keys to values"
-    return JobError(f"{wanted}, not {found['input']!r:.60}.", key)
+    given = re.sub(r"://\S*@", "://***@", repr(found["input"]))  # a URL may hold a password
+    return JobError(f"{wanted}, not {given:.60}.", key)
 
 
 def _unknown_key_message(key: str, owner: type[Section], root: type[Section], prefix: str) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import base64
 import json
-import os
 import re
+import ssl
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode
+
+from orchestrator.tracking import credentials
 
 MOST_POINTS = 900  # in one request. MLflow takes 1,000 metrics, parameters and tags together.
 _MOST_PARAMS = 100
@@ -55,6 +57,8 @@ def valid_value(text: str) -> str:
 class MlflowServer:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
+        self._credentials = credentials.Credentials()
+        self._tls: ssl.SSLContext | None = None
 
     def experiment(self, name: str) -> str:
         """The id of the experiment of that name, which is created if need be."""
@@ -94,30 +98,35 @@ class MlflowServer:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self._url}/api/2.0/mlflow/{route}", data, headers)
-        if credentials := _credentials():
-            request.add_unredirected_header("Authorization", credentials)
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+            for name, value in self._credentials.headers().items():
+                request.add_unredirected_header(name, value)
+            if request.type == "https" and not self._tls:
+                self._tls = credentials.tls_context()
+            with urllib.request.urlopen(request, timeout=_TIMEOUT, context=self._tls) as response:
                 return dict(json.load(response))
+        except credentials.CredentialsError as error:
+            raise TrackerError(str(error)) from None
         except HTTPError as error:
-            raise _refusal(error) from None
+            raise _refusal(error, request.has_header("Authorization")) from None
         except (OSError, HTTPException) as error:
             raise TrackerError(str(getattr(error, "reason", error))) from None
         except (ValueError, TypeError):
             raise TrackerError("its answer is not that of an MLflow server") from None
 
 
-def _credentials() -> str | None:
-    """These are the variables that MLflow's own client reads, in its order."""
-    user = os.environ.get("MLFLOW_TRACKING_USERNAME")
-    password = os.environ.get("MLFLOW_TRACKING_PASSWORD")
-    if user and password:
-        return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
-    token = os.environ.get("MLFLOW_TRACKING_TOKEN")
-    return f"Bearer {token}" if token else None
-
-
-def _refusal(error: HTTPError) -> TrackerError:
+def _refusal(error: HTTPError, has_credentials: bool) -> TrackerError:
+    """An answer about credentials is not quoted, because it may repeat them."""
+    variables = f"{credentials.USERNAME} and {credentials.PASSWORD}, or {credentials.TOKEN}"
+    if error.code == HTTPStatus.UNAUTHORIZED and has_credentials:
+        return TrackerError(f"it rejected the credentials (401). Check {variables}")
+    if error.code == HTTPStatus.UNAUTHORIZED:
+        return TrackerError(f"it asks for credentials (401). Set {variables}")
+    if error.code == HTTPStatus.FORBIDDEN:
+        return TrackerError(
+            "it denied access (403). Check that this user may edit the experiment, "
+            "and that the server's --allowed-hosts has the URL's host"
+        )
     try:
         answer = json.load(error)
         return TrackerError(f"{answer['message']:.300}", answer["error_code"])

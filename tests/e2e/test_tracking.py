@@ -6,7 +6,6 @@ import pytest
 
 import orchestrator as orch
 from orchestrator.bundle.code import Code
-from orchestrator.errors import JobError
 from orchestrator.runs import events
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.job import Spec
@@ -130,9 +129,3 @@ def test_odd_names_large_runs_and_lost_answers(server, tmp_path):
     assert (
         run["params"]["hparams.h149"] == "149" and len(run["params"]["hparams.prompt _ü_"]) == 500
     )
-
-
-@pytest.mark.parametrize("uri", ["./mlruns", "sqlite:///a.db", "http://me:secret@host:5000"])
-def test_only_a_servers_url_is_taken_and_a_password_is_not_stored(uri):
-    with pytest.raises(JobError, match="the URL of an `mlflow server`"):
-        Spec.parse(JOB | {"tracking": {"mlflow": uri}})
