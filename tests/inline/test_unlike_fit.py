@@ -11,14 +11,17 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import keras
+import numpy as np
 import pytest
 from keras import callbacks, layers
 
 import orchestrator as orch
 from tests.support import learners
+from tests.support.batches import task_of
 from tests.support.commands import events_of
 from tests.support.inline import ROWS, Positions, X, assert_close, fitted, linear, weights_of
 from tests.support.pool import setup_of
+from workers.checks import probes
 from workers.worker import Worker
 
 
@@ -82,6 +85,47 @@ def test_a_models_own_fit_gets_a_warning(train):
 
     (warning,) = warnings_of(train(build))
     assert warning.startswith("OwnFit has its own `fit`")
+
+
+class WithoutFlag(keras.Model):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.resize = layers.Resizing(2, 2)
+        self.flip = layers.RandomFlip(name="flip")
+        self.inner = keras.Sequential([layers.RandomRotation(0.1, name="turn"), layers.Flatten()])
+        self.dense = layers.Dense(1)
+
+    def call(self, x):
+        return self.dense(self.inner(self.flip(self.resize(x))))
+
+
+class WithFlag(WithoutFlag):
+    def call(self, x, training=None):
+        return super().call(x)
+
+
+class TurnedOff(WithoutFlag):
+    def call(self, x):
+        return self.dense(self.inner(self.flip(self.resize(x), training=False), training=False))
+
+
+@pytest.mark.parametrize("kind", [WithoutFlag, WithFlag, TurnedOff])
+def test_augmentation_that_stays_on_at_inference_gets_a_warning(kind):
+    def build():
+        (model := kind()).compile("sgd", "mse")
+        return model
+
+    images = X[:32].reshape(8, 2, 2, 3)
+    task = task_of(build, {"x": images, "y": X[:8, 0]}, label="y")
+    warnings = probes.augmented_at_inference(task._built.bound)
+    if kind is WithoutFlag:
+        (warning,) = warnings
+        assert "as they do in Keras: flip, turn." in warning
+        assert warning in task.info().warnings
+    else:
+        assert warnings == []
+    predicted, exported = task._model.predict_step((images,)), task._model(images, training=False)
+    assert np.array_equal(predicted, exported) == (not warnings)
 
 
 def hook_warnings(make, has_peers=True):

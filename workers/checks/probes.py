@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import pickle
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from orchestrator.errors import listed
 from orchestrator.formats import sparse
 from workers.backend import keras_private, tf_private
+from workers.backend.patches import overridden
+from workers.backend.scope import ShardScope
 from workers.data.binding.binding import overrides
 from workers.data.encoding import mask_of
 from workers.data.feed import Batch
@@ -55,6 +63,54 @@ def skipped_by_orch(model: keras.Model, runs_preprocessor: bool) -> list[str]:
         f"{name} applies its preprocessor in `fit`. This run skips it, as when it began. A new run "
         "applies it."
     ]
+
+
+def augmented_at_inference(bound: BoundModel) -> list[str]:
+    """Warn of layers that stay on in `predict`, since an export turns them off."""
+    model = bound.model
+    if keras_private.call_takes_training(model) or not bound.binding.output_names:
+        return []
+    if not (names := _left_in_training_mode(bound)):
+        return []
+    return [
+        f"{type(model).__name__}.call has no `training` argument, so these layers stay in training "
+        f"mode in evaluation and prediction, as they do in Keras: {listed(names)}. In a SavedModel "
+        "or an ONNX file they don't, so its outputs differ. Add `training=None` to `call`."
+    ]
+
+
+def _left_in_training_mode(bound: BoundModel) -> list[str]:
+    """The layers whose `training` is true by default, and to which `predict_step` passes none."""
+    found: set[str] = set()
+
+    def watched(layer: keras.Layer) -> Callable[..., Any]:
+        call = layer.call
+
+        @functools.wraps(call)  # Keras reads the signature
+        def note_and_call(*args: Any, **kwargs: Any) -> Any:
+            if "training" not in inspect.signature(call).bind(*args, **kwargs).arguments:
+                found.add(layer.name)
+            return call(*args, **kwargs)
+
+        return note_and_call
+
+    layers = list(filter(_trains_by_default, keras_private.all_layers(bound.model)))
+    if not layers:
+        return []
+    with ExitStack() as patches, ShardScope(tf.zeros(2, tf.int64), []):
+        for layer in layers:
+            patches.enter_context(overridden(layer, call=watched(layer)))
+        x, _, _ = bound.binding.pack(bound.example)
+        bound.model.predict_step((x,))
+    return sorted(found)
+
+
+def _trains_by_default(layer: keras.Layer) -> bool:
+    """Is the layer in training mode unless it is told otherwise, as augmentation layers are?"""
+    if isinstance(layer, keras.layers.Resizing | keras.layers.CenterCrop):  # they ignore the flag
+        return False
+    argument = inspect.signature(layer.call).parameters.get("training")
+    return argument is not None and argument.default is True
 
 
 def unmasked(bound: BoundModel) -> list[str]:

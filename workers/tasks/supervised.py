@@ -315,6 +315,7 @@ class SupervisedTask(Task):
             *self._data.warnings(),
             *unsavable(self._model).values(),
             *probes.unmasked(self._built.bound),
+            *probes.augmented_at_inference(self._built.bound),
             *probes.skipped_by_orch(self._model, self._binding.preprocessing is not None),
             *self._choice.warnings,
         ]
