@@ -4,6 +4,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -149,6 +150,10 @@ def test_integer_lookups_buckets_and_mask_tokens_are_exact(tmp_path):
         [0, 1, 2, 2],
         [2, 0, 3, 1],
     ]
+    declared = onnx.load(tmp_path / "model.onnx")
+    onnx.checker.check_model(declared, full_check=True)
+    shapes = [output.type.tensor_type.shape.dim for output in declared.graph.output]
+    assert [[axis.dim_value for axis in shape[1:]] for shape in shapes] == [[1], [3], [1], [1]]
 
 
 def test_augmentation_is_off_in_both_formats_and_a_grouped_convolution_converts(tmp_path):

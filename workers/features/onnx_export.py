@@ -44,9 +44,10 @@ def write(model: keras.Model, path: Path) -> None:
         saved = tf.saved_model.load(folder)
         _allow_inlining(Path(folder, "saved_model.pb"))
         _convert(folder, path)
+    serve = saved.signatures["serving_default"]
     _check_operations(path)
-
-    _check_values(path, saved.signatures["serving_default"], _tolerance(model))
+    _declare_shapes(path, serve.structured_outputs)
+    _check_values(path, serve, _tolerance(model))
 
 
 def _check_values(path: Path, serve: Any, tolerance: float) -> None:
@@ -108,6 +109,20 @@ def _check_operations(path: Path) -> None:
     nodes = onnx.load(str(path)).graph.node
     if unknown := {n.op_type for n in nodes if not onnx.defs.has(n.op_type, n.domain)}:
         raise _refusal(f"the model uses operations that ONNX lacks: {listed(sorted(unknown))}")
+
+
+def _declare_shapes(path: Path, outputs: dict[str, tf.TensorSpec]) -> None:
+    """Give the outputs TensorFlow's shapes. After a lookup, the converter's are wrong or absent."""
+    import onnx
+
+    model = onnx.load(str(path))
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        shape = outputs[output.name].shape
+        sizes = None if shape.rank is None else shape.as_list()
+        kind = output.type.tensor_type.elem_type
+        output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, sizes))
+    onnx.save(model, str(path))
 
 
 def _example(spec: tf.TensorSpec, span: tuple[int, int]) -> Array:
