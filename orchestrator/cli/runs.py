@@ -112,10 +112,17 @@ def logs(run: Run, follow: bool) -> None:
             if name == TRACEBACKS and is_job:  # the last event repeats it
                 continue
             for line in tails.setdefault(name, Tail(store, f"logs/{name}")).lines():
-                show(f"[{name.removesuffix('.log')}] {line}")
+                _show_from_log(name, line)
         for event in events:
             if text := _logged_line(event):
                 show(f"[{datetime.fromtimestamp(event['time']):%F %T}] {text}")
+    for name, tail in tails.items():
+        if line := tail.unfinished_line():
+            _show_from_log(name, line)
+
+
+def _show_from_log(name: str, line: str) -> None:
+    show(f"[{name.removesuffix('.log')}] {line}")
 
 
 def _logged_line(event: Event) -> str | None:

@@ -66,6 +66,11 @@ class Tail:
         self._offset += len(whole)
         return whole.decode(errors="replace").split("\n")[:-1]
 
+    def unfinished_line(self) -> str:
+        """Return what `lines` has left unread, because no newline follows it yet."""
+        text = self._store.read_appended(self._name, self._offset)
+        return text.partition(b"\n")[0].decode(errors="replace")
+
     def events(self) -> list[Event]:
         events: list[Event] = []
         self.replay(events.append)

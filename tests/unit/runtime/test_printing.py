@@ -4,8 +4,12 @@ import logging
 import sys
 import threading
 
+from click.testing import CliRunner
+
+from orchestrator.cli import main
 from orchestrator.runtime import printing
 from orchestrator.runtime.printing import Capture, Console
+from tests.support.dashboards import Script
 
 
 def printed_by(*steps_and_lines):
@@ -51,3 +55,13 @@ def test_stdout_and_the_users_own_stderr_are_taken_and_the_log_keeps_all(capsys,
     library.join()
     assert [line.text for line in capture.take()] == ["100%", "two words", "mine", "no newline"]
     assert capsys.readouterr().err == "mine\na library's\n"
+
+
+def test_orch_logs_shows_a_last_line_that_has_no_newline(tmp_path):
+    script = Script(tmp_path, "a").begin()
+    script.store.append("logs/worker-0.log", b"first\nlast words")
+    script.end("failed")
+    for flags in [], ["--follow"]:
+        lines = CliRunner().invoke(main, ["logs", script.folder.location, *flags]).stdout
+        printed = [line for line in lines.splitlines() if line.startswith("[worker-0]")]
+        assert printed == ["[worker-0] first", "[worker-0] last words"]
