@@ -212,10 +212,10 @@ class Worker(BaseRole):
         try:
             self._loop.run(until, self._step_communicator(), is_interrupted)
         except AuditFailed as failure:
-            return replace(self._report(), audited=audits.passed, dispute=failure.dispute)
+            return replace(self._report(), audited=audits.last_passed_step, dispute=failure.dispute)
         except Diverged as error:
             if 0 < sharing.audit < 1 and self._group.size > 1:  # a bad worker may be the cause
-                return replace(self._report(), audited=audits.passed, has_diverged=True)
+                return replace(self._report(), audited=audits.last_passed_step, has_diverged=True)
             raise self._with_cause(error) from None
         self.step = self._task.synchronize(self.step)
         details = b""
@@ -226,7 +226,7 @@ class Worker(BaseRole):
         return replace(
             self._training_report(),
             usage=self._stopwatch.read(),
-            audited=audits.passed,
+            audited=audits.last_passed_step,
             audits_passed=audits.passed_count,
             details=details,
             files=self._tracer.files(),

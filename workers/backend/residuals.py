@@ -104,7 +104,8 @@ class _Library:
     def _guard(self, function: Any) -> bool:
         """Edit a `FunctionDef`. Return whether it needed that."""
         if any(key in function.attr and function.attr[key].b for key in _NEVER_INLINED):
-            return False  # `Graph` has guarded the first kind, and XLA has kernels of its own
+            # A `Graph`'s function was guarded when it was traced, and XLA has kernels of its own.
+            return False
         redirected = [node for node in function.node_def if self.redirect(node)]
         nodes = _Nodes(function.node_def)
         size = len(function.node_def)

@@ -79,7 +79,7 @@ class _ModelWithStubs(SupervisedModel):
 
 
 class RemoteTablesTask(WithTables, SupervisedTask):
-    _builder = _ModelWithStubs
+    _model_class = _ModelWithStubs
 
     def __init__(
         self, setup: Setup, load: Load, services: Services, note: Callable[[str], None]

@@ -57,7 +57,7 @@ class Scorer(Protocol):
 class SupervisedTask(Task):
     """The model learns by its compiled loss, by its own train_step, or by the job's objective."""
 
-    _builder = SupervisedModel
+    _model_class = SupervisedModel
 
     def __init__(self, setup: Setup, load: Load, note: Callable[[str], None]) -> None:
         super().__init__(setup, load)
@@ -69,7 +69,7 @@ class SupervisedTask(Task):
 
         note("building the model")
         self.schedules = Schedules(self._spec, load, self.steps_per_epoch)
-        self._built = self._builder(setup, load, self._data, self.schedules)
+        self._built = self._model_class(setup, load, self._data, self.schedules)
         self._model, self._binding = self._built.model, self._built.binding
         self._objective, self._own_step = self._built.objective, self._built.own_step
         self.metric_count = self._built.metric_sums.size
@@ -137,7 +137,7 @@ class SupervisedTask(Task):
                 Forward, self._built.compiled, True, noise, is_on_gpu=compiler.is_on_gpu, plan=plan
             )
             program = program_class(self._spec)(
-                self._model, self._spec, passes, first, compiler, self._built.has_fits_slices
+                self._model, self._spec, passes, first, compiler, self._built.keeps_sparse_gradients
             )
             program.warm_up(self._as_applied(program.layout, program.take_example()))
         self._variables.set(before)
@@ -179,7 +179,7 @@ class SupervisedTask(Task):
     # For the features
 
     def call_user_function(self, reference: str) -> Any:
-        return self._built.call(reference, {})
+        return self._built.call_user_function(reference, {})
 
     def untracked_variables(self) -> list[Any]:
         return self._variables.untracked(self.program.variables())

@@ -28,7 +28,10 @@ from workers.tasks.supervised_data import SupervisedData
 
 
 class SupervisedModel:
-    """It learns by the job's `objective`, or else by its `own_step`, or else as `compiled`."""
+    """A job's Keras model, bound to its columns.
+
+    The model learns by the job's `objective`, or else by its `own_step`, or else as `compiled`.
+    """
 
     def __init__(
         self, setup: Setup, load: Load, data: SupervisedData, schedules: Schedules
@@ -52,7 +55,7 @@ class SupervisedModel:
         return self._example_rows != EXAMPLE_ROWS
 
     @property
-    def has_fits_slices(self) -> bool:
+    def keeps_sparse_gradients(self) -> bool:
         """Does the optimizer get each embedding's gradient in the same slices as in `fit`?"""
         return self._setup.run_format > 1 and not self._spec.ps
 
@@ -64,7 +67,7 @@ class SupervisedModel:
         excluded = self._spec.data.exclude or []
         return {name: whole[name] for name in sorted(whole) if name not in excluded}
 
-    def call(self, reference: str, named: dict[str, Any]) -> Any:
+    def call_user_function(self, reference: str, named: dict[str, Any]) -> Any:
         """Call a function of the user's that may take `hparams` and `data`, as `build` does."""
         if takes_data(function := self._load(reference)):
             named |= {"data": data_for(self._spec, self._load, self.binding.encoding)}
@@ -109,7 +112,7 @@ class SupervisedModel:
     def _users_objective(self) -> OwnObjective | None:
         if not self._spec.train.objective:
             return None
-        objective = self.call(self._spec.train.objective, {"model": self.model})
+        objective = self.call_user_function(self._spec.train.objective, {"model": self.model})
         example = self.encode(self.binding.example, training=True)
         return OwnObjective(objective, self.model, self._spec, example)
 
@@ -129,4 +132,4 @@ class SupervisedModel:
         return step
 
     def _trace_train_step(self) -> TracedStep:
-        return TracedStep(self.bound, "train_step", self.has_fits_slices)
+        return TracedStep(self.bound, "train_step", self.keeps_sparse_gradients)

@@ -41,7 +41,7 @@ class AuditedUpdate:
         self, updater: Updater, workers: Collectives, shards: int, turn_steps: int
     ) -> None:
         self.is_owed = True  # the next turn is audited, whether or not it is in the sample
-        self.passed = 0  # the last step that has passed since `plan`
+        self.last_passed_step = 0  # since `plan`
         self.passed_count = 0  # how many turns have passed since `plan`
         self._updater = updater
         self._workers = workers
@@ -54,7 +54,7 @@ class AuditedUpdate:
         self._witness: _Witness | None = None  # only in an audited turn
 
     def plan(self, until: int, sharing: Sharing) -> None:
-        self.passed = 0
+        self.last_passed_step = 0
         self.passed_count = 0
         self._until = until
         self._sharing = sharing
@@ -80,7 +80,7 @@ class AuditedUpdate:
 
     def finish(self, result: StepResult) -> StepResult:
         if self._witness:
-            self.passed = self._step + result.steps
+            self.last_passed_step = self._step + result.steps
             self.passed_count += 1
             self.is_owed = False
         elif self._is_on and result.interrupted:  # the same worker will ask again

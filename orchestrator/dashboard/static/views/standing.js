@@ -74,12 +74,14 @@ function trainingTiles(feed) {
 function throughputTile({ run, plan }) {
   const unit = unitOf(plan);
   const isOver = hasEnded(run.state);
-  const pace = isOver || run.state === "running" ? run.pace : null;
-  const steps = plan.pace ? "optimizer steps" : "steps";
-  const detail = pace
-    ? `${format.rough(pace)} ${steps}/s, ${isOver ? "mean at the end" : "recent mean"}`
+  const isRl = Boolean(plan.pace);
+  const stepsPerSecond = isOver || run.state === "running" ? run.pace : null;
+  const steps = isRl ? "optimizer steps" : "steps";
+  const detail = stepsPerSecond
+    ? `${format.rough(stepsPerSecond)} ${steps}/s, ${isOver ? "mean at the end" : "recent mean"}`
     : run.stalled && "no progress";
-  return tile("Throughput", format.rough(pace && pace * unit.perStep), `${unit.name}/s`, detail);
+  const unitsPerSecond = stepsPerSecond && stepsPerSecond * unit.perStep;
+  return tile("Throughput", format.rough(unitsPerSecond), `${unit.name}/s`, detail);
 }
 
 function scoreTile({ run, plan }) {
