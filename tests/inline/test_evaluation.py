@@ -29,7 +29,10 @@ class Died(Exception):
     pass
 
 
-@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=pytest.mark.slow if kind == "sequences" else ()) for kind in JOBS],
+)
 def test_each_try_scores_only_what_the_last_one_left(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "_REPORT_PERIOD", 0)
     evaluate, record, recorded, scores = Worker.evaluate, Evaluation.record, [], []

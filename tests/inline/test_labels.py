@@ -135,7 +135,7 @@ def test_a_loss_that_cannot_mask_padding_is_warned_of_and_a_metric_of_rows_still
     assert scores(task)["whole_rows"] == pytest.approx(np.mean(whole_rows(y, task._model(x))))
 
 
-@pytest.mark.parametrize("lengths", [[12] * 8, [9, 12] * 4])
+@pytest.mark.parametrize("lengths", [pytest.param([12] * 8, marks=pytest.mark.slow), [9, 12] * 4])
 def test_uneven_labels_under_ctc_get_keras_loss(lengths):
     def build():
         model = keras.Sequential([keras.Input((12, 3)), layers.Dense(5)])

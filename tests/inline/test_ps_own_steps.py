@@ -12,12 +12,10 @@ from tests.support.inline import assert_close
 from tests.support.tables import BATCH, STEPS, job_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hparams", "mode"),
-    [
-        ({"own_step": "two optimizers"} | sgd(), "sync"),
-        pytest.param({"own_step": "plain"}, "async", marks=pytest.mark.slow),
-    ],
+    [({"own_step": "two optimizers"} | sgd(), "sync"), ({"own_step": "plain"}, "async")],
 )
 def test_it_learns_what_fit_does(alone, hparams, mode):  # noqa: F811
     alone.start(job_of(hparams=hparams, ps={"mode": mode}), 1)

@@ -52,7 +52,8 @@ def sgd(**settings):
             {"decay": True},
             {"mode": "async", "tables": ["items", "frozen"]},
         ),
-        ("wide_and_deep", "rows", {"scale": 2.0**126}, {}),  # its first steps overflow
+        # Its first steps overflow.
+        pytest.param("wide_and_deep", "rows", {"scale": 2.0**126}, {}, marks=pytest.mark.slow),
         ("tagger", "tags", {}, {}),
     ],
 )

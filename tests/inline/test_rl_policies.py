@@ -85,9 +85,10 @@ def test_gymnasiums_taxi_never_drops_off_in_the_wrong_place(train):
     assert [each.name for each in policy_of(run).inputs] == ["observation", "action_mask"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "rl", "steps"),
-    [("ppo", {}, 4000), slow("a3c", {"network": f"{TOYS}:remembering", "mode": "sync"}, 16_000)],
+    [("ppo", {}, 4000), ("a3c", {"network": f"{TOYS}:remembering", "mode": "sync"}, 16_000)],
 )
 def test_a_recurrent_policy_recalls_a_cue_and_its_saved_file_carries_the_state(
     train, algorithm, rl, steps

@@ -71,6 +71,7 @@ def test_a_converted_copy_of_a_sound_is_not_decoded_too(tmp_path):
     assert paths == [str(tmp_path / "SA1.WAV"), str(tmp_path / "SA2.WAV.wav")]
 
 
+@pytest.mark.slow
 def test_a_table_s_files_are_sent_checked_and_noticed_when_they_change(tmp_path):
     tunes = media.write_tunes(tmp_path / "tunes", 6)
     (tmp_path / "a.csv").write_text(

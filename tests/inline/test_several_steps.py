@@ -48,8 +48,8 @@ def outcome(run):
     [
         (normalized, NUMBERS, {"shards": 2}, 7),
         (normalized, NUMBERS, {"shards": 3, "clip_norm": 0.5}, 7),
-        (normalized, NUMBERS, {"shards": 2, "xla": True}, 7),
-        (recurrent, IDS, {"shards": 4}, 7),
+        pytest.param(normalized, NUMBERS, {"shards": 2, "xla": True}, 7, marks=pytest.mark.slow),
+        pytest.param(recurrent, IDS, {"shards": 4}, 7, marks=pytest.mark.slow),
         (normalized, NUMBERS, {"shards": 1, "schedule": {"warmup": 20}}, 1),
     ],
 )

@@ -423,6 +423,7 @@ def test_a_fit_leaves_the_global_generators_as_keras_does(execute):
     assert execute(script) == execute(script, plain=True)
 
 
+@pytest.mark.slow
 def test_a_layer_may_draw_from_the_global_generator_in_training_alone(execute):
     def script():
         return classifier(Jitter(), layers.BatchNormalization()).fit(X, Y, 16, **QUIET).history

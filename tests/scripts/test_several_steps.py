@@ -31,7 +31,8 @@ def halve_now_and_then(model, batch):
         model.optimizer.learning_rate = model.optimizer.learning_rate * 0.5
 
 
-@pytest.mark.parametrize("is_disturbed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_disturbed", [False, True])
 def test_the_weights_and_each_batchs_logs_are_those_of_single_steps(
     execute, cluster, turns, monkeypatch, is_disturbed
 ):

@@ -48,7 +48,9 @@ def own_step():
     return model
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
+@pytest.mark.parametrize(
+    "optimizer", ["sgd", "adam", pytest.param("adagrad", marks=pytest.mark.slow)]
+)
 def test_on_a_gpu_batch_norm_and_an_embedding_train_as_in_fit(train, optimizer):
     def build():
         middle = layers.Embedding(9, 4), layers.BatchNormalization(), layers.Flatten()
