@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -22,6 +23,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = [name for name in ("pool", "undisturbed") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))
+
+
+def pytest_runtest_logfinish():
+    """Free what a test has left, and spare later collections from scanning what remains.
+
+    `fit` leaves `tf.data` iterators in cycles. Freeing one can block for as long as it has lived.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
