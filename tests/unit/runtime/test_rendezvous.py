@@ -47,7 +47,7 @@ class Workers(ExitStack):
         self.abort_checks = threading.Semaphore(0)
         self._server = server
         self._meshes = self.enter_context(ExitStack())
-        self._threads = self.enter_context(ThreadPoolExecutor(32))
+        self.threads = self.enter_context(ThreadPoolExecutor(32))
         self.callback(self.aborted.set)
 
     def mesh(self, rank, size, generation=1):
@@ -55,7 +55,7 @@ class Workers(ExitStack):
         return self._meshes.enter_context(Mesh(assignment, self._raise_if_aborted))
 
     def start(self, rank, size, generation=1):
-        return self._threads.submit(self.mesh(rank, size, generation).connect)
+        return self.threads.submit(self.mesh(rank, size, generation).connect)
 
     def _raise_if_aborted(self):
         self.abort_checks.release()
@@ -155,9 +155,11 @@ def test_workers_ask_nothing_more_while_they_wait_for_a_late_one(server, workers
 
 
 def test_an_abort_ends_the_wait_for_a_late_worker(server, workers):
-    joins = [workers.start(rank, 3) for rank in range(2)]
-    for _ in joins:
-        server.requests.get(timeout=TIMEOUT)
+    meshes = [workers.mesh(rank, 3) for rank in range(2)]
+    joins = [workers.threads.submit(mesh.connect) for mesh in meshes]
+    # If one were aborted sooner, it would stop listening, and the other might be refused instead.
+    while not all(mesh._peers for mesh in meshes):
+        assert workers.abort_checks.acquire(timeout=TIMEOUT)
     workers.aborted.set()
     for join in joins:
         with pytest.raises(GroupBroken, match="aborted"):
