@@ -19,13 +19,19 @@ MODEL = Path(__file__).with_name("big_table.py")
 BATCH, FOR_EVER = 256, 10**9
 
 
-def job_of(table: int, workers: int = 1, every: int = FOR_EVER, mode: str = "sync") -> orch.Job:
+def job_of(
+    table: int,
+    workers: int = 1,
+    every: int = FOR_EVER,
+    mode: str = "sync",
+    interim: float | None = None,
+) -> orch.Job:
     return orch.Job(
         model=f"{MODEL}:build",
         hparams={"table": table},
         data={"train": f"{MODEL}:rows", "label": "y"},
         train={"batch_size": BATCH, "steps": FOR_EVER, "log_every": 10},
-        checkpoint={"every": every, "keep": 1},
+        checkpoint={"every": every, "keep": 1, "interim": interim},
         cluster={"workers": workers},
         ps={"shards": 2, "mode": mode},
     )
@@ -58,9 +64,9 @@ def pace(run: orch.Run, seconds: float, slowed: psutil.Process | None = None) ->
     return 1000 * (last["time"] - first["time"]) / (last["step"] - first["step"])
 
 
-def step(table: int) -> float:
+def step(table: int, interim: float | None = None) -> float:
     """Milliseconds, with Adam and one worker."""
-    with training(job_of(table)) as run:
+    with training(job_of(table, interim=interim)) as run:
         return pace(run, 8)
 
 
@@ -93,8 +99,8 @@ def main() -> None:
 @main.command()
 @click.option("--rounds", default=3, show_default=True)
 def growth(rounds: int) -> None:
-    """A step at 20M rows, over one at 2M."""
-    turns = [step(20_000_000) / step(2_000_000) for _ in range(rounds)]
+    """A step at 20M rows, over one at 2M, while no checkpoint is being written."""
+    turns = [step(20_000_000, FOR_EVER) / step(2_000_000, FOR_EVER) for _ in range(rounds)]
     print("20M over 2M:", ratios(turns))
 
 
