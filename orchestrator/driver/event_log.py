@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 
 class EventLog(Protocol):
-    """Training gives the driver its `Recorder`, and inference gives it a `NullLog`."""
+    """Training gives the driver its `Recorder`, and inference gives it a `PrintLog`."""
 
     cursor: int  # the last step whose metrics are recorded, so that workers can forget them
 
@@ -17,13 +17,17 @@ class EventLog(Protocol):
     def flush(self) -> None: ...
 
 
-class NullLog:
-    """Records nothing, because another driver may be training the run and writing its events."""
+class PrintLog:
+    """Prints what the actors have printed, and drops the other events.
+
+    It stores nothing, because another driver may be training the run and writing its events.
+    """
 
     cursor = 0
 
     def record(self, kind: str, **fields: Any) -> None:
-        pass
+        if kind == "print":
+            print(fields["text"])
 
     def enter(self, state: str, reason: str | None = None) -> None:
         pass

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from orchestrator.driver import policy
 from orchestrator.driver.driver import Driver
 from orchestrator.driver.evaluation import EvaluationProgress
-from orchestrator.driver.event_log import NullLog
+from orchestrator.driver.event_log import PrintLog
 from orchestrator.driver.loading import SegmentReader
 from orchestrator.driver.operation import Operation
 from orchestrator.driver.pieces import Piece, PieceQueue
@@ -59,7 +59,7 @@ class Inference:
         read_segment: SegmentReader,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.driver = Driver(self, cluster, roles, setup, NullLog(), clock)
+        self.driver = Driver(self, cluster, roles, setup, PrintLog(), clock)
         self._setup = setup
         self._checkpoint = checkpoint
         self._read_segment = read_segment

@@ -19,11 +19,18 @@ from orchestrator.protocols import Cluster, ExportTarget, RoleSpec, Saved
 from orchestrator.runs.checkpoints import Checkpoint
 from orchestrator.runs.events import finite
 from orchestrator.runs.folder import MODEL, RunFolder
-from orchestrator.runtime import fork_server, processes
+from orchestrator.runtime import fork_server, printing, processes
 from orchestrator.runtime.classes import can_preload, named
 from orchestrator.runtime.connect import connect
-from orchestrator.runtime.inference_client import ANSWER_FILE, EXPORT_TO_RUN, Answer, Request
+from orchestrator.runtime.inference_client import (
+    ANSWER_FILE,
+    EXPORT_TO_RUN,
+    PRINTED_FILE,
+    Answer,
+    Request,
+)
 from orchestrator.runtime.inline import InlineCluster
+from orchestrator.runtime.redactor import Redactor
 from orchestrator.spec import problems
 from orchestrator.spec.job import Spec
 from orchestrator.storage.store import DiskStore
@@ -197,7 +204,9 @@ def main(request: Request) -> None:
     try:
         warnings: list[str] = []
         checkpoint = folder.checkpoints.choose(request["checkpoint"], warnings)
-        answer = perform(folder, checkpoint, request | {"warnings": warnings})
+        redactor = Redactor(folder.spec().environment.secrets)
+        with printing.copied_to(Path(request["scratch"], PRINTED_FILE), redactor):
+            answer = perform(folder, checkpoint, request | {"warnings": warnings})
         answer["warnings"] = warnings
     except JobError as error:
         answer = {"error": str(error.located(folder.about["places"])), "refused": True}

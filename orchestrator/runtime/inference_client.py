@@ -1,13 +1,15 @@
 """Starting the process of `inference.py`, asking it, and starting it again if it is killed.
 
 With that work in a process of its own, the caller neither imports TensorFlow and Ray nor sees what
-those print.
+those print. What the user's code has printed is shown when the process ends.
 """
 
 from __future__ import annotations
 
 import json
+import shutil
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -24,6 +26,7 @@ Request = dict[str, Any]  # as `api/inference.py` builds it
 Answer = dict[str, Any]
 
 ANSWER_FILE = "answer.json"  # in the request's scratch folder
+PRINTED_FILE = "printed.txt"  # beside it
 EXPORT_TO_RUN: Request = {"purpose": "export", "output": None, "workers": 1, "address": None}
 
 
@@ -119,10 +122,21 @@ def _spawned(request: Request, inherit: Sequence[int] = ()) -> Iterator[Callable
 
         request = request | {"scratch": scratch}
         with (
+            _showing_afterwards(Path(scratch, PRINTED_FILE)),
             log.open("wb") as file,
             processes.spawn("runtime.inference", request, file, inherit) as child,
         ):
             yield wait_for_answer
+
+
+@contextmanager
+def _showing_afterwards(printed: Path) -> Iterator[None]:
+    printed.touch()
+    with printed.open(encoding="utf-8", errors="replace") as file:
+        try:
+            yield
+        finally:
+            shutil.copyfileobj(file, sys.stderr)
 
 
 def _remove_draft(output: str | None, pid: int) -> None:

@@ -11,7 +11,9 @@ import threading
 import time
 import traceback
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from orchestrator.user_code import is_user_code
@@ -47,12 +49,7 @@ class Capture:
         self._allowed_at = clock()
 
     def install(self) -> None:
-        """Libraries fill stderr with their own notices, so only the user's part of it is taken."""
-        self._streams = [
-            _Tee(sys.stdout, self.add, is_wanted=lambda: True),
-            _Tee(sys.stderr, self.add, _is_in_user_code),
-        ]
-        sys.stdout, sys.stderr = self._streams
+        self._streams = _tee_streams(self.add)
 
     def add(self, text: str) -> None:
         with self._lock:
@@ -101,6 +98,30 @@ class Console:
             if len(self._shown) > _REMEMBERED:
                 self._shown.popitem(last=False)
         return texts
+
+
+@contextmanager
+def copied_to(path: Path, redact: Callable[[str], str]) -> Iterator[None]:
+    """Copy this process's printed lines to a file. Each is written at once, in case of a kill."""
+    usual = sys.stdout, sys.stderr
+    with path.open("a", buffering=1, encoding="utf-8", errors="replace") as file:
+        streams = _tee_streams(lambda line: print(redact(line), file=file))
+        try:
+            yield
+        finally:
+            for stream in streams:
+                stream.finish_line()
+            sys.stdout, sys.stderr = usual
+
+
+def _tee_streams(on_line: Callable[[str], None]) -> list[_Tee]:
+    """Libraries fill stderr with their own notices, so only the user's part of it is taken."""
+    streams = [
+        _Tee(sys.stdout, on_line, is_wanted=lambda: True),
+        _Tee(sys.stderr, on_line, _is_in_user_code),
+    ]
+    sys.stdout, sys.stderr = streams
+    return streams
 
 
 class _Tee:

@@ -105,6 +105,42 @@ def test_eval_agrees_with_the_run_and_with_keras(digits, shell, table, model):
     assert "The run has: " in shell.orch("eval", digits.folder, "--checkpoint", 7, exits=2).stderr
 
 
+TALKING = """
+import os, sys, keras
+
+def build():
+    print("building with", os.environ["KEY"])
+    print("on stderr", file=sys.stderr)
+    if os.environ.get("BREAK"):
+        raise RuntimeError("broken")
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+"""
+
+
+def test_using_a_checkpoint_shows_the_codes_prints_once_and_without_secrets(tmp_path, horovod):
+    (tmp_path / "model.py").write_text(TALKING)
+    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{i / 8},{i / 4}\n" for i in range(8)))
+    (tmp_path / "job.yaml").write_text(
+        "model: model.py:build\n"
+        "data: {train: rows.csv, eval: rows.csv, label: y}\n"
+        "train: {steps: 1, batch_size: 4, shards: 2}\n"
+        "environment: {secrets: [KEY]}\n"
+    )
+    printed = ["building with <KEY>", "on stderr"]
+    with Shell(tmp_path, KEY="open-sesame") as shell:
+        shell.orch("submit", "job.yaml", "--output", "run")
+        for workers in 1, 2:  # a lone worker has no process of its own
+            done = shell.orch("eval", "run", "--workers", workers, "--json")
+            assert done.stderr.splitlines() == printed
+            assert json.loads(done.stdout)["rows"] == 8
+        shell.environment["BREAK"] = "1"
+        failed = shell.orch("export", "run", "-o", "served", exits=1)
+        assert failed.stderr.splitlines()[:2] == printed
+        assert "broken" in failed.stderr
+
+
 def test_predict_keeps_the_order_of_rows_across_workers(digits, shell, table, model):
     pixels = np.tile(table[:, :-1], (6, 1))
     with (shell.folder / "new.csv").open("w") as file:  # no label, and the columns reversed
