@@ -109,7 +109,16 @@ class TurnedOff(WithoutFlag):
         return self.dense(self.inner(self.flip(self.resize(x), training=False), training=False))
 
 
-@pytest.mark.parametrize("kind", [WithoutFlag, WithFlag, TurnedOff])
+class OwnSteps(WithoutFlag):
+    def test_step(self, data):
+        x, y = data
+        return {"loss": self.compute_loss(x, y, self(x, training=False))}
+
+    def predict_step(self, data):
+        return self(data[0], training=False)
+
+
+@pytest.mark.parametrize("kind", [WithoutFlag, WithFlag, TurnedOff, OwnSteps])
 def test_augmentation_that_stays_on_at_inference_gets_a_warning(kind):
     def build():
         (model := kind()).compile("sgd", "mse")

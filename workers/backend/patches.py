@@ -42,12 +42,15 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
 @contextmanager
 def overridden(instance: Any, **methods: Callable[..., Any]) -> Iterator[None]:
     """Replace some methods of one object, in every thread."""
-    vars(instance).update(methods)
+    attributes = vars(instance)
+    own = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
     try:
         yield
     finally:
         for name in methods:
-            del vars(instance)[name]
+            del attributes[name]
+        attributes.update(own)
 
 
 def classes_defining(base: type, name: str) -> set[Any]:

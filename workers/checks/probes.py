@@ -70,6 +70,8 @@ def augmented_at_inference(bound: BoundModel) -> list[str]:
     model = bound.model
     if keras_private.call_takes_training(model) or not bound.binding.output_names:
         return []
+    if overrides(model, "test_step") and overrides(model, "predict_step"):  # they may pass the flag
+        return []
     if not (names := _left_in_training_mode(bound)):
         return []
     return [
@@ -80,7 +82,7 @@ def augmented_at_inference(bound: BoundModel) -> list[str]:
 
 
 def _left_in_training_mode(bound: BoundModel) -> list[str]:
-    """The layers whose `training` is true by default, and to which `predict_step` passes none."""
+    """The layers whose `training` is true by default, and to which `model(x)` passes none."""
     found: set[str] = set()
 
     def watched(layer: keras.Layer) -> Callable[..., Any]:
@@ -101,7 +103,7 @@ def _left_in_training_mode(bound: BoundModel) -> list[str]:
         for layer in layers:
             patches.enter_context(overridden(layer, call=watched(layer)))
         x, _, _ = bound.binding.pack(bound.example)
-        bound.model.predict_step((x,))
+        bound.model(x)
     return sorted(found)
 
 

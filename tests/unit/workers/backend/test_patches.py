@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from workers.backend.fused import fused_batch_norm
+from workers.backend.patches import overridden
 from workers.programs.intercept import ShadowScope, call_step
 
 
@@ -61,3 +62,11 @@ def test_a_function_that_was_kept_from_inside_a_step_is_the_usual_one_afterwards
         tf.random.set_seed(1)
         draws.append(float(normal([], seed=2)))
     assert draws[0] == draws[1]
+
+
+def test_an_override_gives_back_a_method_that_the_user_has_set_on_the_object():
+    layer = keras.layers.Identity()
+    layer.call = np.negative
+    with overridden(layer, call=np.square):
+        assert layer.call(3) == 9
+    assert layer.call(3) == -3
