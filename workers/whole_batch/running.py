@@ -23,6 +23,8 @@ from workers.whole_batch.segments import Collective, Function, Segments
 
 Live = dict[int, tf.Tensor]  # by their numbers, a shard's tensors that are still needed
 
+_TRIES_FOR_A_CAUSE = 5
+
 
 class LoadedSegments:
     def __init__(self, segments: Segments, captured: Tensors) -> None:
@@ -122,16 +124,34 @@ class _Stretch:
     def run(self, live: list[Live], group: Communicator) -> None:
         self._group = group
         self._error = None
+        inputs = [live[shard][number] for shard, number in self._inputs]
         try:
-            outputs = self._call(*(live[shard][number] for shard, number in self._inputs))
-        except tf.errors.OpError:
+            outputs = self._call(*inputs)
+        except tf.errors.OpError as error:
             if self._error:  # such as a lost peer, which TensorFlow has turned into its own error
                 raise self._error from None
+            if isinstance(error, tf.errors.CancelledError):
+                self._raise_cause(inputs)
             raise
         for shard, number in self._freed:
             del live[shard][number]
         for (shard, number), tensor in zip(self._outputs, outputs, strict=True):
             live[shard][number] = tensor
+
+    def _raise_cause(self, inputs: Tensors) -> None:
+        """When a shard fails, TensorFlow cancels the others, and now and then reports only that.
+
+        Shards change no state, so the call can be repeated, unless peers take part in its sums.
+        """
+        if self._group.size > 1 and len(self._segments) > 1:
+            return
+        for _ in range(_TRIES_FOR_A_CAUSE):
+            try:
+                self._call(*inputs)
+            except tf.errors.CancelledError:
+                continue
+            except tf.errors.OpError as cause:
+                raise cause from None
 
     def _trace(self, *inputs: tf.Tensor) -> Tensors:
         graphs = self._graphs

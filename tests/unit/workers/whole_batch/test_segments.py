@@ -79,6 +79,21 @@ def test_an_assertion_on_the_whole_batch_is_kept():
         run(graph, np.float32([3]), np.float32([4]))
 
 
+def test_a_failed_shards_error_is_raised_if_tensorflow_first_reports_a_cancellation(monkeypatch):
+    def function(position, x):
+        tf.debugging.assert_less(x, 4.0, "too much")
+        return [x]
+
+    def cancelled_once(self, *inputs):
+        monkeypatch.undo()
+        raise tf.errors.CancelledError(None, None, "Function was cancelled before it was started")
+
+    graph = loaded(function, tf.TensorSpec([None]))
+    monkeypatch.setattr(Graph, "__call__", cancelled_once)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too much"):
+        run(graph, np.float32([3]), np.float32([4]))
+
+
 @pytest.mark.parametrize("mapping", [tf.map_fn, tf.vectorized_map])
 def test_a_collective_inside_a_loop_is_refused(mapping):
     with pytest.raises(Unsplittable, match="inside a graph's loop"):
