@@ -72,7 +72,7 @@ def augmented_at_inference(bound: BoundModel) -> list[str]:
         return []
     if overrides(model, "test_step") and overrides(model, "predict_step"):  # they may pass the flag
         return []
-    if not (names := _left_in_training_mode(bound)):
+    if not (names := sorted(_in_training_mode(bound) - _in_training_mode(bound, training=False))):
         return []
     return [
         f"{type(model).__name__}.call has no `training` argument, so these layers stay in training "
@@ -81,8 +81,8 @@ def augmented_at_inference(bound: BoundModel) -> list[str]:
     ]
 
 
-def _left_in_training_mode(bound: BoundModel) -> list[str]:
-    """The layers whose `training` is true by default, and to which `model(x)` passes none."""
+def _in_training_mode(bound: BoundModel, **flags: bool) -> set[str]:
+    """Of the layers that train by default, those that do so in `model(x, **flags)`."""
     found: set[str] = set()
 
     def watched(layer: keras.Layer) -> Callable[..., Any]:
@@ -90,7 +90,7 @@ def _left_in_training_mode(bound: BoundModel) -> list[str]:
 
         @functools.wraps(call)  # Keras reads the signature
         def note_and_call(*args: Any, **kwargs: Any) -> Any:
-            if "training" not in inspect.signature(call).bind(*args, **kwargs).arguments:
+            if inspect.signature(call).bind(*args, **kwargs).arguments.get("training", True):
                 found.add(layer.name)
             return call(*args, **kwargs)
 
@@ -98,13 +98,13 @@ def _left_in_training_mode(bound: BoundModel) -> list[str]:
 
     layers = list(filter(_trains_by_default, keras_private.all_layers(bound.model)))
     if not layers:
-        return []
+        return found
     with ExitStack() as patches, ShardScope(tf.zeros(2, tf.int64), []):
         for layer in layers:
             patches.enter_context(overridden(layer, call=watched(layer)))
         x, _, _ = bound.binding.pack(bound.example)
-        bound.model(x)
-    return sorted(found)
+        bound.model(x, **flags)
+    return found
 
 
 def _trains_by_default(layer: keras.Layer) -> bool:
