@@ -34,6 +34,10 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Atari's bindings would report the frozen objects as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """A fresh data cache, beside the machine's own Horovod build."""
