@@ -72,7 +72,9 @@ def augmented_at_inference(bound: BoundModel) -> list[str]:
         return []
     if overrides(model, "test_step") and overrides(model, "predict_step"):  # they may pass the flag
         return []
-    if not (names := sorted(_in_training_mode(bound) - _in_training_mode(bound, training=False))):
+    in_prediction = _in_training_mode(bound)
+    in_an_export = _in_training_mode(bound, training=False)
+    if not (names := sorted(in_prediction - in_an_export)):
         return []
     return [
         f"{type(model).__name__}.call has no `training` argument, so these layers stay in training "

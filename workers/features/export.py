@@ -6,7 +6,7 @@ import inspect
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from orchestrator.spec.job import Spec
 from orchestrator.spec.models import builder
 from orchestrator.spec.sections import Values
 from workers.backend import keras_private
+from workers.backend.patches import overridden
 from workers.data.binding.binding import Binding, overrides
 from workers.data.summary import Summary
 from workers.features import onnx_export, saved_model
@@ -170,15 +171,9 @@ def load_saved(data: bytes, setup: Setup) -> keras.Model:
         return model
 
 
-@contextmanager
-def _without(model: keras.Model, methods: list[str]) -> Iterator[None]:
+def _without(model: keras.Model, methods: list[str]) -> AbstractContextManager[None]:
     """Make those config methods return an empty dict."""
-    vars(model).update(dict.fromkeys(methods, dict))
-    try:
-        yield
-    finally:
-        for method in methods:
-            del vars(model)[method]
+    return overridden(model, **dict.fromkeys(methods, dict))
 
 
 @contextmanager

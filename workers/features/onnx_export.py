@@ -35,6 +35,8 @@ def write(model: keras.Model, path: Path) -> None:
         raise JobError(
             "ONNX needs tf2onnx and onnxruntime. Install them, or orch with its extra `onnx`."
         )
+    import onnx
+
     # Keras's own ONNX export turns a Normalization's statistics into inputs, and has no lookups.
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -45,8 +47,10 @@ def write(model: keras.Model, path: Path) -> None:
         _allow_inlining(Path(folder, "saved_model.pb"))
         _convert(folder, path)
     serve = saved.signatures["serving_default"]
-    _check_operations(path)
-    _declare_shapes(path, serve.structured_outputs)
+    converted = onnx.load(str(path))
+    _check_operations(converted.graph)
+    _declare_shapes(converted.graph, serve.structured_outputs)
+    onnx.save(converted, str(path))
     _check_values(path, serve, _tolerance(model))
 
 
@@ -103,26 +107,24 @@ def _convert(folder: str, path: Path) -> None:
         sys.argv = own_arguments
 
 
-def _check_operations(path: Path) -> None:
+def _check_operations(graph: Any) -> None:
     import onnx
 
-    nodes = onnx.load(str(path)).graph.node
+    nodes = graph.node
     if unknown := {n.op_type for n in nodes if not onnx.defs.has(n.op_type, n.domain)}:
         raise _refusal(f"the model uses operations that ONNX lacks: {listed(sorted(unknown))}")
 
 
-def _declare_shapes(path: Path, outputs: dict[str, tf.TensorSpec]) -> None:
+def _declare_shapes(graph: Any, outputs: dict[str, tf.TensorSpec]) -> None:
     """Give the outputs TensorFlow's shapes. After a lookup, the converter's are wrong or absent."""
     import onnx
 
-    model = onnx.load(str(path))
-    del model.graph.value_info[:]
-    for output in model.graph.output:
+    del graph.value_info[:]  # the shapes of inner tensors, which are only hints
+    for output in graph.output:
         shape = outputs[output.name].shape
         sizes = None if shape.rank is None else shape.as_list()
         kind = output.type.tensor_type.elem_type
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, sizes))
-    onnx.save(model, str(path))
 
 
 def _example(spec: tf.TensorSpec, span: tuple[int, int]) -> Array:

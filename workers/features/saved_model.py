@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+from workers.backend.patches import overridden
+
 
 def write(model: keras.Model, folder: str) -> None:
     """Keras's export leaves `training` unset, and an augmentation layer then takes it as true.
@@ -16,8 +18,5 @@ def write(model: keras.Model, folder: str) -> None:
     def infer(*args: Any) -> Any:
         return model(*args, training=False)
 
-    vars(model)["__call__"] = infer
-    try:
+    with overridden(model, __call__=infer):
         model.export(folder, format="tf_saved_model", verbose=False)
-    finally:
-        del vars(model)["__call__"]
